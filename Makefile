@@ -1,0 +1,48 @@
+# Every target sets up what it needs in .venv.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
+NATIVE := setup.py $(wildcard kernels/mmcore_kernels/cpu/src/*)
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: serve test test-all lint format bench clean
+
+# make serve MODEL=HuggingFaceTB/SmolVLM-256M-Instruct ARGS="--port 8001"
+serve: $(VENV)/.product
+	$(BIN)/mmcore serve $(MODEL) $(if $(PORT),--port $(PORT)) $(ARGS)
+
+test: $(VENV)/.tools
+	$(BIN)/pytest $(ARGS)
+
+test-all: $(VENV)/.tools
+	$(BIN)/pytest -m "" $(ARGS)
+
+lint: $(VENV)/.tools
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy core kernels $(dir $(wildcard plugins/*/*/hooks.py)) benchmarks
+	$(BIN)/lint-imports
+
+format: $(VENV)/.tools
+	$(BIN)/ruff check --fix-only --quiet .
+	$(BIN)/ruff format .
+
+# make bench ARGS="--peer name='command that serves on port {port}'"; see docs/performance.md
+bench: $(VENV)/.tools
+	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+clean:
+	rm -rf $(VENV) build dist plugins/*/build kernels/mmcore_kernels/cpu/*.so
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.product: pyproject.toml constraints.txt $(NATIVE) $(PLUGINS:%=%/pyproject.toml) | $(BIN)/python
+	@echo "Installing mmcore into $(VENV); the first time takes a few minutes."
+	$(INSTALL) -e . $(PLUGINS:%=-e %)
+	touch $@
+
+$(VENV)/.tools: requirements-dev.txt $(VENV)/.product
+	$(INSTALL) -r requirements-dev.txt
+	touch $@

@@ -1,0 +1,44 @@
+"""mmcore serves vision-language models. Names load on first use, so importing it is instant."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from mmcore.version import __version__ as __version__
+
+if TYPE_CHECKING:
+    from mmcore.api.async_engine import AsyncLLMEngine as AsyncLLMEngine
+    from mmcore.api.llm import LLM as LLM
+    from mmcore.api.llm_engine import LLMEngine as LLMEngine
+    from mmcore.args import AsyncEngineArgs as AsyncEngineArgs
+    from mmcore.args import EngineArgs as EngineArgs
+    from mmcore.errors import EngineError as EngineError
+    from mmcore.errors import InvalidRequest as InvalidRequest
+    from mmcore.errors import StartupError as StartupError
+    from mmcore.outputs import CompletionOutput as CompletionOutput
+    from mmcore.outputs import Logprob as Logprob
+    from mmcore.outputs import RequestOutput as RequestOutput
+    from mmcore.sampling_params import RequestOutputKind as RequestOutputKind
+    from mmcore.sampling_params import SamplingParams as SamplingParams
+
+_HOMES = {
+    "LLM": "api.llm",
+    "LLMEngine": "api.llm_engine",
+    "AsyncLLMEngine": "api.async_engine",
+    "EngineArgs": "args",
+    "AsyncEngineArgs": "args",
+    "SamplingParams": "sampling_params",
+    "RequestOutputKind": "sampling_params",
+    "RequestOutput": "outputs",
+    "CompletionOutput": "outputs",
+    "Logprob": "outputs",
+    "InvalidRequest": "errors",
+    "StartupError": "errors",
+    "EngineError": "errors",
+}
+__all__ = list(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'mmcore' has no attribute {name!r}")
+    return getattr(import_module(f"mmcore.{_HOMES[name]}"), name)

@@ -1,0 +1,1 @@
+"""The Python API: LLM, LLMEngine and AsyncLLMEngine."""

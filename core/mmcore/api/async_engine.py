@@ -1,0 +1,55 @@
+"""An engine for asyncio programs. The model runs in a child process."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterable
+from contextlib import aclosing
+from typing import Any
+
+from mmcore.api.client import EngineClient
+from mmcore.args import EngineArgs
+from mmcore.errors import EngineError
+from mmcore.outputs import RequestOutput
+from mmcore.sampling_params import SamplingParams
+
+
+class AsyncLLMEngine:
+    def __init__(self, engine_args: EngineArgs) -> None:
+        """Blocks until the model is loaded."""
+        self._client = EngineClient(engine_args)
+        self._preparing: dict[str, bool] = {}  # whether each has been aborted meanwhile
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs) -> AsyncLLMEngine:
+        return cls(engine_args)
+
+    async def generate(
+        self, prompt: Any, sampling_params: SamplingParams, request_id: str
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Yield results as they grow. Leaving the loop early, or cancelling it, aborts the request.
+
+        Raises InvalidRequest before the first result, or EngineError if the request fails.
+        """
+        self._preparing[request_id] = False
+        try:
+            prepared = await asyncio.to_thread(self._client.front.prepare, prompt, sampling_params)
+        finally:
+            aborted = self._preparing.pop(request_id, False)
+        async with aclosing(self._client.stream(request_id, *prepared, aborted=aborted)) as outputs:
+            async for output in outputs:
+                yield output
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """The requests' streams end with the finish reason "abort". Unknown ids are ignored."""
+        for one in [request_id] if isinstance(request_id, str) else request_id:
+            if one in self._preparing:
+                self._preparing[one] = True
+            self._client.abort(one)
+
+    async def check_health(self) -> None:
+        if self._client.failure:
+            raise EngineError(self._client.failure)
+
+    def shutdown(self) -> None:
+        self._client.shutdown()

@@ -1,0 +1,137 @@
+"""Batch inference in the caller's process."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import count
+from numbers import Integral
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from mmcore.api.llm_engine import LLMEngine
+from mmcore.args import DEFAULT_MODEL, EngineArgs
+from mmcore.errors import InvalidRequest
+from mmcore.inputs.prompts import Prompt
+from mmcore.outputs import RequestOutput
+from mmcore.sampling_params import RequestOutputKind, SamplingParams
+from mmcore.tokenizing.base import ChatOptions
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+_BAR_AFTER_SECONDS = 1.0
+
+
+class LLM:
+    """Takes the fields of `EngineArgs` as keyword arguments."""
+
+    def __init__(self, model: str = DEFAULT_MODEL, **settings: Any) -> None:
+        self.llm_engine = LLMEngine(EngineArgs(model=model, **settings))
+        self._front = self.llm_engine._front
+        self._request_ids = map(str, count())
+
+    def generate(
+        self, prompts: Any, sampling_params: Params = None, *, use_tqdm: bool = True
+    ) -> list[RequestOutput]:
+        """Answer one prompt or a list of them, in order.
+
+        Every prompt is checked before any runs. One that fails while it runs comes back with the
+        finish reason "error", and the others are unaffected.
+        """
+        if isinstance(prompts, str | Mapping):
+            prompts = [prompts]
+        prompts = list(prompts)
+        if prompts and isinstance(prompts[0], Integral):
+            prompts = [prompts]
+        return self._run(prompts, self._front.prompts.from_input, sampling_params, use_tqdm)
+
+    def chat(
+        self,
+        messages: Sequence[Any],
+        sampling_params: Params = None,
+        use_tqdm: bool = True,
+        *,
+        chat_template: str | None = None,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answer one conversation, in OpenAI's message format, or a list of them."""
+        options = ChatOptions(
+            add_generation_prompt, continue_final_message, chat_template, chat_template_kwargs or {}
+        )
+        several = (
+            isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
+        )
+        return self._run(
+            messages if several else [messages],
+            lambda chat: self._front.prompts.from_messages(chat, options, mm_processor_kwargs),
+            sampling_params,
+            use_tqdm,
+        )
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        return SamplingParams(**self._front.sampling_defaults)
+
+    def get_tokenizer(self) -> Any:
+        """The checkpoint's tokenizer, as a transformers object."""
+        from transformers import PreTrainedTokenizerFast
+
+        return PreTrainedTokenizerFast.from_pretrained(self._front.family.source.tokenizer.folder)
+
+    def _run(
+        self, inputs: Sequence[Any], build: Any, params: Params, use_tqdm: bool
+    ) -> list[RequestOutput]:
+        # Pixels are made only for as many requests as keep the engine busy.
+        window = 2 * self._front.worker.capacity.sequences
+        jobs = self._checked(inputs, build, params, window)
+        ids = [next(self._request_ids) for _ in jobs]
+        queue = list(zip(ids, jobs, strict=True))[::-1]
+        results: dict[str, RequestOutput | None] = dict.fromkeys(ids)
+        engine, running = self.llm_engine, 0
+        bar = tqdm(
+            total=len(ids),
+            unit="prompt",
+            disable=not use_tqdm,
+            delay=_BAR_AFTER_SECONDS,
+            miniters=0,
+        )
+        try:
+            while queue or running:
+                while queue and running < window:
+                    request_id, job = queue.pop()
+                    engine.add_request(request_id, *job)
+                    running += 1
+                done = [output for output in engine.step() if output.request_id in results]
+                results |= {output.request_id: output for output in done}
+                running -= len(done)
+                bar.update(len(done))
+        finally:
+            bar.close()
+            engine.abort_request(ids)
+        return [output for output in results.values() if output]
+
+    def _checked(
+        self, inputs: Sequence[Any], build: Any, params: Params, window: int
+    ) -> list[tuple[Prompt, SamplingParams]]:
+        params = self.get_default_sampling_params() if params is None else params
+        each = params if isinstance(params, Sequence) else [params] * len(inputs)
+        if len(each) != len(inputs) or not all(isinstance(own, SamplingParams) for own in each):
+            raise InvalidRequest(
+                f"Give one SamplingParams, or one for each of the {len(inputs)} prompts."
+            )
+        jobs = []
+        for index, (one, own) in enumerate(zip(inputs, each, strict=True)):
+            try:
+                prompt, own = build(one), replace(own, output_kind=RequestOutputKind.FINAL_ONLY)
+                self._front.admission.check(prompt, own)
+                for image in prompt.images if index >= window else ():
+                    image.raw.decode()  # a damaged file must not surface hours into the run
+            except InvalidRequest as error:
+                if len(inputs) == 1:
+                    raise
+                raise InvalidRequest(f"Prompt {index}: {error}", error.param) from error
+            jobs.append((prompt, own))
+        return jobs

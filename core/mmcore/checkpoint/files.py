@@ -1,0 +1,96 @@
+"""A checkpoint's files. Weights are downloaded only once a family has claimed it."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from mmcore.checkpoint import hub
+from mmcore.errors import StartupError
+
+_SAFETENSORS, _PICKLED = "model.safetensors", "pytorch_model.bin"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str  # as the user gave it
+    folder: Path
+    load_format: str = "auto"
+    on_hub: bool = False
+    download_dir: str | None = None
+
+    @classmethod
+    def locate(
+        cls,
+        name: str,
+        revision: str | None = None,
+        download_dir: str | None = None,
+        load_format: str = "auto",
+    ) -> Checkpoint:
+        path = Path(name).expanduser()
+        if path.is_dir():
+            return cls(name, path.resolve(), load_format)
+        if path.is_file():
+            raise StartupError(f"{name} is a file. Give the folder that holds config.json.")
+        if name.startswith(("/", ".", "~")):
+            raise StartupError(f"There is no folder {name}. Check the path.")
+        folder = hub.download(name, hub.SMALL_FILES, revision, download_dir)
+        return cls(name, folder, load_format, on_hub=True, download_dir=download_dir)
+
+    def has(self, file: str) -> bool:
+        return (self.folder / file).is_file()
+
+    def read_json(self, file: str) -> dict[str, Any]:
+        """The file's object, or an empty one if there is no such file."""
+        if not self.has(file):
+            return {}
+        try:
+            content = json.loads((self.folder / file).read_bytes())
+        except (ValueError, OSError) as error:
+            raise StartupError(
+                f"{file} in {self.name} is not valid JSON: {error}. Repair it or fetch it again."
+            ) from error
+        if not isinstance(content, dict):
+            raise StartupError(f"{file} in {self.name} must hold a JSON object.")
+        return content
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return self.read_json("config.json")
+
+    @cached_property
+    def image_config(self) -> dict[str, Any]:
+        """The image processor's settings, from whichever file transformers saved them in."""
+        nested = self.read_json("processor_config.json").get("image_processor")
+        return nested or self.read_json("preprocessor_config.json")
+
+    @property
+    def architectures(self) -> list[str]:
+        return list(self.config.get("architectures") or ())
+
+    def weight_files(self) -> list[Path]:
+        """The files of the first format present, downloaded if need be."""
+        formats = {"safetensors": [_SAFETENSORS], "pt": [_PICKLED]}
+        names = formats.get(self.load_format, [_SAFETENSORS, _PICKLED])
+        for name in names:
+            index = self.read_json(f"{name}.index.json").get("weight_map")
+            files = sorted(set(index.values())) if index else [name]
+            if self.on_hub and not all(map(self.has, files)):
+                hub.download(self.name, files, self.folder.name, self.download_dir)
+            missing = [file for file in files if not self.has(file)]
+            if not missing:
+                return [self.folder / file for file in files]
+            if index and self.has(name):  # an index left over from before the shards were merged
+                return [self.folder / name]
+            if index:
+                raise StartupError(
+                    f"{self.name} lacks {missing[0]}, which {name}.index.json lists. "
+                    f"Fetch the checkpoint again."
+                )
+        raise StartupError(
+            f"{self.name} has no weights: looked for {' and '.join(names)}, whole or sharded. "
+            f"Fetch them, or use --load-format dummy for random weights."
+        )

@@ -1,0 +1,57 @@
+"""Downloads from the Hugging Face Hub, with its failures explained."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from mmcore.errors import StartupError
+
+SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model"]
+
+
+def download(repository: str, files: list[str], revision: str | None, cache: str | None) -> Path:
+    """The snapshot folder, holding those of `files` (patterns) that the repository has."""
+    import huggingface_hub
+
+    try:
+        folder = huggingface_hub.snapshot_download(
+            repository,
+            revision=revision,
+            cache_dir=cache,
+            allow_patterns=files,
+            ignore_patterns=["*/*"],
+        )
+    except Exception as error:  # the client's errors share no base class
+        raise StartupError(_explain(error, repository, revision)) from error
+    return Path(folder)
+
+
+def _explain(error: BaseException, repository: str, revision: str | None) -> str:
+    from huggingface_hub import errors
+
+    token = (
+        "create a read token at https://huggingface.co/settings/tokens, "
+        "and set HF_TOKEN to it or run `hf auth login`"
+    )
+    cause: BaseException | None = error
+    while cause is not None:
+        status = getattr(getattr(cause, "response", None), "status_code", None)
+        if isinstance(cause, errors.GatedRepoError):
+            return (
+                f"{repository} is gated. Accept its terms at https://huggingface.co/{repository}, "
+                f"then {token}."
+            )
+        if isinstance(cause, errors.RevisionNotFoundError):
+            return f"{repository} has no revision {revision!r}. Check --revision."
+        if isinstance(cause, errors.HFValidationError):
+            return f"{repository!r} is neither a folder nor a repository name such as owner/model."
+        if isinstance(cause, errors.RepositoryNotFoundError) or status in (401, 403, 404):
+            return (
+                f"{repository!r} is not a folder here, and the Hugging Face Hub has no such "
+                f"repository that you may read. Check the name. If it is private or gated, {token}."
+            )
+        cause = cause.__cause__
+    return (
+        f"Could not download {repository}: {error}\n"
+        f"Check the connection and the free disk space, or give the path of a local folder."
+    )

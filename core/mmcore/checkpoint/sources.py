@@ -1,0 +1,84 @@
+"""Where tensors come from: a checkpoint's files, or a random generator."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Protocol
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from mmcore.checkpoint.files import Checkpoint
+from mmcore.errors import StartupError
+
+Shape = tuple[int, ...]
+
+
+class TensorSource(Protocol):
+    @property
+    def shapes(self) -> Mapping[str, Shape] | None:
+        """What it holds; None if it makes up whatever is asked for."""
+
+    def read(self, name: str, shape: Shape) -> Tensor: ...
+
+
+class StoredTensors:
+    """Maps a file only while one of its tensors is in use, so read pages do not pile up."""
+
+    def __init__(self, files: list[Path]) -> None:
+        self.shapes: dict[str, Shape] = {}
+        self._files: dict[str, Path] = {}
+        for file in files:
+            try:
+                shapes = self._list(file)
+            except Exception as error:  # each format raises its own kinds
+                raise StartupError(
+                    f"{file} cannot be read ({error}). It is damaged, incomplete or a Git LFS "
+                    f"pointer; fetch it again."
+                ) from error
+            self.shapes |= shapes
+            self._files |= dict.fromkeys(shapes, file)
+
+    @staticmethod
+    def _list(file: Path) -> dict[str, Shape]:
+        if file.suffix != ".safetensors":
+            return {name: tuple(tensor.shape) for name, tensor in _unpickle(file).items()}
+        with safe_open(file, "pt") as stored:
+            names = stored.keys()
+            return {name: tuple(stored.get_slice(name).get_shape()) for name in names}
+
+    def read(self, name: str, shape: Shape) -> Tensor:
+        file = self._files[name]
+        if file.suffix != ".safetensors":
+            return _unpickle(file)[name]
+        with safe_open(file, "pt") as stored:
+            tensor: Tensor = stored.get_tensor(name)
+            return tensor
+
+
+class RandomTensors:
+    """Weights that keep activations in a sane range, the same on every run."""
+
+    shapes = None
+
+    def read(self, name: str, shape: Shape) -> Tensor:
+        if len(shape) < 2:
+            return torch.full(shape, 1.0 if name.endswith("weight") else 0.01)
+        generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        bound = math.prod(shape[1:]) ** -0.5
+        return torch.empty(shape, dtype=torch.bfloat16).uniform_(-bound, bound, generator=generator)
+
+
+def open_tensors(checkpoint: Checkpoint) -> TensorSource:
+    if checkpoint.load_format == "dummy":
+        return RandomTensors()
+    return StoredTensors(checkpoint.weight_files())
+
+
+def _unpickle(file: Path) -> dict[str, Tensor]:
+    tensors: dict[str, Tensor] = torch.load(file, "cpu", weights_only=True, mmap=True)
+    return tensors

@@ -1,0 +1,88 @@
+"""The shape of a Llama-style text decoder, read from a config in transformers' format."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from mmcore.errors import StartupError
+
+# A config that leaves a key out means the default of its transformers class.
+_DEFAULTS: dict[str, Any] = {
+    "vocab_size": 32000,
+    "hidden_size": 4096,
+    "intermediate_size": 11008,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "max_position_embeddings": 2048,
+    "rms_norm_eps": 1e-6,
+    "rope_theta": 10000.0,
+    "hidden_act": "silu",
+}
+_DEFAULTS_BY_TYPE: dict[Any, dict[str, Any]] = {
+    "mistral": {
+        "intermediate_size": 14336,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+        "sliding_window": 4096,
+    },
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TextConfig:
+    vocab_size: int
+    width: int
+    mlp_width: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    max_length: int
+    norm_epsilon: float = 1e-5
+    activation: str = "silu"
+    rope_theta: float = 10000.0
+    rope_scaling: Mapping[str, Any] = field(default_factory=dict)  # as in transformers
+    sliding_window: int | None = None
+    attention_bias: bool = False
+    mlp_bias: bool = False
+    tied_embeddings: bool = False
+
+    @classmethod
+    def from_transformers(cls, config: Mapping[str, Any]) -> TextConfig:
+        c = {**_DEFAULTS, **_DEFAULTS_BY_TYPE.get(config.get("model_type"), {}), **config}
+        rope = dict(c.get("rope_parameters") or c.get("rope_scaling") or {})
+        heads = c["num_attention_heads"]
+        kv_heads = c.get("num_key_value_heads") or heads
+        if heads % kv_heads:
+            raise StartupError(
+                f"The config's {heads} heads do not divide among {kv_heads} KV heads."
+            )
+        return cls(
+            vocab_size=c["vocab_size"],
+            width=c["hidden_size"],
+            mlp_width=c["intermediate_size"],
+            layers=c["num_hidden_layers"],
+            heads=heads,
+            kv_heads=kv_heads,
+            head_dim=c.get("head_dim") or c["hidden_size"] // heads,
+            max_length=_max_length(c["max_position_embeddings"], rope),
+            norm_epsilon=c["rms_norm_eps"],
+            activation=c["hidden_act"],
+            rope_theta=float(rope.pop("rope_theta", c["rope_theta"])),
+            rope_scaling=rope,
+            sliding_window=c.get("sliding_window"),
+            attention_bias=bool(c.get("attention_bias")),
+            mlp_bias=bool(c.get("mlp_bias")),
+            tied_embeddings=bool(c.get("tie_word_embeddings")),
+        )
+
+
+def _max_length(stated: int, rope: dict[str, Any]) -> int:
+    """Linear and YaRN scaling stretch the length that the config states."""
+    kind = rope.get("rope_type") or rope.get("type")
+    if kind == "yarn":
+        original = rope.setdefault("original_max_position_embeddings", stated)
+        return max(stated, int(original * rope["factor"]))
+    return int(stated * rope["factor"]) if kind == "linear" else stated

@@ -1,0 +1,85 @@
+"""The view through which layers take their tensors, one at a time, as they are built."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
+
+import torch
+from torch import Tensor
+
+from mmcore.checkpoint.sources import Shape, TensorSource
+from mmcore.errors import StartupError
+from mmcore_kernels import Kernels
+
+# Buffers that older versions of transformers saved; they follow from the config.
+_DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached", "position_ids")
+
+
+@dataclass(frozen=True)
+class Weights:
+    """The tensors under one name prefix, with the back end and dtype to build on."""
+
+    _source: TensorSource
+    kernels: Kernels
+    dtype: torch.dtype
+    _prefix: str = ""
+    _used: set[str] = field(default_factory=set)
+
+    @property
+    def device(self) -> torch.device:
+        return self.kernels.device
+
+    def at(self, *names: str | int) -> Weights:
+        """Step down a level. Given several spellings, takes the first that the checkpoint has."""
+        present = (name for name in names if len(names) == 1 or self.has(str(name)))
+        name = next(present, names[0])
+        return replace(self, _prefix=f"{self._prefix}{name}.") if name != "" else self
+
+    def has(self, name: str) -> bool:
+        return any(True for _ in self._under(name))
+
+    def read(self, name: str, shape: Shape) -> Tensor:
+        """The tensor as stored, on the host. Copy it, as `parameter` does, to keep it."""
+        name = self._prefix + name
+        shapes = self._source.shapes
+        if shapes is not None and name not in shapes:
+            raise StartupError(
+                f"The checkpoint lacks the tensor {name}. It is incomplete, or its config "
+                f"describes another model."
+            )
+        if shapes is not None and shapes[name] != shape:
+            raise StartupError(
+                f"The tensor {name} has shape {list(shapes[name])}, but the config implies "
+                f"{list(shape)}. Check that the config belongs to these weights."
+            )
+        self._used.add(name)
+        tensor = self._source.read(name, shape)
+        if not tensor.is_floating_point() or tensor.itemsize < 2:
+            raise StartupError(
+                f"The tensor {name} is {tensor.dtype}. Quantised checkpoints are not supported; "
+                f"use the original one."
+            )
+        return tensor
+
+    def parameter(self, name: str, shape: Shape) -> Tensor:
+        """A small tensor, in float32 on the device."""
+        return self.read(name, shape).to(self.device, torch.float32, copy=True)
+
+    def skip(self, name: str) -> None:
+        """Declare a tensor, or everything under a prefix, as not needed."""
+        self._used.update(self._under(name))
+
+    def check_all_used(self) -> None:
+        stored = self._source.shapes or ()
+        left = sorted(n for n in stored if n not in self._used and not n.endswith(_DERIVED))
+        if left:
+            more = f" and {len(left) - 3} more" if len(left) > 3 else ""
+            raise StartupError(
+                f"The checkpoint has tensors that its config does not account for: "
+                f"{', '.join(left[:3])}{more}. Check that the config belongs to these weights."
+            )
+
+    def _under(self, name: str) -> Iterable[str]:
+        full = self._prefix + name
+        return (n for n in self._source.shapes or () if n == full or n.startswith(f"{full}."))

@@ -1,0 +1,32 @@
+"""The `mmcore` command. Heavy imports wait until a command runs."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from mmcore.cli import serve
+from mmcore.cli.flags import with_dashes
+from mmcore.errors import StartupError
+from mmcore.version import __version__
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="mmcore", description="Serve vision-language models.")
+    parser.add_argument("--version", action="version", version=f"mmcore {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    serve.add_command(commands)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = build_parser().parse_args(with_dashes(sys.argv[1:] if argv is None else argv))
+    try:
+        options.run(options)
+    except StartupError as error:
+        print(f"mmcore: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    return 0

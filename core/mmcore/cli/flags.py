@@ -1,0 +1,87 @@
+"""Flags as vLLM spells them, made from the fields of EngineArgs."""
+
+from __future__ import annotations
+
+import argparse
+import json
+import re
+from collections.abc import Sequence
+from dataclasses import fields
+from decimal import Decimal
+from typing import Any
+
+from mmcore.args import EngineArgs
+
+_TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+_MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
+_SHORT = {"tensor_parallel_size": ["-tp"]}
+_SWITCHES = {f.name.replace("_", "-") for f in fields(EngineArgs) if str(f.type).startswith("bool")}
+
+
+def with_dashes(argv: Sequence[str]) -> list[str]:
+    """Spell flags with dashes, and turn `--switch=False` into `--no-switch`."""
+    spelled: list[str] = []
+    for word in argv:
+        previous = spelled[-1].removeprefix("--") if spelled else ""
+        if previous in _SWITCHES and word.lower() in ("true", "false"):
+            word = f"{spelled.pop()}={word}"
+        name, equals, value = word.partition("=")
+        if name.startswith("--"):
+            name = name.replace("_", "-")
+        switch = name.removeprefix("--").removeprefix("no-")
+        if name.startswith("--") and switch in _SWITCHES and value.lower() in _TRUTH:
+            on = _TRUTH[value.lower()] != name.startswith("--no-")
+            spelled.append(f"--{switch}" if on else f"--no-{switch}")
+        else:
+            spelled.append(name + equals + value)
+    return spelled
+
+
+def count(text: str) -> int:
+    """Such as 4096, 32k (32,000) or 32K (32,768)."""
+    if text in ("auto", "-1"):
+        return -1
+    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG]?)", text)
+    value = Decimal(match[1]) * _MULTIPLES[match[2]] if match else None
+    if value is None or value % 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number such as 4096 or 32k")
+    return int(value)
+
+
+def mapping(text: str) -> Any:
+    """JSON, or key=value pairs with commas between them."""
+    try:
+        if text.lstrip().startswith("{"):
+            return json.loads(text)
+        pairs = (pair.split("=", 1) for pair in text.split(","))
+        return {key.strip(): json.loads(value) for key, value in pairs}
+    except ValueError:
+        raise argparse.ArgumentTypeError(
+            f"{text!r} is neither a JSON object nor like image=4"
+        ) from None
+
+
+def add_engine_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("engine")
+    kinds: dict[str, dict[str, Any]] = {
+        "bool": {"action": argparse.BooleanOptionalAction},
+        "int": {"type": count, "metavar": "N"},
+        "float": {"type": float, "metavar": "X"},
+        "Mapping": {"type": mapping, "metavar": "JSON"},
+        "Sequence": {"nargs": "+", "metavar": "TEXT"},
+    }
+    for field in fields(EngineArgs):
+        kind = kinds.get(re.split(r"\W", str(field.type))[0], {"metavar": "TEXT"})
+        default = "" if field.default in (None, False) else f" (default: {field.default})"
+        group.add_argument(
+            f"--{field.name.replace('_', '-')}",
+            *_SHORT.get(field.name, ()),
+            default=argparse.SUPPRESS,
+            help=field.metadata["help"] + default,
+            **kind,
+        )
+
+
+def engine_args(options: argparse.Namespace) -> EngineArgs:
+    names = [field.name for field in fields(EngineArgs) if field.name in options]
+    return EngineArgs(**{name: getattr(options, name) for name in names})

@@ -1,0 +1,1 @@
+"""Requests, scheduling and cache bookkeeping. No tensors and no I/O."""

@@ -1,0 +1,38 @@
+"""A request as the engine takes it, and what the engine says about it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from mmcore.sampling_params import SamplingParams
+from mmcore.worker.step import PlacedImage, Scores
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """One answer to one prompt, already checked against the engine's capacity."""
+
+    id: int
+    prompt: Sequence[int]
+    images: Sequence[PlacedImage] = ()
+    params: SamplingParams
+    seed: int = 0
+    max_tokens: int  # at most what the context has room for
+    stop_token_ids: frozenset[int] = frozenset()
+    cache_salt: str = ""  # requests share cached prefixes only if their salts are equal
+    output: Sequence[int] = ()  # to resume: the tokens that it has produced so far
+
+
+@dataclass(slots=True)
+class Update:
+    """A request's next token, or its failure."""
+
+    request_id: int
+    token_id: int | None = None
+    scores: Scores | None = None
+    finish_reason: str | None = None
+    error: str | None = None
+    # With the first token only:
+    cached_tokens: int | None = None
+    prompt_scores: list[Scores | None] | None = None

@@ -1,0 +1,250 @@
+"""Decides what each step computes.
+
+Planning advances on token counts, never on values, so a step can be planned while the one before is
+in flight. Only `commit` publishes to a cache, so `roll_back` can abandon any planned step.
+"""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from itertools import count, islice
+
+from mmcore.engine.blocks import BlockPool
+from mmcore.engine.pieces import PieceCache
+from mmcore.engine.progress import Progress
+from mmcore.engine.request import Request, Update
+from mmcore.worker.step import Capacity, Chunk, ChunkResult, StepPlan, StepResult
+
+_NOT_FINITE = (
+    "The model's logits for this request were not finite. In float16 that usually means overflow: "
+    "try --dtype bfloat16 or float32."
+)
+
+
+@dataclass
+class _Draft:
+    budget: int
+    chunks: list[Chunk] = field(default_factory=list)
+    preempted: bool = False
+    piece_cache_full: bool = False  # then younger requests may not take what frees up
+
+
+class Scheduler:
+    def __init__(self, capacity: Capacity, *, prefix_caching: bool = True) -> None:
+        self.blocks = BlockPool(capacity.blocks)
+        self.pieces = PieceCache(capacity.piece_rows, capacity.piece_budget)
+        self.preemptions = 0
+        self._capacity = capacity
+        self._prefix_caching = prefix_caching
+        self._requests: dict[int, Progress] = {}
+        self._waiting: OrderedDict[int, Progress] = OrderedDict()
+        self._running: dict[int, Progress] = {}  # by ticket, oldest first
+        self._tickets = count()
+
+    def __len__(self) -> int:
+        return len(self._requests)
+
+    def __contains__(self, request_id: int) -> bool:
+        return request_id in self._requests
+
+    def add(self, request: Request) -> None:
+        progress = Progress(request, self._capacity.block_size)
+        self._requests[request.id] = self._waiting[request.id] = progress
+
+    def remove(self, request_id: int) -> None:
+        """Drop a request and free what it holds, even while a step with it is in flight."""
+        if progress := self._requests.pop(request_id, None):
+            self._waiting.pop(request_id, None)
+            self._release(progress)
+
+    # Planning
+
+    def plan(self, only: Collection[int] | None = None) -> StepPlan | None:
+        """The next step, or None if nothing can run. `only` confines it to those requests."""
+        draft = _Draft(self._capacity.step_tokens)
+        running = [p for p in self._running.values() if only is None or p.request.id in only]
+        prefilling = [progress for progress in running if progress.unplanned > 1]
+        for progress in [progress for progress in running if progress.unplanned == 1]:
+            if self._make_room(progress, draft):
+                self._advance(progress, draft)
+        for progress in prefilling:
+            if progress.ticket in self._running:
+                self._advance(progress, draft)
+        if only is None:
+            self._admit_waiting(draft)
+            self.pieces.start_job()
+        else:
+            self.pieces.start_job({key for progress in running for key in _held_keys(progress)})
+        if not draft.chunks and not self.pieces.job:
+            return None
+        return StepPlan(draft.chunks, self.pieces.job, only is not None, self.pieces.take_dropped())
+
+    def _make_room(self, progress: Progress, draft: _Draft) -> bool:
+        """Give a decoding request its next block, preempting the youngest requests if need be."""
+        while progress.ticket in self._running:
+            if progress.length <= len(progress.blocks) * self._capacity.block_size:
+                return True
+            if self.blocks.available:
+                progress.blocks.append(self.blocks.allocate())
+            else:
+                self._preempt(next(reversed(self._running.values())))
+                draft.preempted = True
+        return False
+
+    def _preempt(self, progress: Progress) -> None:
+        self._release(progress)
+        self._waiting[progress.request.id] = progress
+        self._waiting.move_to_end(progress.request.id, last=False)
+        self.preemptions += 1
+
+    def _advance(self, progress: Progress, draft: _Draft) -> None:
+        """Plan as many tokens as the budget allows, up to the first image that is not encoded."""
+        if not draft.budget:
+            return
+        start = progress.planned
+        stop = start + min(progress.unplanned, draft.budget)
+        for image in progress.images_in(start, stop):
+            if not any(held is image for held in progress.resident):
+                if draft.piece_cache_full or not self.pieces.reserve(image):
+                    draft.piece_cache_full = True
+                    stop = min(stop, image.span.start)
+                    break
+                progress.resident.append(image)
+            if not self.pieces.is_encoded(image):
+                stop = min(stop, image.span.start)
+                break
+        if stop > start:
+            draft.chunks.append(progress.take_chunk(stop))
+            draft.budget -= stop - start
+
+    def _admit_waiting(self, draft: _Draft) -> None:
+        if draft.preempted or not self._waiting:
+            return
+        for progress in list(islice(self._waiting.values(), self._capacity.sequences)):
+            if not draft.budget or len(self._running) == self._capacity.sequences:
+                return
+            cached, being_computed = self._cached_prefix(progress)
+            if being_computed:
+                continue
+            if not self._admit(progress, cached):
+                return
+            self._advance(progress, draft)
+
+    def _cached_prefix(self, progress: Progress) -> tuple[list[int], bool]:
+        """Cached leading blocks, and whether a running request is about to add the next one."""
+        blocks: list[int] = []
+        if not self._prefix_caching or progress.scores_prompt:
+            return blocks, False
+        size = self._capacity.block_size
+        for index in range((progress.length - 1) // size):  # the last token must be computed
+            block_hash = progress.block_hash(index)
+            block = self.blocks.find(block_hash)
+            if block is None:
+                return blocks, any(
+                    other.published <= index < len(other.request.prompt) // size
+                    and other.block_hash(index) == block_hash
+                    for other in self._running.values()
+                )
+            blocks.append(block)
+        return blocks, False
+
+    def _admit(self, progress: Progress, cached: list[int]) -> bool:
+        """A request starts only if all its tokens fit, with a block to spare for each other one."""
+        size = self._capacity.block_size
+        fresh = -(-progress.length // size) - len(cached)
+        if (
+            fresh + sum(map(self.blocks.is_idle, cached)) + len(self._running)
+            > self.blocks.available
+        ):
+            return False
+        self.blocks.share(cached)
+        progress.blocks = cached + [self.blocks.allocate() for _ in range(fresh)]
+        progress.published = len(cached)
+        progress.planned = progress.computed = len(cached) * size
+        progress.prompt_scores = [None]
+        if progress.cached_tokens is None:
+            progress.cached_tokens = progress.computed
+        progress.ticket = next(self._tickets)
+        self._running[progress.ticket] = self._waiting.pop(progress.request.id)
+        return True
+
+    # Results
+
+    def commit(self, plan: StepPlan, result: StepResult) -> list[Update]:
+        if plan.job and result.job_done:
+            self.pieces.finish_job(plan.job)
+        updates = []
+        for chunk, outcome in zip(plan.chunks, result.chunks, strict=True):
+            progress = self._running.get(chunk.ticket)
+            if progress is None:  # finished, aborted or preempted while the step was in flight
+                continue
+            if not outcome.finite:
+                updates.append(self.fail(progress.request.id, _NOT_FINITE))
+                continue
+            self._note_computed(progress, chunk.stop)
+            progress.prompt_scores += outcome.target_scores
+            if outcome.token_id is not None:
+                updates.append(self._append(progress, outcome.token_id, outcome))
+        return updates
+
+    def _note_computed(self, progress: Progress, stop: int) -> None:
+        progress.computed = stop
+        while self._prefix_caching and progress.published < stop // self._capacity.block_size:
+            index = progress.published
+            self.blocks.publish(progress.blocks[index], progress.block_hash(index))
+            progress.published += 1
+        while progress.resident and progress.resident[0].span.stop <= stop:
+            self.pieces.release(progress.resident.pop(0))
+
+    def _append(self, progress: Progress, token_id: int, outcome: ChunkResult) -> Update:
+        request = progress.request
+        update = Update(request.id, token_id, outcome.scores)
+        if not progress.generated:
+            update.cached_tokens = progress.cached_tokens
+            update.prompt_scores = progress.prompt_scores if progress.scores_prompt else None
+        progress.tokens.append(token_id)
+        progress.in_flight -= 1
+        if token_id in request.stop_token_ids:
+            update.finish_reason = "stop"
+        elif progress.generated >= request.max_tokens:
+            update.finish_reason = "length"
+        if update.finish_reason:
+            self.remove(request.id)
+        return update
+
+    def roll_back(self, plans: Iterable[StepPlan]) -> list[int]:
+        """Abandon `plans`, which are all those not committed. Returns the requests in them."""
+        tickets: set[int] = set()
+        keys: set[bytes] = set()
+        for plan in plans:
+            self.pieces.drop_again(plan.dropped)
+            tickets.update(chunk.ticket for chunk in plan.chunks)
+            keys.update(piece.key for piece in (plan.job.pieces if plan.job else ()))
+        self.pieces.cancel_job()
+        for progress in self._running.values():
+            progress.planned, progress.in_flight = progress.computed, 0
+        return [
+            progress.request.id
+            for ticket, progress in self._running.items()
+            if ticket in tickets or not keys.isdisjoint(_held_keys(progress))
+        ]
+
+    def fail(self, request_id: int, why: str) -> Update:
+        for block in self._requests[request_id].blocks:  # they cannot be trusted
+            self.blocks.forget(block)
+        self.remove(request_id)
+        return Update(request_id, finish_reason="error", error=why)
+
+    def _release(self, progress: Progress) -> None:
+        self._running.pop(progress.ticket, None)
+        self.blocks.release(progress.blocks)
+        for image in progress.resident:
+            self.pieces.release(image)
+        progress.blocks, progress.resident = [], []
+        progress.planned = progress.computed = progress.in_flight = 0
+
+
+def _held_keys(progress: Progress) -> Iterable[bytes]:
+    return (piece.key for image in progress.resident for piece in image.pieces)

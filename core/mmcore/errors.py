@@ -1,0 +1,19 @@
+"""The errors that users see. Each message gives the cause and the remedy."""
+
+from __future__ import annotations
+
+
+class InvalidRequest(ValueError):
+    """One request is refused; nothing else is affected. `param` names the field at fault."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class StartupError(ValueError):
+    """The engine cannot start with this checkpoint or these arguments."""
+
+
+class EngineError(RuntimeError):
+    """A valid request failed while it ran, or the engine has stopped."""

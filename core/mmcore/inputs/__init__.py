@@ -1,0 +1,1 @@
+"""Image bytes to pixels, messages to prompts, and tokens back to text."""

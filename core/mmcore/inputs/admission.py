@@ -1,0 +1,121 @@
+"""The door: refuses what could never run, and turns the rest into the engine's requests."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterable
+from itertools import count
+
+from mmcore.args import EngineArgs
+from mmcore.engine.request import Request
+from mmcore.errors import InvalidRequest
+from mmcore.family import Family
+from mmcore.inputs.cutter import ImageCutter
+from mmcore.inputs.prompts import Prompt, check_unicode
+from mmcore.sampling_params import SamplingParams
+from mmcore.worker.step import WorkerInfo
+
+
+class Admission:
+    def __init__(self, args: EngineArgs, family: Family, worker: WorkerInfo) -> None:
+        self._family, self._worker = family, worker
+        self._max_logprobs = args.max_logprobs
+        self._cutter = ImageCutter(family)
+        self._seeds = random.Random(args.seed)
+        self._ids = count()
+
+    def check(self, prompt: Prompt, params: SamplingParams) -> None:
+        self._check_prompt(prompt)
+        self._check_params(params)
+
+    def check_token_ids(self, name: str, token_ids: Iterable[int]) -> None:
+        _check_ids(name, token_ids, self._worker.input_vocab_size)
+
+    def check_alternatives(self, name: str, wanted: int | None) -> None:
+        if (wanted or 0) > self._max_logprobs:
+            raise InvalidRequest(
+                f"{name} asks for more than {self._max_logprobs} alternatives. Ask for fewer, "
+                f"or restart with a larger --max-logprobs.",
+                name,
+            )
+
+    def admit(self, prompt: Prompt, params: SamplingParams) -> list[Request]:
+        """One request for each of the `n` answers. Decodes the images, so it may take a while."""
+        self.check(prompt, params)
+        images = [self._cutter.place(image.raw, image.plan, image.start) for image in prompt.images]
+        room = self._worker.capacity.context - len(prompt.token_ids)
+        seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
+        return [
+            Request(
+                id=next(self._ids),
+                prompt=prompt.token_ids,
+                images=images,
+                params=params if index == 0 else _without_prompt_logprobs(params),
+                seed=seed + index,
+                max_tokens=min(params.max_tokens or room, room),
+                stop_token_ids=self._stop_token_ids(params),
+                cache_salt=prompt.cache_salt,
+            )
+            for index in range(params.n)
+        ]
+
+    def _stop_token_ids(self, params: SamplingParams) -> frozenset[int]:
+        ids = {
+            *(params.stop_token_ids or ()),
+            *(() if params.ignore_eos else self._family.stop_token_ids),
+        }
+        return frozenset(token for token in ids if token < self._worker.output_vocab_size)
+
+    def _check_prompt(self, prompt: Prompt) -> None:
+        capacity, length = self._worker.capacity, len(prompt.token_ids)
+        if not length:
+            raise InvalidRequest("The prompt is empty. Give at least one token.", "prompt")
+        if length >= capacity.context:
+            from_images = sum(len(image.plan.token_ids) for image in prompt.images)
+            share = f", {from_images} of them from images" if from_images else ""
+            remedy = "Send fewer images or set detail to 'low'" if from_images else "Shorten it"
+            if capacity.context < self._family.claim.max_length:
+                remedy += ", or restart with a larger --max-model-len"
+            raise InvalidRequest(
+                f"The prompt is {length} tokens{share}, but the maximum context length is "
+                f"{capacity.context} tokens, the answer included. {remedy}.",
+                "prompt",
+            )
+        self.check_token_ids("prompt", prompt.token_ids)
+        check_unicode(prompt.cache_salt, "cache_salt")
+        for image in prompt.images:
+            pieces = image.plan.pieces
+            too_costly = max(piece.cost for piece in pieces) > capacity.piece_budget
+            if too_costly or sum(piece.rows for piece in pieces) > capacity.piece_rows:
+                raise InvalidRequest(
+                    f"{image.raw.name} needs more memory than was set aside at start-up. Give "
+                    f"these settings to the engine, with --mm-processor-kwargs.",
+                    "mm_processor_kwargs",
+                )
+
+    def _check_params(self, params: SamplingParams) -> None:
+        for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
+            _check_ids(name, getattr(params, name) or (), self._worker.output_vocab_size)
+        self.check_alternatives("logprobs", params.logprobs)
+        self.check_alternatives("prompt_logprobs", params.prompt_logprobs)
+        check_unicode(params.stop, "stop")
+        allowed = params.allowed_token_ids or range(self._worker.output_vocab_size)
+        stops = self._stop_token_ids(params)
+        if params.min_tokens and all(token in stops for token in allowed):
+            raise InvalidRequest(
+                "min_tokens forbids stop tokens, and no other token is allowed.", "min_tokens"
+            )
+
+
+def _check_ids(name: str, token_ids: Iterable[int], size: int) -> None:
+    if (largest := max(token_ids, default=0)) >= size:
+        raise InvalidRequest(
+            f"{name} has the token id {largest}, but this model's ids end at {size - 1}.", name
+        )
+
+
+def _without_prompt_logprobs(params: SamplingParams) -> SamplingParams:
+    if params.prompt_logprobs is not None:
+        params = params.clone()
+        params.prompt_logprobs = None
+    return params

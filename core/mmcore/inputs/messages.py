@@ -1,0 +1,104 @@
+"""Reads chat messages as clients send them. Their structure alone says where images go."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from mmcore.errors import InvalidRequest
+from mmcore.tokenizing.base import Message
+
+_ROLES = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+}
+_TEXT_FIELDS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal"}
+_IMAGE_FIELDS = {
+    "image_url": "image_url",
+    "input_image": "image_url",
+    "image_pil": "image_pil",
+    "image": "image",
+}
+
+
+@dataclass(frozen=True)
+class ImageSource:
+    content: Any  # a URL, or whatever RawImage takes
+    low_detail: bool = False
+
+
+@dataclass
+class Conversation:
+    messages: list[Message] = field(default_factory=list)
+    images: list[ImageSource] = field(default_factory=list)
+
+
+def read_conversation(messages: Any) -> Conversation:
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise InvalidRequest("messages must be a list of at least one message.", "messages")
+    conversation = Conversation()
+    for index, message in enumerate(messages):
+        where = f"messages[{index}]"
+        role = message.get("role") if isinstance(message, Mapping) else None
+        if not isinstance(role, str) or role not in _ROLES:
+            raise InvalidRequest(f"{where} needs a role, one of: {', '.join(_ROLES)}.", "messages")
+        content = message.get("content")
+        content = [content] if isinstance(content, str) else [] if content is None else content
+        if not isinstance(content, Sequence):
+            raise InvalidRequest(
+                f"{where}.content must be a string or a list of parts.", "messages"
+            )
+        parts = [
+            _read_part(part, f"{where}.content[{position}]", conversation.images)
+            for position, part in enumerate(content)
+        ]
+        extras = {key: message[key] for key in ("name", "tool_call_id") if message.get(key)}
+        if message.get("tool_calls"):
+            extras["tool_calls"] = _read_tool_calls(message["tool_calls"], f"{where}.tool_calls")
+        conversation.messages.append({"role": _ROLES[role], "content": parts, **extras})
+    return conversation
+
+
+def _read_part(part: Any, where: str, images: list[ImageSource]) -> dict[str, str]:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if not isinstance(part, Mapping):
+        raise InvalidRequest(f"{where} must be an object with a type.", "messages")
+    kind = str(part.get("type") or next((k for k in (*_IMAGE_FIELDS, "text") if k in part), None))
+    if kind in _TEXT_FIELDS:
+        text = part.get(_TEXT_FIELDS[kind])
+        if not isinstance(text, str):
+            raise InvalidRequest(f"{where}.{_TEXT_FIELDS[kind]} must be a string.", "messages")
+        return {"type": "text", "text": text}
+    if kind not in _IMAGE_FIELDS:
+        raise InvalidRequest(
+            f"{where} has the type {kind!r:.40}; only text and image_url are supported.", "messages"
+        )
+    content, detail = part.get(_IMAGE_FIELDS[kind], part.get("url")), part.get("detail")
+    if isinstance(content, Mapping):
+        content, detail = content.get("url"), content.get("detail", detail)
+    if content is None or (_IMAGE_FIELDS[kind] == "image_url" and not isinstance(content, str)):
+        raise InvalidRequest(f'{where} needs an image, as "image_url": {{"url": ...}}.', "messages")
+    if detail not in (None, "auto", "low", "high", "original"):
+        raise InvalidRequest(f"The detail of {where} must be auto, low or high.", "messages")
+    images.append(ImageSource(content, low_detail=detail == "low"))
+    return {"type": "image"}
+
+
+def _read_tool_calls(calls: Any, where: str) -> list[dict[str, Any]]:
+    """The API sends arguments as JSON text; chat templates expect an object."""
+    try:
+        read = [{**call, "function": dict(call["function"])} for call in calls]
+        for function in (call["function"] for call in read):
+            if isinstance(function.get("arguments"), str):
+                function["arguments"] = json.loads(function["arguments"] or "{}")
+    except (TypeError, KeyError, ValueError, RecursionError):
+        raise InvalidRequest(
+            f"{where} must be a list of calls, each a function with JSON arguments.", "messages"
+        ) from None
+    return read

@@ -1,0 +1,190 @@
+"""Builds a prompt's token ids from text, ids or messages, without decoding any image."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+from mmcore.args import EngineArgs
+from mmcore.errors import InvalidRequest
+from mmcore.family import Family
+from mmcore.inputs.images import RawImage
+from mmcore.inputs.media import MediaLoader
+from mmcore.inputs.messages import ImageSource, read_conversation
+from mmcore.plugin import ImagePlan
+from mmcore.sampling_params import token_id_list
+from mmcore.tokenizing.base import ChatOptions, Encoded, image_slot
+from mmcore.tokenizing.literal import strings_in
+
+_PARALLEL_DOWNLOADS = 8
+
+
+@dataclass(frozen=True)
+class PlannedImage:
+    raw: RawImage
+    plan: ImagePlan
+    start: int = 0
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: list[int]
+    text: str | None
+    images: Sequence[PlannedImage] = ()
+    cache_salt: str = ""
+
+
+class PromptBuilder:
+    def __init__(self, args: EngineArgs, family: Family) -> None:
+        self._family = family
+        self._tokenizer = family.tokenizer
+        self._image_limit = args.image_limit
+        self._media = MediaLoader(args)
+
+    def from_input(self, prompt: Any, *, add_special_tokens: bool = True) -> Prompt:
+        """Text, token ids, or vLLM's dictionary with `prompt` or `prompt_token_ids`."""
+        if isinstance(prompt, Prompt):
+            return prompt
+        if not isinstance(prompt, Mapping):
+            prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
+        if prompt.get("prompt_token_ids") is not None:
+            ids = token_id_list("prompt_token_ids", prompt["prompt_token_ids"])
+            encoded = Encoded(self._tokenizer.mark_images(ids), prompt.get("prompt"))
+        elif isinstance(prompt.get("prompt"), str):
+            ids = None
+            check_unicode(prompt["prompt"], "prompt")
+            encoded = self._tokenizer.encode_prompt(prompt["prompt"], add_special_tokens)
+        else:
+            raise InvalidRequest(
+                'A prompt is a string, or a dict with "prompt" (a string) or "prompt_token_ids".',
+                "prompt",
+            )
+        sources = _attached_images(prompt.get("multi_modal_data"))
+        images = self._plan_images(sources, prompt.get("mm_processor_kwargs"))
+        salt = str(prompt.get("cache_salt") or "")
+        if not _slots_match(encoded, len(images)):
+            if ids and images and (found := _find_runs(ids, images)):
+                return Prompt(ids, encoded.text, found, salt)
+            raise InvalidRequest(
+                f"The prompt has {sum(token < 0 for token in encoded.token_ids)} image marker(s) "
+                f"and {len(images)} image(s). Write {self._family.claim.image_marker} once for "
+                f"each image, where it belongs.",
+                "prompt",
+            )
+        return replace(_expand(encoded, images), cache_salt=salt)
+
+    def from_messages(
+        self, messages: Any, options: ChatOptions, image_settings: Mapping[str, Any] | None = None
+    ) -> Prompt:
+        if options.add_generation_prompt and options.continue_final_message:
+            raise InvalidRequest(
+                "continue_final_message needs add_generation_prompt to be false.",
+                "continue_final_message",
+            )
+        conversation = read_conversation(messages)
+        check_unicode(conversation.messages, "messages")
+        check_unicode(dict(options.template_kwargs), "chat_template_kwargs")
+        self._check_image_count(len(conversation.images))
+        options = replace(options, template=options.template or self._family.chat_template)
+        encoded = self._tokenizer.encode_chat(conversation.messages, options)
+        if not _slots_match(encoded, len(conversation.images)):
+            raise InvalidRequest(
+                f"The chat template placed {sum(token < 0 for token in encoded.token_ids)} of the "
+                f"{len(conversation.images)} image(s). Put images in user messages.",
+                "messages",
+            )
+        images = self._plan_images(self._loaded(conversation.images), image_settings)
+        return _expand(encoded, images)
+
+    def _loaded(self, sources: list[ImageSource]) -> list[ImageSource]:
+        def load(source: ImageSource, number: int) -> ImageSource:
+            if not isinstance(source.content, str):
+                return source
+            return replace(source, content=self._media.load(source.content, number))
+
+        with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
+            return list(pool.map(load, sources, range(1, len(sources) + 1)))
+
+    def _check_image_count(self, count: int) -> None:
+        if count and self._family.claim.image_marker is None:
+            raise InvalidRequest(
+                f"{self._family.checkpoint.name} is a text-only model. Leave the images out, or "
+                f"serve a vision-language model."
+            )
+        if count > self._image_limit:
+            raise InvalidRequest(
+                f"The request has {count} images, but at most {self._image_limit} are allowed. "
+                f"Send fewer, or restart with --limit-mm-per-prompt image={count}."
+            )
+
+    def _plan_images(
+        self, sources: list[ImageSource], settings: Mapping[str, Any] | None
+    ) -> list[PlannedImage]:
+        self._check_image_count(len(sources))
+        images = []
+        for number, source in enumerate(sources, 1):
+            raw = RawImage(source.content, number)
+            options = self._family.image_options(source.low_detail, settings)
+            images.append(PlannedImage(raw, self._family.plan_image(*raw.size, options)))
+        return images
+
+
+def check_unicode(value: Any, name: str) -> None:
+    try:
+        for text in strings_in(value):
+            text.encode()
+    except UnicodeEncodeError:
+        raise InvalidRequest(
+            f"{name} is not valid Unicode: it has half of a surrogate pair, as when a string is "
+            f"cut inside an emoji.",
+            name,
+        ) from None
+
+
+def _attached_images(data: Any) -> list[ImageSource]:
+    if data is None:
+        return []
+    if not isinstance(data, Mapping) or data.keys() - {"image"}:
+        raise InvalidRequest(
+            'multi_modal_data must be {"image": one or a list}.', "multi_modal_data"
+        )
+    images = data.get("image")
+    if not isinstance(images, list | tuple):
+        images = [] if images is None else [images]
+    return [ImageSource(image) for image in images]
+
+
+def _slots_match(encoded: Encoded, images: int) -> bool:
+    slots = sorted((token for token in encoded.token_ids if token < 0), reverse=True)
+    return slots == [image_slot(index) for index in range(images)]
+
+
+def _expand(encoded: Encoded, images: list[PlannedImage]) -> Prompt:
+    by_slot = {image_slot(index): image for index, image in enumerate(images)}
+    token_ids: list[int] = []
+    placed = []
+    for token in encoded.token_ids:
+        if token < 0:
+            placed.append(replace(by_slot[token], start=len(token_ids)))
+            token_ids += by_slot[token].plan.token_ids
+        else:
+            token_ids.append(token)
+    return Prompt(token_ids, encoded.text, placed)
+
+
+def _find_runs(token_ids: list[int], images: list[PlannedImage]) -> list[PlannedImage] | None:
+    """For ids that a processor has already expanded: each planned run, exactly and in order."""
+    placed, start, rest = [], 0, []
+    for image in images:
+        run = list(image.plan.token_ids)
+        while token_ids[start : start + 1] != run[:1] or token_ids[start : start + len(run)] != run:
+            if start >= len(token_ids):
+                return None
+            rest.append(token_ids[start])
+            start += 1
+        placed.append(replace(image, start=start))
+        start += len(run)
+    placeholders = {i.plan.token_ids[i.plan.feature_positions[0]] for i in images}
+    return placed if placeholders.isdisjoint([*rest, *token_ids[start:]]) else None

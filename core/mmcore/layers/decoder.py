@@ -1,0 +1,71 @@
+"""A Llama-style text decoder."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from mmcore.checkpoint.text_config import TextConfig
+from mmcore.checkpoint.weights import Weights
+from mmcore.layers.attention import Angles, Batch, KVLayout, SelfAttention
+from mmcore.layers.basic import Embedding, GatedMLP, Linear, RMSNorm
+from mmcore.layers.rotary import Rotary
+
+
+class DecoderLayer:
+    def __init__(self, weights: Weights, config: TextConfig, index: int) -> None:
+        width, epsilon = config.width, config.norm_epsilon
+        self._attention_norm = RMSNorm(weights.at("input_layernorm"), width, epsilon)
+        self._attention = SelfAttention(weights.at("self_attn"), config, index)
+        self._mlp_norm = RMSNorm(weights.at("post_attention_layernorm"), width, epsilon)
+        self._mlp = GatedMLP(
+            weights.at("mlp"), width, config.mlp_width, config.activation, bias=config.mlp_bias
+        )
+
+    def __call__(self, hidden: Tensor, batch: Batch, angles: Angles) -> None:
+        """Adds to `hidden` in place."""
+        self._attention(self._attention_norm(hidden), batch, angles, add_to=hidden)
+        self._mlp(self._mlp_norm(hidden), add_to=hidden)
+
+
+class Decoder:
+    """`weights` holds embed_tokens, layers and norm; `head` holds the output layer's weight."""
+
+    def __init__(self, weights: Weights, head: Weights, config: TextConfig) -> None:
+        self.width = config.width
+        self.kv_layout = KVLayout(["self"] * config.layers, config.kv_heads, config.head_dim)
+        self.input_vocab_size = self.output_vocab_size = config.vocab_size
+        self._load_embeddings(weights.at("embed_tokens"), head, config)
+        self._rotary = Rotary(
+            config.head_dim, config.rope_theta, config.rope_scaling, weights.device
+        )
+        self._layers = [
+            DecoderLayer(weights.at("layers").at(index), config, index)
+            for index in range(config.layers)
+        ]
+        self._norm = RMSNorm(weights.at("norm"), config.width, config.norm_epsilon)
+
+    def _load_embeddings(self, weights: Weights, head: Weights, config: TextConfig) -> None:
+        shape = (config.vocab_size, config.width)
+        table = weights.read("weight", shape)
+        self._embedding = Embedding(weights, table)
+        # A checkpoint may store a tied head anyway; as in transformers, a different one wins.
+        tied = config.tied_embeddings and (
+            not head.has("weight") or torch.equal(table, head.read("weight", shape))
+        )
+        del table
+        self._head = self._embedding.as_linear if tied else Linear.load(head, *reversed(shape))
+
+    def embed(self, token_ids: Tensor) -> Tensor:
+        """The float32 residual stream, into which the core then puts the images' rows."""
+        return self._embedding(token_ids)
+
+    def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
+        angles = self._rotary(batch)
+        for layer in self._layers:
+            layer(hidden, batch, angles)
+        return hidden
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Float32 logits for some of the rows that `forward` returned."""
+        return self._head(self._norm(hidden), as_float=True)

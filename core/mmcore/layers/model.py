@@ -1,0 +1,28 @@
+"""What `mmcore_build_model` returns."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+from torch import Tensor
+
+from mmcore.layers.decoder import Decoder
+
+T = TypeVar("T")
+
+# Work that yields between its stages, so that decoding can go on meanwhile, and then returns a T.
+Stages = Generator[None, None, T]
+
+# Takes pieces as `mmcore_cut_image` made them, on the device, and returns [rows, width] for each.
+# A piece's result must not depend on the others.
+Encoder = Callable[[Sequence[Tensor]], Stages[Sequence[Tensor]]]
+
+
+@dataclass
+class Model:
+    """Subclass it to hold tensors that `mmcore_merge` needs."""
+
+    decoder: Decoder
+    encoder: Encoder | None = None

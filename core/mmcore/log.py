@@ -1,0 +1,19 @@
+"""The `mmcore` logger."""
+
+from __future__ import annotations
+
+import logging
+import os
+
+logger = logging.getLogger("mmcore")
+
+
+def show_logs() -> None:
+    """Log to standard error, unless the program has set up logging itself."""
+    if logger.level == logging.NOTSET:
+        logger.setLevel(os.environ.get("MMCORE_LOG_LEVEL", "INFO").upper())
+    if not logger.hasHandlers():
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s %(message)s", "%H:%M:%S"))
+        handler.addFilter(lambda _: not logging.root.handlers)  # set up later: do not log twice
+        logger.addHandler(handler)

@@ -1,0 +1,37 @@
+"""The public plugin API. With `mmcore.layers`, it is all that a plugin may import.
+
+Importing it does not import torch, so a plugin's hooks module stays quick to load.
+"""
+
+from mmcore.checkpoint.files import Checkpoint
+from mmcore.checkpoint.text_config import TextConfig
+from mmcore.checkpoint.vision_config import VisionConfig
+from mmcore.errors import InvalidRequest, StartupError
+from mmcore.plugin.hookspecs import hookimpl
+from mmcore.plugin.types import (
+    API_VERSION,
+    Claim,
+    Graphs,
+    ImageOptions,
+    ImagePlan,
+    PiecePlan,
+    Pixels,
+)
+from mmcore.tokenizing.base import Tokenizer
+
+__all__ = [
+    "API_VERSION",
+    "Checkpoint",
+    "Claim",
+    "Graphs",
+    "ImageOptions",
+    "ImagePlan",
+    "InvalidRequest",
+    "PiecePlan",
+    "Pixels",
+    "StartupError",
+    "TextConfig",
+    "Tokenizer",
+    "VisionConfig",
+    "hookimpl",
+]

@@ -1,0 +1,95 @@
+"""The hooks of a model family. A plugin is a module in the `mmcore` entry-point group.
+
+`mmcore_families` and `mmcore_claim` are asked of every plugin; the others only of the one that
+claimed the checkpoint. An implementation takes just the arguments that it needs. Import torch and
+`mmcore.layers` inside the hooks that use them, not at the top of the hooks module.
+"""
+
+# mypy: disable-error-code="empty-body"
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+    from torch import Tensor
+
+    from mmcore.checkpoint.files import Checkpoint
+    from mmcore.layers import Model, Weights
+    from mmcore.plugin.types import Claim, Graphs, ImageOptions, ImagePlan, Pixels
+    from mmcore.tokenizing.base import Tokenizer
+
+hookspec = pluggy.HookspecMarker("mmcore")
+hookimpl = pluggy.HookimplMarker("mmcore")
+
+
+@hookspec(firstresult=True)
+def mmcore_families() -> Sequence[str]:
+    """Name the families that this plugin serves, for messages that list what is installed."""
+
+
+@hookspec(firstresult=True)
+def mmcore_claim(checkpoint: Checkpoint) -> Claim | None:
+    """Claim a checkpoint and parse its config, or return None if it is not yours.
+
+    Runs at start-up, in each process, before any weights are downloaded. Raise `StartupError` for
+    a checkpoint that is yours but cannot be served.
+    """
+
+
+@hookspec(firstresult=True)
+def mmcore_build_model(config: Any, weights: Weights) -> Model:
+    """Build the decoder and the encoder, taking each tensor from `weights` by name.
+
+    Runs once per device. A tensor that is neither read nor skipped is an error.
+    """
+
+
+@hookspec(firstresult=True)
+def mmcore_plan_image(
+    config: Any, tokenizer: Tokenizer, width: int, height: int, options: ImageOptions
+) -> ImagePlan:
+    """Input processing, first half: an image's tokens and pieces, by arithmetic alone.
+
+    Runs for each image of each request, outside the engine loop, before the image is decoded.
+    Raise `InvalidRequest` to refuse this request alone.
+    """
+
+
+@hookspec(firstresult=True)
+def mmcore_cut_image(config: Any, image: Image, plan: ImagePlan) -> Sequence[Pixels]:
+    """Input processing, second half: one array for each of the plan's pieces.
+
+    `image` is upright RGB, of the size that was planned. Runs outside the engine loop, perhaps in
+    several threads at once. Raise `InvalidRequest` to refuse this request alone.
+    """
+
+
+@hookspec(firstresult=True)
+def mmcore_dummy_images(config: Any, options: ImageOptions) -> Sequence[Image]:
+    """Dummy-profile data: raw images that give the costliest piece and the most rows.
+
+    Start-up runs them through the real path and plans memory from what it measures. A request
+    whose image costs more than these allow is refused.
+    """
+
+
+@hookspec(firstresult=True)
+def mmcore_merge(config: Any, model: Model, plan: ImagePlan, pieces: Sequence[Tensor]) -> Tensor:
+    """Embedding merge: turn an image's encoded pieces into one row per feature position.
+
+    This is the place to unpad and to add newlines or separators. It runs for each prefill chunk
+    that overlaps the image. The pieces are cached, so do not change them.
+    """
+
+
+@hookspec(firstresult=True)
+def mmcore_graphs(config: Any) -> Graphs:
+    """Graph-capture compatibility. Without this hook everything runs eagerly.
+
+    Start-up replays each declared stage on other inputs and compares it with an eager run. A stage
+    that fails runs eagerly, with one log line that names the cause.
+    """

@@ -1,0 +1,60 @@
+"""The data that hooks take and return. New fields will always have defaults."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from numpy.typing import NDArray
+
+API_VERSION = 1
+
+# One piece of an image, as the encoder takes it: uint8 where that is exact. Its shape and bytes are
+# its cache key, so they must hold everything that the encoder needs to know about it.
+Pixels = NDArray[Any]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Claim:
+    """A plugin's answer that it serves a checkpoint."""
+
+    family: str
+    api_version: int  # the one the plugin was written for; write the number, not the constant
+    config: Any  # the plugin's own; passed back to its other hooks
+    max_length: int  # the longest context that the model supports
+    image_marker: str | None = None  # what stands for an image in a raw prompt; None if text-only
+    image_settings: Sequence[str] = ()  # the keys that mm_processor_kwargs may have
+    stop_token_ids: Sequence[int] = ()  # beside those that the checkpoint's files name
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageOptions:
+    low_detail: bool = False  # use the cheapest layout
+    settings: Mapping[str, Any] = field(default_factory=dict)  # mm_processor_kwargs
+
+
+@dataclass(frozen=True)
+class PiecePlan:
+    """The encoder's unit: a tile where tiles are independent, else the whole image."""
+
+    cost: int  # patches going into the encoder
+    rows: int  # rows coming out
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImagePlan:
+    """The one source for an image's size in tokens."""
+
+    token_ids: Sequence[int]  # the run that takes the marker's place
+    feature_positions: Sequence[int]  # ascending offsets into the run; one per merged row
+    pieces: Sequence[PiecePlan]
+    layout: Any = None  # plain data for the plugin's own hooks; its repr is part of the cache key
+
+
+@dataclass(frozen=True, kw_only=True)
+class Graphs:
+    """The stages that may be captured: those with no host read and no data-dependent shape."""
+
+    decode: bool = False
+    decode_batch_sizes: Sequence[int] | None = None  # by default, powers of two

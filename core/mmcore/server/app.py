@@ -1,0 +1,173 @@
+"""The routes."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+
+from mmcore.api.client import EngineClient
+from mmcore.errors import InvalidRequest
+from mmcore.server.chat import ChatGeneration
+from mmcore.server.completions import CompletionGeneration
+from mmcore.server.generation import Generation
+from mmcore.server.protocol import ChatBody, CompletionBody, DetokenizeBody, ModelBody, TokenizeBody
+from mmcore.server.transport import (
+    ApiError,
+    Json,
+    error_response,
+    json_response,
+    parse_body,
+    respond,
+)
+from mmcore.version import __version__
+
+B = TypeVar("B", bound=ModelBody)
+
+
+class Routes:
+    def __init__(self, client: EngineClient, names: Sequence[str]) -> None:
+        self._client, self._front, self._names = client, client.front, names
+        self._started = int(time.time())
+
+    def endpoint(self, shape: type[B], handle: Callable[[B], Generation | Response]) -> Any:
+        """Parsing and `handle` run in a thread, so that a large request holds no stream up."""
+
+        def prepare(raw: bytes) -> Generation | Response:
+            body = parse_body(raw, shape)
+            self._check_model(body.model)
+            body.refuse_unsupported()
+            return handle(body)
+
+        async def answer(raw: bytes) -> Response:
+            self._check_health()
+            prepared = await asyncio.to_thread(prepare, raw)
+            return await prepared.respond() if isinstance(prepared, Generation) else prepared
+
+        async def route(request: Request) -> Response:
+            return await respond(request, answer(await request.body()))
+
+        return route
+
+    def chat(self, body: ChatBody) -> Generation:
+        return ChatGeneration(self._client, body, body.model or self._names[0])
+
+    def complete(self, body: CompletionBody) -> Generation:
+        return CompletionGeneration(self._client, body, body.model or self._names[0])
+
+    def tokenize(self, body: TokenizeBody) -> Response:
+        prompts, tokenizer = self._front.prompts, self._front.family.tokenizer
+        if (body.prompt is None) == (body.messages is None):
+            raise InvalidRequest("Give either prompt or messages.", "prompt")
+        if body.messages is None:
+            prompt = prompts.from_input(body.prompt, add_special_tokens=body.add_special_tokens)
+        else:
+            prompt = prompts.from_messages(
+                body.messages, body.chat_options(), body.mm_processor_kwargs
+            )
+        ids = prompt.token_ids
+        texts = (tokenizer.token_bytes(token).decode(errors="replace") for token in ids)
+        return json_response(
+            {
+                "count": len(ids),
+                "max_model_len": self._front.worker.capacity.context,
+                "tokens": ids,
+                "token_strs": list(texts) if body.return_token_strs else None,
+            }
+        )
+
+    def detokenize(self, body: DetokenizeBody) -> Response:
+        self._front.admission.check_token_ids("tokens", body.tokens)
+        return json_response({"prompt": self._front.family.tokenizer.decode(body.tokens)})
+
+    async def models(self) -> Response:
+        return json_response({"object": "list", "data": [self._card(name) for name in self._names]})
+
+    async def model(self, name: str) -> Response:
+        self._check_model(name)
+        return json_response(self._card(name))
+
+    async def health(self) -> Response:
+        self._check_health()
+        return Response()
+
+    async def version(self) -> Response:
+        worker = self._front.worker
+        return json_response(
+            {
+                "version": __version__,
+                "family": self._front.family.claim.family,
+                "dtype": worker.dtype,
+                "backend": worker.backend,
+                "graphs": worker.graphs,
+            }
+        )
+
+    def _card(self, name: str) -> Json:
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "mmcore",
+            "root": self._front.family.checkpoint.name,
+            "max_model_len": self._front.worker.capacity.context,
+        }
+
+    def _check_model(self, name: str | None) -> None:
+        if name and name not in self._names:
+            message = f"The model {name!r:.200} does not exist here. Use {self._names[0]!r}."
+            raise ApiError(404, message, "model_not_found", "model")
+
+    def _check_health(self) -> None:
+        if self._client.failure:
+            raise ApiError(503, self._client.failure, "engine_unavailable")
+
+
+def build_app(client: EngineClient, names: Sequence[str]) -> FastAPI:
+    # FastAPI's documentation pages load their scripts from elsewhere.
+    app = FastAPI(title="mmcore", version=__version__, docs_url=None, redoc_url=None)
+    routes = Routes(client, names)
+    posts: list[tuple[str, type[ModelBody], Any]] = [
+        ("/v1/chat/completions", ChatBody, routes.chat),
+        ("/v1/completions", CompletionBody, routes.complete),
+        ("/tokenize", TokenizeBody, routes.tokenize),
+        ("/detokenize", DetokenizeBody, routes.detokenize),
+    ]
+    for path, shape, handle in posts:
+        content = {"application/json": {"schema": _inlined(shape.model_json_schema())}}
+        described = {"requestBody": {"required": True, "content": content}}
+        app.post(path, name=handle.__name__, openapi_extra=described)(
+            routes.endpoint(shape, handle)
+        )
+    app.get("/v1/models")(routes.models)
+    app.get("/v1/models/{name:path}")(routes.model)
+    app.get("/health")(routes.health)
+    app.get("/version")(routes.version)
+
+    async def on_error(_: Request, error: Exception) -> Response:
+        return (
+            Response(status_code=499)
+            if isinstance(error, ClientDisconnect)
+            else error_response(error)
+        )
+
+    for kind in (HTTPException, ApiError, ClientDisconnect):
+        app.add_exception_handler(kind, on_error)
+    return app
+
+
+def _inlined(schema: Any, definitions: Json | None = None) -> Any:
+    """A schema that needs no definitions beside it."""
+    if isinstance(schema, list):
+        return [_inlined(item, definitions) for item in schema]
+    if not isinstance(schema, dict):
+        return schema
+    definitions = schema.get("$defs", definitions)
+    if definitions and "$ref" in schema:
+        return _inlined(definitions[schema["$ref"].rpartition("/")[2]], definitions)
+    return {key: _inlined(value, definitions) for key, value in schema.items() if key != "$defs"}

@@ -1,0 +1,169 @@
+"""What the chat and completion routes share: running prompts, usage, and the envelope."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import asdict
+
+from starlette.responses import Response
+
+from mmcore.api.client import EngineClient
+from mmcore.engine.request import Request
+from mmcore.errors import InvalidRequest
+from mmcore.inputs.prompts import Prompt
+from mmcore.outputs import CompletionOutput, Logprob, RequestOutput
+from mmcore.sampling_params import SamplingParams
+from mmcore.server.protocol import GenerationBody
+from mmcore.server.transport import EventStream, Json, json_response
+
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+def finite(logprob: float) -> float:
+    return max(logprob, _LOWEST_LOGPROB)
+
+
+def prompt_logprobs(output: RequestOutput) -> list[Json | None] | None:
+    def entry(logprob: Logprob) -> Json:
+        return {**asdict(logprob), "logprob": finite(logprob.logprob)}
+
+    if output.prompt_logprobs is None:
+        return None
+    return [{str(i): entry(p) for i, p in s.items()} if s else None for s in output.prompt_logprobs]
+
+
+def alternatives(scores: dict[int, Logprob], count: int) -> list[tuple[int, Logprob]]:
+    return sorted(scores.items(), key=lambda item: -item[1].logprob)[:count]
+
+
+class Generation(ABC):
+    """One HTTP request. Build it in a thread: it tokenizes, and decodes images."""
+
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, client: EngineClient, body: GenerationBody, model: str) -> None:
+        self._client, self._body = client, body
+        self._head = {
+            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._jobs: list[tuple[Prompt, list[Request]]] = []
+        self._cached: dict[int, int] = {}
+        self._generated = 0
+
+    @abstractmethod
+    def choice(self, prompt_index: int, output: RequestOutput, part: CompletionOutput) -> Json:
+        """A whole choice, or its next part if streaming."""
+
+    def opening_choices(self) -> list[Json]:
+        return []
+
+    def extras(self, output: RequestOutput) -> Json:
+        """More top-level fields for the answer, or for the first chunk with a token."""
+        return {}
+
+    def admit(self, prompt: Prompt, params: SamplingParams, *, limit_given: bool) -> None:
+        front = self._client.front
+        front.admission.check(prompt, params)
+        context, length = front.worker.capacity.context, len(prompt.token_ids)
+        if limit_given and length + (params.max_tokens or 0) > context:
+            raise InvalidRequest(
+                f"max_tokens is {params.max_tokens} and the prompt is {length} tokens, but the "
+                f"maximum context length is {context} tokens. Ask for at most {context - length}, "
+                f"or leave max_tokens out.",
+                "max_tokens",
+            )
+        self._jobs.append((prompt, front.admission.admit(prompt, params)))
+
+    def token_text(self, token_id: int) -> str:
+        if self._body.return_tokens_as_token_ids:
+            return f"token_id:{token_id}"
+        return self._client.front.family.tokenizer.token_bytes(token_id).decode(errors="replace")
+
+    async def respond(self) -> Response:
+        if self._body.stream:
+            return EventStream(self._events())
+        choices, extras = [], {}
+        async with aclosing(self._outputs()) as outputs:
+            async for index, output in outputs:
+                choices += [self.choice(index, output, part) for part in output.outputs]
+                extras = self.extras(output)
+        choices.sort(key=lambda choice: choice["index"])
+        whole = {**self._head, "object": self.whole_object, "choices": choices}
+        return json_response({**whole, "usage": self._usage(), **extras})
+
+    async def _events(self) -> AsyncGenerator[Json, None]:
+        head, options, first = (
+            {**self._head, "object": self.chunk_object},
+            self._body.stream_options,
+            True,
+        )
+        async with aclosing(self._outputs()) as outputs:
+            async for index, output in outputs:
+                choices = [self.choice(index, output, part) for part in output.outputs]
+                extras = self.extras(output) if first else {}
+                for choice in [*(self.opening_choices() if first else ()), *choices]:
+                    event: Json = {**head, "choices": [choice], **extras}
+                    if options.include_usage:
+                        event["usage"] = self._usage() if options.continuous_usage_stats else None
+                    yield event
+                    extras = {}
+                first = False
+        if options.include_usage:
+            yield {**head, "choices": [], "usage": self._usage()}
+
+    async def _outputs(self) -> AsyncGenerator[tuple[int, RequestOutput], None]:
+        streams = [
+            self._client.stream(f"{self._head['id']}-{index}", *job)
+            for index, job in enumerate(self._jobs)
+        ]
+        async with aclosing(_interleaved(streams)) as outputs:
+            async for index, output in outputs:
+                self._cached[index] = output.num_cached_tokens
+                self._generated += self.count_generated(output)
+                yield index, output
+
+    def count_generated(self, output: RequestOutput) -> int:
+        return sum(len(part.token_ids) for part in output.outputs)
+
+    def _usage(self) -> Json:
+        prompt_tokens = sum(len(prompt.token_ids) for prompt, _ in self._jobs)
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": self._generated,
+            "total_tokens": prompt_tokens + self._generated,
+            "prompt_tokens_details": {"cached_tokens": sum(self._cached.values())},
+        }
+
+
+async def _interleaved(
+    streams: list[AsyncGenerator[RequestOutput, None]],
+) -> AsyncGenerator[tuple[int, RequestOutput], None]:
+    if len(streams) == 1:
+        async with aclosing(streams[0]) as only:
+            async for output in only:
+                yield 0, output
+        return
+    waiting = {asyncio.ensure_future(anext(s, None)): index for index, s in enumerate(streams)}
+    try:
+        while waiting:
+            done, _ = await asyncio.wait(waiting, return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                index = waiting.pop(task)
+                if (next_output := task.result()) is not None:
+                    waiting[asyncio.ensure_future(anext(streams[index], None))] = index
+                    yield index, next_output
+    finally:
+        for task in waiting:
+            task.cancel()
+        await asyncio.gather(*waiting, return_exceptions=True)
+        for stream in streams:
+            await stream.aclose()

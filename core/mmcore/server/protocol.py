@@ -1,0 +1,147 @@
+"""Request bodies: OpenAI's fields and vLLM's additions. A null means the default."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, StrictInt, StrictStr, model_validator
+
+from mmcore.errors import InvalidRequest
+from mmcore.sampling_params import RequestOutputKind, SamplingParams
+from mmcore.tokenizing.base import ChatOptions
+
+# Fields that would change the answer but are not implemented, with the values that ask for nothing.
+_UNSUPPORTED: dict[str, list[Any]] = {
+    "audio": [],
+    "bad_words": [[]],
+    "best_of": [1],
+    "chat_template": [],
+    "documents": [[]],
+    "function_call": ["none", "auto"],
+    "functions": [[]],
+    "guided_choice": [],
+    "guided_grammar": [],
+    "guided_json": [],
+    "guided_regex": [],
+    "length_penalty": [1],
+    "logits_processors": [[]],
+    "media_io_kwargs": [{}],
+    "modalities": [["text"]],
+    "multi_modal_data": [{}],
+    "priority": [0],
+    "prompt_embeds": [],
+    "reasoning_effort": ["none"],
+    "response_format": [{"type": "text"}],
+    "spaces_between_special_tokens": [True],
+    "structured_outputs": [{}],
+    "suffix": [""],
+    "tool_choice": ["none", "auto"],
+    "tools": [[]],
+    "truncate_prompt_tokens": [],
+    "use_beam_search": [False],
+    "vllm_xargs": [{}],
+    "web_search_options": [],
+}
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="allow", protected_namespaces=())
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_nulls(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {key: value for key, value in data.items() if value is not None}
+
+
+class ModelBody(Body):
+    model: str | None = None
+
+    def refuse_unsupported(self) -> None:
+        extra = self.model_extra or {}
+        for name, value in extra.items():
+            unused_tools = name == "tools" and extra.get("tool_choice") == "none"
+            if name in _UNSUPPORTED and value not in _UNSUPPORTED[name] and not unused_tools:
+                raise InvalidRequest(f"{name} is not supported. Leave it out.", name)
+
+
+class ChatFields(Body):
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+    mm_processor_kwargs: dict[str, Any] | None = None
+
+    def chat_options(self) -> ChatOptions:
+        return ChatOptions(
+            self.add_generation_prompt, self.continue_final_message, None, self.chat_template_kwargs
+        )
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class SamplingFields(Body):
+    """Those that SamplingParams takes as they are; it checks their ranges."""
+
+    n: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    min_p: float | None = None
+    seed: int | None = None
+    stop: StrictStr | list[StrictStr] | None = None
+    stop_token_ids: list[int] | None = None
+    allowed_token_ids: list[int] | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    repetition_penalty: float | None = None
+    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    min_tokens: int | None = None
+    ignore_eos: bool | None = None
+    prompt_logprobs: int | None = None
+    skip_special_tokens: bool | None = None
+    include_stop_str_in_output: bool | None = None
+
+
+class GenerationBody(ModelBody, SamplingFields):
+    max_tokens: int | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
+    cache_salt: str = ""
+
+    def sampling_params(self, defaults: Mapping[str, Any], **own: Any) -> SamplingParams:
+        given = {name: getattr(self, name) for name in SamplingFields.model_fields}
+        given = {name: value for name, value in given.items() if value is not None}
+        kind = RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY
+        return SamplingParams(**{**defaults, **given, **own}, output_kind=kind)
+
+
+class ChatBody(GenerationBody, ChatFields):
+    messages: list[dict[str, Any]]
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
+    logprobs: bool = False
+    top_logprobs: Annotated[int, Field(ge=0)] = 0
+
+
+class CompletionBody(GenerationBody):
+    prompt: StrictStr | list[StrictStr] | list[StrictInt] | list[list[StrictInt]]
+    logprobs: int | None = None
+    echo: bool = False
+    add_special_tokens: bool = True
+
+
+class TokenizeBody(ModelBody, ChatFields):
+    prompt: str | None = None
+    messages: list[dict[str, Any]] | None = None
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(ModelBody):
+    tokens: list[Annotated[int, Field(ge=0, lt=2**31)]]

@@ -1,0 +1,122 @@
+"""JSON in, JSON or server-sent events out, and errors in OpenAI's shape."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator, Coroutine
+from contextlib import aclosing
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from mmcore.errors import EngineError, InvalidRequest
+from mmcore.log import logger
+
+Json = dict[str, Any]
+T = TypeVar("T")
+B = TypeVar("B", bound=BaseModel)
+
+_encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, code: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param = status, code, param
+
+
+def json_response(content: Json, status: int = 200) -> Response:
+    return Response(_encode(content), status, media_type="application/json")
+
+
+def describe_error(error: Exception) -> tuple[int, Json]:
+    status, message, code = 500, str(error), None
+    if isinstance(error, ApiError):
+        status, code = error.status, error.code
+    elif isinstance(error, InvalidRequest):
+        status = 400
+    elif isinstance(error, HTTPException):
+        status, message = error.status_code, error.detail
+    elif not isinstance(error, EngineError):
+        logger.error("A request failed unexpectedly.", exc_info=error)
+        message = f"The server failed on this request: {type(error).__name__}: {error}"
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    param = getattr(error, "param", None)
+    return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+def error_response(error: Exception) -> Response:
+    status, content = describe_error(error)
+    response = json_response(content, status)
+    response.headers.update(getattr(error, "headers", None) or {})
+    return response
+
+
+def parse_body(raw: bytes, shape: type[B]) -> B:
+    try:
+        data = json.loads(raw)
+    except (ValueError, RecursionError) as error:
+        raise InvalidRequest(f"The body is not valid JSON: {error}") from None
+    if not isinstance(data, dict):
+        raise InvalidRequest("The body must be a JSON object.")
+    try:
+        return shape.model_validate(data)
+    except ValidationError as error:
+        first = error.errors()[0]
+        field = str(first["loc"][0]) if first["loc"] else None
+        raise InvalidRequest(f"{field or 'The body'}: {first['msg']}.", field) from None
+
+
+async def unless_disconnected(receive: Receive, work: Coroutine[Any, Any, T]) -> T | None:
+    """Cancel `work` if the client leaves. The request's body must have been read."""
+
+    async def disconnection() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working, watching = asyncio.ensure_future(work), asyncio.ensure_future(disconnection())
+    try:
+        await asyncio.wait([working, watching], return_when=asyncio.FIRST_COMPLETED)
+        return working.result() if working.done() else None
+    finally:
+        working.cancel()
+        watching.cancel()
+
+
+async def respond(request: Request, work: Coroutine[Any, Any, Response]) -> Response:
+    try:
+        return await unless_disconnected(request.receive, work) or Response(status_code=499)
+    except Exception as error:
+        return error_response(error)
+
+
+class EventStream(Response):
+    def __init__(self, events: AsyncGenerator[Json, None]) -> None:
+        super().__init__()
+        self._events = events
+        self.raw_headers = [
+            (b"content-type", b"text/event-stream; charset=utf-8"),
+            (b"cache-control", b"no-cache"),
+        ]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await unless_disconnected(receive, self._stream(send))
+
+    async def _stream(self, send: Send) -> None:
+        async def emit(data: str, more: bool = True) -> None:
+            body = f"data: {data}\n\n".encode()
+            await send({"type": "http.response.body", "body": body, "more_body": more})
+
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        try:
+            async with aclosing(self._events) as events:
+                async for event in events:
+                    await emit(_encode(event))
+        except Exception as error:
+            await emit(_encode(describe_error(error)[1]))
+        await emit("[DONE]", more=False)

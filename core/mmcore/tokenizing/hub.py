@@ -1,0 +1,153 @@
+"""The tokenizer of a checkpoint in transformers' format.
+
+It runs tokenizer.json as stored, which is what the model was trained with. transformers 5 rebuilds
+some tokenizers from their class instead, and then splits some texts differently.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import count
+from typing import Any
+
+import tokenizers
+
+from mmcore.checkpoint.files import Checkpoint
+from mmcore.errors import InvalidRequest, StartupError
+from mmcore.tokenizing.base import ChatOptions, Encoded, Message, Tokenizer, image_slot
+from mmcore.tokenizing.literal import SpecialTokens, translated
+from mmcore.tokenizing.template import ChatTemplate, stored_template
+
+_NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "image_token")
+_BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
+# Byte-level vocabularies spell printable bytes as themselves and the others from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
+}
+
+
+class HubTokenizer(Tokenizer):
+    def __init__(self, checkpoint: Checkpoint, image_marker: str | None = None) -> None:
+        config = checkpoint.read_json("special_tokens_map.json")
+        config |= checkpoint.read_json("tokenizer_config.json")
+        self._backend = _load(checkpoint, config)
+        self._named = {
+            name: token["content"] if isinstance(token, dict) else token
+            for name in _NAMED_TOKENS
+            if (token := config.get(name))
+        }
+        self.eos_token_id = self.token_id(self._named.get("eos_token", ""))
+        self._marker = image_marker
+        self._marker_id = self.token_id(image_marker) if image_marker else None
+        if image_marker and self._marker_id is None:
+            raise StartupError(
+                f"The tokenizer of {checkpoint.name} has no {image_marker} token. "
+                f"Use the tokenizer that was published with the model."
+            )
+        self._special = SpecialTokens(self._backend, [image_marker] if image_marker else [])
+        source = stored_template(checkpoint)
+        self._templates: dict[str | None, ChatTemplate] = {}
+        if source:
+            self._templates[None] = ChatTemplate(source, self._named)
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        # Unlike encode, encode_batch lets other threads run meanwhile.
+        encoded = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
+        return list(encoded[0].ids)
+
+    def encode_prompt(self, text: str, add_special_tokens: bool = True) -> Encoded:
+        add = add_special_tokens and not (self._marker and self._starts_with_bos(text))
+        return Encoded(self.mark_images(self.encode(text, add)), text)
+
+    def mark_images(self, token_ids: Sequence[int]) -> list[int]:
+        index = count()
+        return [image_slot(next(index)) if t == self._marker_id else t for t in token_ids]
+
+    def encode_chat(self, messages: Sequence[Message], options: ChatOptions) -> Encoded:
+        template = self._template(options.template)
+        text = template.render(messages, options, self._marker_text)
+        # As in transformers: a processor adds BOS where the template has not; a tokenizer never.
+        add = self._marker is not None and not self._starts_with_bos(text)
+        if table := self._special.disguise_for(messages):
+            disguised = template.render(translated(messages, table), options, self._marker_text)
+            if self._special.pattern.findall(disguised) != self._special.pattern.findall(text):
+                return Encoded(self.mark_images(self._special.encode(disguised, table, add)), text)
+        return Encoded(self.mark_images(self.encode(text, add)), text)
+
+    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        return str(self._backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens))
+
+    def token_bytes(self, token_id: int) -> bytes:
+        token: str = self._backend.id_to_token(token_id) or ""
+        if token_id in self._added_ids:
+            return token.encode()
+        if self._is_byte_level and all(character in _BYTE_OF for character in token):
+            return bytes(_BYTE_OF[character] for character in token)
+        if match := _BYTE_TOKEN.fullmatch(token):
+            return bytes.fromhex(match[1])
+        return token.replace("\u2581", " ").encode()
+
+    def token_id(self, token: str) -> int | None:
+        token_id: int | None = self._backend.token_to_id(token)
+        return token_id
+
+    def _marker_text(self, index: int) -> str:
+        return self._marker or ""
+
+    def _starts_with_bos(self, text: str) -> bool:
+        return "bos_token" in self._named and text.startswith(self._named["bos_token"])
+
+    def _template(self, source: str | None) -> ChatTemplate:
+        if source not in self._templates:
+            if source is None:
+                raise InvalidRequest(
+                    "This model has no chat template. Give one with --chat-template, "
+                    "or send a raw prompt instead of messages.",
+                    "messages",
+                )
+            self._templates[source] = ChatTemplate(source, self._named)
+        return self._templates[source]
+
+    @cached_property
+    def _added_ids(self) -> set[int]:
+        return set(self._backend.get_added_tokens_decoder())
+
+    @cached_property
+    def _is_byte_level(self) -> bool:
+        decoder = self._backend.decoder
+        return decoder is not None and decoder.decode(["a", "\u0120b"]) == "a b"
+
+
+def _load(checkpoint: Checkpoint, config: dict[str, Any]) -> tokenizers.Tokenizer:
+    if not any(map(checkpoint.has, ("tokenizer.json", "tokenizer.model", "vocab.json"))):
+        raise StartupError(
+            f"{checkpoint.name} has no tokenizer.json. Add it, or name a repository or folder "
+            f"that has one with --tokenizer."
+        )
+    try:
+        if checkpoint.has("tokenizer.json"):
+            backend = tokenizers.Tokenizer.from_file(str(checkpoint.folder / "tokenizer.json"))
+        else:
+            from transformers import AutoTokenizer
+
+            converted = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+            backend = converted.backend_tokenizer
+    except Exception as error:  # the tokenizers library raises plain Exception
+        raise StartupError(
+            f"The tokenizer of {checkpoint.name} cannot be read: {error}. "
+            f"Fetch it again, or name another with --tokenizer."
+        ) from error
+    backend.no_padding()
+    backend.no_truncation()
+    known = {token.content for token in backend.get_added_tokens_decoder().values()}
+    declared = config.get("added_tokens_decoder") or {}
+    for _, token in sorted(declared.items(), key=lambda entry: int(entry[0])):
+        if token["content"] not in known:  # added after tokenizer.json was written
+            flags = {
+                k: token[k] for k in ("lstrip", "rstrip", "normalized", "special") if k in token
+            }
+            backend.add_tokens([tokenizers.AddedToken(token["content"], **flags)])
+    return backend

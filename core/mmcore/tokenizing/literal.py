@@ -1,0 +1,89 @@
+"""Keeps users' text from being read as special tokens.
+
+Characters that could begin a special token are disguised while the chat template runs. Any special
+token in its output is then the template's own.
+"""
+
+from __future__ import annotations
+
+import re
+import secrets
+from collections.abc import Collection, Iterator
+from functools import cached_property
+from typing import Any
+
+import tokenizers
+
+from mmcore.errors import InvalidRequest
+
+_PRIVATE_USE = range(0xF0000, 0x10FFFE)
+
+
+def strings_in(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict):
+        yield from strings_in([*value, *value.values()])
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from strings_in(item)
+
+
+def translated(value: Any, table: dict[int, int]) -> Any:
+    if isinstance(value, str):
+        return value.translate(table)
+    if isinstance(value, dict):
+        return {translated(key, table): translated(item, table) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [translated(item, table) for item in value]
+    return value
+
+
+class SpecialTokens:
+    def __init__(self, tokenizer: tokenizers.Tokenizer, markers: Collection[str]) -> None:
+        self._tokenizer = tokenizer
+        self._tokens = {
+            token_id: token
+            for token_id, token in tokenizer.get_added_tokens_decoder().items()
+            if token.special or token.content in markers
+        }
+        names = sorted((token.content for token in self._tokens.values()), key=len, reverse=True)
+        self.pattern = re.compile("|".join(map(re.escape, names)) or "(?!)")
+        self._openers = {name[0] for name in names}
+
+    def disguise_for(self, value: Any) -> dict[int, int]:
+        """A translation table for the strings in `value`; empty if they need none."""
+        present = set("".join(strings_in(value)))
+        openers = sorted(self._openers & present)
+        spare = (code for code in _PRIVATE_USE if chr(code) not in present)
+        table = {ord(opener): code for opener, code in zip(openers, spare, strict=False)}
+        if len(table) < len(openers):
+            raise InvalidRequest("The messages use every private-use character.", "messages")
+        return table
+
+    def encode(self, disguised: str, table: dict[int, int], add_special_tokens: bool) -> list[int]:
+        """Tokenize in one piece, so that spaces beside special tokens are treated as usual."""
+        literal, aliases, real_ids = self._aliased
+        text = self.pattern.sub(lambda match: aliases[match.group()], disguised)
+        text = text.translate({code: opener for opener, code in table.items()})
+        ids = literal.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids
+        return [real_ids.get(token_id, token_id) for token_id in ids]
+
+    @cached_property
+    def _aliased(self) -> tuple[tokenizers.Tokenizer, dict[str, str], dict[int, int]]:
+        """A copy of the tokenizer that knows the special tokens only by secret names."""
+        literal = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
+        literal.add_special_tokens([t.content for t in self._tokens.values() if not t.special])
+        literal.encode_special_tokens = True
+        secret = secrets.token_hex(16)
+        aliases = {t.content: f"\x02{secret}{token_id}\x03" for token_id, t in self._tokens.items()}
+        literal.add_tokens(
+            [
+                tokenizers.AddedToken(
+                    aliases[t.content], lstrip=t.lstrip, rstrip=t.rstrip, normalized=t.normalized
+                )
+                for t in self._tokens.values()
+            ]
+        )
+        real_ids = {literal.token_to_id(aliases[t.content]): i for i, t in self._tokens.items()}
+        return literal, aliases, real_ids

@@ -1,0 +1,100 @@
+"""Renders conversations with a checkpoint's Jinja chat template, in transformers' sandbox."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from mmcore.checkpoint.files import Checkpoint
+from mmcore.errors import InvalidRequest
+from mmcore.tokenizing.base import ChatOptions, Message
+
+_PROBES = {
+    "user": ["user"],
+    "system": ["system", "user"],
+    "assistant": ["user", "assistant", "user"],
+    "tool": ["user", "assistant", "tool"],
+}
+_RESERVED = {"messages", "conversations", "chat_template", "return_assistant_tokens_mask"}
+
+
+def stored_template(checkpoint: Checkpoint) -> str | None:
+    if checkpoint.has("chat_template.jinja"):
+        return (checkpoint.folder / "chat_template.jinja").read_text(encoding="utf-8")
+    for file in ("chat_template.json", "processor_config.json", "tokenizer_config.json"):
+        template = checkpoint.read_json(file).get("chat_template")
+        if isinstance(template, list):
+            template = {entry["name"]: entry["template"] for entry in template}.get("default")
+        if template:
+            return str(template)
+    return None
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+        self._source = source
+        self._special_tokens = special_tokens
+
+    def render(
+        self, messages: Sequence[Message], options: ChatOptions, marker: Callable[[int], str]
+    ) -> str:
+        """`marker(n)` is the text for image n, used where the template takes only strings."""
+        shaped, images = [], 0
+        for message in messages:
+            texts = []
+            for part in message["content"]:
+                texts.append(part["text"] if part["type"] == "text" else marker(images))
+                images += part["type"] == "image"
+            as_parts = message["role"] in self._roles_taking_parts
+            content = _parts(message["content"]) if as_parts else "\n".join(texts)
+            shaped.append({**message, "content": content})
+        if reserved := _RESERVED & options.template_kwargs.keys():
+            raise InvalidRequest(
+                f"chat_template_kwargs may not set {min(reserved)}.", "chat_template_kwargs"
+            )
+        try:
+            return self._render(
+                shaped,
+                **{
+                    "add_generation_prompt": options.add_generation_prompt,
+                    "continue_final_message": options.continue_final_message,
+                    **options.template_kwargs,
+                },
+            )
+        except Exception as error:  # a template is a program, and may raise anything
+            raise InvalidRequest(
+                f"The model's chat template refused these messages: {error!s:.300}", "messages"
+            ) from error
+
+    def _render(self, messages: Sequence[Message], **variables: Any) -> str:
+        from transformers.utils.chat_template_utils import render_jinja_template
+
+        rendered, _ = render_jinja_template(
+            [messages], chat_template=self._source, **{**self._special_tokens, **variables}
+        )
+        return str(rendered[0])
+
+    @cached_property
+    def _roles_taking_parts(self) -> set[str]:
+        """Templates take a list of parts, a string, or one or the other by role. Try each."""
+        roles: set[str] = set()
+        for role, conversation in _PROBES.items():
+            probe = []
+            for speaker in conversation:
+                text = "probe\ttext" if speaker == role else "other"
+                as_parts = speaker == role or speaker in roles
+                content = _parts([{"type": "text", "text": text}]) if as_parts else text
+                probe.append({"role": speaker, "content": content})
+            try:
+                if "probe\ttext" in self._render(probe):  # a printed list would escape the tab
+                    roles.add(role)
+            except Exception:
+                continue
+        return roles
+
+
+def _parts(content: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Most templates read a text part's "text"; some read its "content"."""
+    parts = [{**p, "content": p["text"]} if p["type"] == "text" else dict(p) for p in content]
+    return parts or [{"type": "text", "text": "", "content": ""}]

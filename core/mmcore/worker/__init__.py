@@ -1,0 +1,1 @@
+"""One device: runs the steps that the scheduler plans."""

@@ -1,0 +1,56 @@
+"""Runs encoder jobs a slice at a time, and stores the encoded pieces."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from mmcore.layers import Encoder, Stages
+from mmcore.worker.step import EncoderJob
+
+
+class PieceStore:
+    """Holds what the scheduler's piece cache says is there."""
+
+    def __init__(self, encoder: Encoder | None, device: torch.device) -> None:
+        self.encoded: dict[bytes, Tensor] = {}
+        self._encoder = encoder
+        self._device = device
+        self._number: int | None = None
+        self._stages: Stages[Sequence[Tensor]] | None = None
+
+    def drop(self, keys: Iterable[bytes]) -> None:
+        for key in keys:
+            self.encoded.pop(key, None)
+
+    def advance(self, job: EncoderJob | None, seconds: float) -> bool:
+        """Work on `job` for at least one stage. Returns whether this call finished it."""
+        if job is None or self._encoder is None:
+            self._stages = None
+            return False
+        if job.number != self._number:
+            self._number, self._stages = job.number, None
+            pixels = [torch.tensor(piece.pixels, device=self._device) for piece in job.pieces]
+            self._stages = self._encoder(pixels)
+        if self._stages is None:  # finished by the step before, which was in flight at planning
+            return False
+        deadline = time.perf_counter() + seconds
+        try:
+            next(self._stages)
+            while time.perf_counter() < deadline:
+                next(self._stages)
+        except StopIteration as finished:
+            self._stages = None
+            self._store(job, finished.value)
+            return True
+        return False
+
+    def _store(self, job: EncoderJob, outputs: Sequence[Tensor]) -> None:
+        produced, planned = [len(rows) for rows in outputs], [piece.rows for piece in job.pieces]
+        if produced != planned:
+            raise RuntimeError(f"The encoder gave {produced} rows, but {planned} were planned.")
+        for piece, rows in zip(job.pieces, outputs, strict=True):
+            self.encoded[piece.key] = rows.clone()  # a view would keep its whole batch alive

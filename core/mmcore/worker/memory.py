@@ -1,0 +1,69 @@
+"""Divides the memory that is left after the weights between the caches."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from mmcore.args import EngineArgs
+from mmcore.errors import StartupError
+from mmcore.log import logger
+from mmcore.worker.profile import Profile
+
+_PIECE_CACHE_BYTES = 256 << 20
+_PIECE_CACHE_SHARE = 0.1
+# Cached prefixes fill whatever they are given, and a CPU's memory is not ours alone.
+_CPU_KV_BYTES = 4 << 30
+
+
+@dataclass(frozen=True)
+class MemoryPlan:
+    context: int
+    blocks: int
+    piece_rows: int
+
+
+def wanted_context(args: EngineArgs, supported: int) -> int:
+    if args.max_model_len and args.max_model_len > supported:
+        raise StartupError(
+            f"--max-model-len is {args.max_model_len}, but the model supports at most {supported} "
+            f"tokens. Lower it, or leave it out."
+        )
+    return args.max_model_len or supported
+
+
+def plan_memory(
+    args: EngineArgs, profile: Profile, usable: int, context: int, block_size: int, on_cpu: bool
+) -> MemoryPlan:
+    spare = usable - profile.activation_bytes
+    piece_rows = 0
+    if profile.row_bytes:
+        affordable = int(min(_PIECE_CACHE_BYTES, spare * _PIECE_CACHE_SHARE)) // profile.row_bytes
+        piece_rows = max(affordable, profile.image_rows)
+    blocks = (spare - piece_rows * profile.row_bytes) // profile.block_bytes
+    if on_cpu:
+        blocks = min(blocks, max(_CPU_KV_BYTES // profile.block_bytes, -(-context // block_size)))
+    if args.kv_cache_memory_bytes:
+        blocks = args.kv_cache_memory_bytes // profile.block_bytes
+    blocks = args.num_gpu_blocks_override or blocks
+
+    fits = blocks * block_size
+    remedy = "Free some memory, or raise --gpu-memory-utilization"
+    if args.kv_cache_memory_bytes or args.num_gpu_blocks_override:
+        remedy = "Enlarge the KV cache that you set"
+    if fits <= 0:
+        raise StartupError(
+            f"No memory is left for the KV cache: {gibibytes(max(usable, 0))} remain after the "
+            f"weights, and a step needs {gibibytes(profile.activation_bytes)}. {remedy}."
+        )
+    if fits < context and args.max_model_len:
+        raise StartupError(
+            f"A context of {context} tokens does not fit in memory; the most that does is {fits}. "
+            f"{remedy}, or use --max-model-len {fits}."
+        )
+    if fits < context:
+        logger.warning("The context is cut from %d to %d tokens to fit in memory.", context, fits)
+    return MemoryPlan(min(context, fits), blocks, piece_rows)
+
+
+def gibibytes(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB"

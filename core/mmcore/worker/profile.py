@@ -1,0 +1,111 @@
+"""Measures the worst step on the real path, with the plugin's costliest images and scratch KV."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+
+from mmcore.family import Family
+from mmcore.layers import Model
+from mmcore.sampling_params import SamplingParams
+from mmcore.worker import host
+from mmcore.worker.batch import BatchBuffers, KVCache
+from mmcore.worker.runner import StepRunner
+from mmcore.worker.step import Chunk, Draw, EncoderJob, Piece, PlacedImage, StepPlan
+from mmcore_kernels import Kernels
+
+# A CPU is saturated by one piece; a GPU wants many at once.
+_GPU_PIECE_BUDGET = 16384
+
+
+@dataclass(frozen=True)
+class Profile:
+    activation_bytes: int
+    block_bytes: int
+    piece_budget: int = 0
+    image_rows: int = 0  # the most encoded rows that one image has
+    row_bytes: int = 0
+
+
+def profile(
+    family: Family, model: Model, kernels: Kernels, dtype: torch.dtype, tokens: int, sequences: int
+) -> Profile:
+    blocks = -(-tokens // kernels.page_size)
+    cache = KVCache(kernels, model.decoder.kv_layout, dtype, blocks + 1)
+    for layer in cache.layers:
+        layer.zero_()  # touched now, so that it is not counted as activations
+    runner = StepRunner(family, model, kernels, BatchBuffers(cache, tokens, sequences, tokens))
+    params = SamplingParams(top_p=0.9, repetition_penalty=1.1, logprobs=5)
+    length = tokens - sequences + 1
+    prefill = Chunk(0, 0, [0] * length, range(blocks), draw=Draw(params, 0, 0, [0], 1))
+    prefill.targets = [0] * min(length, 64)
+    greedy = Draw(SamplingParams(temperature=0), 0, 0, [0], 1)
+    plan = StepPlan(
+        [prefill, *(Chunk(i, 0, [0], [blocks], draw=greedy) for i in range(1, sequences))]
+    )
+    if not family.takes_images:
+        return Profile(_peak_growth(kernels.device, lambda: runner.launch(plan)), cache.block_bytes)
+
+    images = _dummy_images(family)
+    costliest = max((piece for image in images for piece in image.pieces), key=lambda p: p.cost)
+    budget = max(costliest.cost, 0 if kernels.device.type == "cpu" else _GPU_PIECE_BUDGET)
+    largest = max(images, key=_rows)
+    encoded = runner.pieces.encoded
+
+    def worst_step() -> None:
+        job = EncoderJob(0, [costliest] * (budget // costliest.cost))
+        runner.launch(StepPlan(job=job, finish_job=True))
+        like = encoded[costliest.key]
+        for piece in largest.pieces:  # only their shapes matter to the merge
+            encoded.setdefault(piece.key, like.new_zeros(piece.rows, *like.shape[1:]))
+        prefill.images = [replace(largest, start=-largest.span.start)]
+        runner.launch(plan)
+
+    activations = _peak_growth(kernels.device, worst_step)
+    row_bytes = encoded[costliest.key][0].nbytes
+    return Profile(activations, cache.block_bytes, budget, _rows(largest), row_bytes)
+
+
+def _rows(image: PlacedImage) -> int:
+    return sum(piece.rows for piece in image.pieces)
+
+
+def _dummy_images(family: Family) -> list[PlacedImage]:
+    images = []
+    for number, image in enumerate(family.dummy_images()):
+        plan = family.plan_image(*image.size, family.image_options())
+        cut = zip(family.cut_image(image.convert("RGB"), plan), plan.pieces, strict=True)
+        pieces = [
+            Piece(b"%d.%d" % (number, index), pixels, planned.cost, planned.rows)
+            for index, (pixels, planned) in enumerate(cut)
+        ]
+        images.append(PlacedImage(b"", 0, plan, pieces))
+    return images
+
+
+def _peak_growth(device: torch.device, work: Callable[[], object]) -> int:
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_reserved(device)
+        work()
+        return torch.cuda.max_memory_reserved(device) - before
+
+    # The system's own high-water mark may date from loading, or from the caller's program.
+    readings, finished = [host.resident_memory()], threading.Event()
+
+    def watch() -> None:
+        while not finished.wait(0.005):
+            readings.append(host.resident_memory())
+
+    watcher = threading.Thread(target=watch, name="mmcore-profile")
+    watcher.start()
+    try:
+        work()
+    finally:
+        finished.set()
+        watcher.join()
+    return max(*readings, host.resident_memory()) - readings[0]

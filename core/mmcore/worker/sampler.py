@@ -1,0 +1,140 @@
+"""Chooses tokens. Each row is treated alone, so nothing depends on what shares the batch."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mmcore.sampling_params import SamplingParams
+from mmcore.worker.step import Draw, Scores
+from mmcore_kernels import Kernels
+
+_GROUP = 256
+_LARGEST = 1e30  # keeps extreme penalties and biases finite, even at the lowest temperature
+
+
+@dataclass
+class ScoredRows:
+    """Logprobs that are still on the device."""
+
+    token_ids: Tensor  # [rows, 1 + alternatives]
+    logprobs: Tensor
+    ranks: Tensor  # [rows], of the first column
+
+    def read(self) -> list[Scores]:
+        rows = zip(
+            self.token_ids.tolist(), self.logprobs.tolist(), self.ranks.tolist(), strict=True
+        )
+        return [
+            list(zip(ids, logprobs, [rank, *range(1, len(ids))], strict=True))
+            for ids, logprobs, rank in rows
+        ]
+
+
+def score(logits: Tensor, token_ids: Tensor, alternatives: int) -> ScoredRows:
+    """The model's own logprobs, before any penalty or temperature."""
+    logprobs = logits.log_softmax(dim=-1)
+    top = logprobs.topk(min(alternatives, logits.shape[-1])).indices
+    columns = torch.cat([token_ids[:, None], top], dim=1)
+    values = logprobs.gather(1, columns)
+    return ScoredRows(columns, values, (logprobs > values[:, :1]).sum(dim=-1) + 1)
+
+
+class Sampler:
+    def __init__(self, kernels: Kernels) -> None:
+        self._kernels = kernels
+
+    def choose(
+        self, logits: Tensor, draws: Sequence[Draw], in_flight: Sequence[Tensor | None]
+    ) -> tuple[Tensor, Tensor]:
+        """Each row's token, and its top logit, which is finite unless the model went wrong."""
+        tokens = self._kernels.argmax(logits)
+        top = logits.gather(1, tokens[:, None])
+        for row, draw in enumerate(draws):
+            adjusted = _is_adjusted(draw)
+            if adjusted or not draw.params.greedy:
+                own = _adjust(logits[row], draw, in_flight[row]) if adjusted else logits[row]
+                tokens[row] = (
+                    self._kernels.argmax(own[None])[0]
+                    if draw.params.greedy
+                    else self._sample(own, draw)
+                )
+        return tokens, top
+
+    def _sample(self, logits: Tensor, draw: Draw) -> Tensor:
+        params = draw.params
+        weights = ((logits - logits.max()) / min(params.temperature, _LARGEST)).exp_()
+        if params.min_p:
+            weights.masked_fill_(weights < params.min_p, 0)
+        if params.top_p < 1 or 0 < params.top_k < len(weights):
+            weights.masked_fill_(weights < self._smallest_kept(weights, params), 0)
+        # A race of exponential clocks, first among groups of tokens and then inside the winner. It
+        # is exact, needs few random numbers, and a rounding error changes it only in a near tie.
+        groups = functional.pad(weights, (0, -len(weights) % _GROUP)).view(-1, _GROUP)
+        random = np.random.default_rng([draw.seed % 2**64, draw.index])
+        clocks = random.standard_exponential(len(groups) + _GROUP, np.float32).clip(min=1e-30)
+        group_clocks, token_clocks = (
+            torch.from_numpy(clocks).to(logits.device).split([len(groups), _GROUP])
+        )
+        group = (groups.sum(dim=1) / group_clocks).argmax(keepdim=True, dim=0)
+        token = group[0] * _GROUP + (groups[group][0] / token_clocks).argmax()
+        return token.clamp(max=len(weights) - 1)
+
+    def _smallest_kept(self, weights: Tensor, params: SamplingParams) -> Tensor:
+        ordered = self._kernels.sort_descending(weights)
+        if params.top_k > 0:
+            ordered = ordered[: params.top_k]
+        if params.top_p == 1:
+            return ordered[-1]
+        mass = ordered.cumsum(dim=0)
+        return ordered[(mass < params.top_p * mass[-1]).sum(dim=0, keepdim=True)]
+
+
+def _is_penalised(params: SamplingParams) -> bool:
+    return bool(
+        params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
+    )
+
+
+def _is_adjusted(draw: Draw) -> bool:
+    params = draw.params
+    return bool(
+        draw.banned or params.logit_bias or params.allowed_token_ids or _is_penalised(params)
+    )
+
+
+def _adjust(logits: Tensor, draw: Draw, in_flight: Tensor | None) -> Tensor:
+    def ids(values: Sequence[int]) -> Tensor:
+        return torch.from_numpy(np.array(values, np.int64)).to(logits.device)
+
+    params, logits = draw.params, logits.clone()
+    if params.logit_bias:
+        biases = logits.new_tensor([*params.logit_bias.values()]).clamp(-_LARGEST, _LARGEST)
+        logits.index_add_(0, ids([*params.logit_bias]), biases)
+    if _is_penalised(params):
+        tokens = ids(draw.tokens)
+        if in_flight is not None:
+            tokens = torch.cat([tokens, in_flight[None]])
+        if params.repetition_penalty != 1:
+            penalty = min(max(params.repetition_penalty, 1 / _LARGEST), _LARGEST)
+            penalised = torch.where(logits > 0, logits / penalty, logits * penalty)
+            logits = torch.where(_counts(tokens, logits) > 0, penalised, logits)
+        counts = _counts(tokens[draw.prompt_length :], logits)
+        logits -= params.frequency_penalty * counts + params.presence_penalty * counts.clamp(max=1)
+    logits.clamp_(-_LARGEST, _LARGEST)
+    if params.allowed_token_ids:
+        allowed = ids(params.allowed_token_ids)
+        logits = torch.full_like(logits, -torch.inf).index_copy_(0, allowed, logits[allowed])
+    return logits.index_fill_(0, ids(draw.banned), -torch.inf)
+
+
+def _counts(tokens: Tensor, logits: Tensor) -> Tensor:
+    """A prompt may hold ids past the last logit; they land in a column that is cut off."""
+    counts = logits.new_zeros(len(logits) + 1)
+    counts.index_add_(0, tokens.clamp(max=len(logits)), logits.new_ones(len(tokens)))
+    return counts[:-1]

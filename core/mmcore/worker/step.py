@@ -1,0 +1,134 @@
+"""What the scheduler and the worker tell each other. Plain data.
+
+A plan holds all that its step needs. The worker keeps nothing per request, so abandoning a step
+leaves nothing to undo there.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from mmcore.plugin import ImagePlan, Pixels
+from mmcore.sampling_params import SamplingParams
+
+IN_FLIGHT = -1  # in place of the token that the step before is still sampling
+
+# (token id, logprob, rank): first the token that was chosen or given, then the likeliest others.
+Scores = list[tuple[int, float, int]]
+
+
+@dataclass(frozen=True)
+class Piece:
+    key: bytes  # a hash of the pixels
+    pixels: Pixels
+    cost: int
+    rows: int
+
+
+@dataclass(frozen=True)
+class PlacedImage:
+    key: bytes  # a hash of the pieces and their layout
+    start: int  # where the plan's token run begins in the prompt
+    plan: ImagePlan
+    pieces: Sequence[Piece]
+
+    @property
+    def span(self) -> range:
+        """The token positions that need this image."""
+        positions = self.plan.feature_positions
+        return range(self.start + positions[0], self.start + positions[-1] + 1)
+
+
+@dataclass(slots=True)
+class Draw:
+    """How to choose one token."""
+
+    params: SamplingParams
+    seed: int
+    index: int  # which of the request's output tokens this is
+    tokens: Sequence[int]  # the prompt and the output, but for a token in flight
+    prompt_length: int
+    banned: Sequence[int] = ()
+
+
+@dataclass(slots=True)
+class Chunk:
+    """Consecutive tokens of one request."""
+
+    ticket: int  # names this stay of the request among the running
+    start: int
+    token_ids: Sequence[int]
+    blocks: Sequence[int]
+    images: Sequence[PlacedImage] = ()  # those whose span overlaps the chunk; all are encoded
+    draw: Draw | None = None  # set if the chunk ends at the request's last token
+    targets: Sequence[int] = ()  # for prompt_logprobs: the token that follows each position
+    alternatives: int = 0
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.token_ids)
+
+
+@dataclass(frozen=True)
+class EncoderJob:
+    """Pieces encoded together. It appears in every plan until a result says that it is done."""
+
+    number: int
+    pieces: Sequence[Piece]
+
+
+@dataclass
+class StepPlan:
+    chunks: list[Chunk] = field(default_factory=list)
+    job: EncoderJob | None = None
+    finish_job: bool = False  # otherwise the encoder yields after a slice of time
+    dropped: list[bytes] = field(default_factory=list)  # encoded pieces to forget first
+
+
+@dataclass(slots=True)
+class ChunkResult:
+    token_id: int | None = None
+    scores: Scores | None = None
+    target_scores: Sequence[Scores | None] = ()
+    finite: bool = True
+
+
+@dataclass
+class StepResult:
+    chunks: list[ChunkResult]
+    job_done: bool = False
+
+
+class RunningStep(Protocol):
+    def result(self) -> StepResult:
+        """Wait for the device."""
+
+
+class Runner(Protocol):
+    def launch(self, plan: StepPlan) -> RunningStep: ...
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capacity:
+    """What the scheduler may hand out."""
+
+    context: int
+    blocks: int
+    block_size: int
+    step_tokens: int
+    sequences: int
+    piece_budget: int = 0  # the cost of one encoder job
+    piece_rows: int = 0  # the piece cache's size
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerInfo:
+    capacity: Capacity
+    backend: str
+    dtype: str
+    graphs: dict[str, str]
+    input_vocab_size: int
+    output_vocab_size: int
+    asynchronous: bool  # whether a launched step runs while the host goes on

@@ -1,0 +1,1 @@
+"""The built-in plugin for text-only Llama and Mistral checkpoints."""

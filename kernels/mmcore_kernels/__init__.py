@@ -1,0 +1,21 @@
+"""The tensor operations that models run on: one interface, several back ends."""
+
+from mmcore_kernels.interface import (
+    Activation,
+    CaptureError,
+    Graph,
+    Kernels,
+    Matrix,
+    Visibility,
+)
+from mmcore_kernels.select import select_kernels
+
+__all__ = [
+    "Activation",
+    "CaptureError",
+    "Graph",
+    "Kernels",
+    "Matrix",
+    "Visibility",
+    "select_kernels",
+]

@@ -1,0 +1,28 @@
+"""The binary form of a kernel call. Mirrors `Call` in src/native.cpp."""
+
+from __future__ import annotations
+
+import struct
+
+import torch
+
+CALL_BYTES = 24 * 8
+DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "quick_gelu": 4}
+
+
+class CallFormat:
+    def __init__(self, kind: int, fields: str) -> None:
+        self._kind = kind
+        self._struct = struct.Struct(f"=q{fields}{CALL_BYTES - 8 - struct.calcsize(fields)}x")
+
+    def pack(self, *values: float) -> bytes:
+        return self._struct.pack(self._kind, *values)
+
+
+LINEAR = CallFormat(0, "15q")
+NORM = CallFormat(1, "7qd3q")
+ROTATE = CallFormat(2, "9q")
+EMBED = CallFormat(3, "6q")
+WRITE_KV = CallFormat(4, "10q")
+ATTENTION = CallFormat(5, "15qdq")

@@ -1,0 +1,243 @@
+"""The CPU operations: check the arguments, then hand raw pointers to the native library."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mmcore_kernels.cpu import calls
+from mmcore_kernels.cpu.calls import ACTIVATIONS, DTYPES
+from mmcore_kernels.cpu.library import Library
+from mmcore_kernels.cpu.memory import Arena, Pool, as_tensor, map_block
+from mmcore_kernels.cpu.recording import Recording
+from mmcore_kernels.interface import Activation, Graph, Kernels, Matrix, Visibility
+
+_PANEL = 32  # see src/panel.h
+_LARGEST_HEAD = 512
+
+
+def _padded(size: int, unit: int = _PANEL) -> int:
+    return -(-size // unit) * unit
+
+
+def _pad_rows(x: Tensor, unit: int) -> Tensor:
+    missing = -x.shape[0] % unit
+    return functional.pad(x, (0, 0, 0, missing)) if missing else x
+
+
+def _in_panel_order(x: Tensor, gated: bool) -> Tensor:
+    """Rows padded to whole panels; a gated panel is 16 gate rows, then their 16 up rows."""
+    if not gated:
+        return _pad_rows(x, _PANEL)
+    halves = [_pad_rows(half, _PANEL // 2).unflatten(0, (-1, _PANEL // 2)) for half in x.chunk(2)]
+    return torch.stack(halves, dim=1).flatten(0, 2)
+
+
+def _check(x: Tensor, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> None:
+    """The library trusts its pointers, so a wrong shape must stop here."""
+    if x.shape != shape or x.dtype != dtype:
+        raise ValueError(f"{name} is {tuple(x.shape)} {x.dtype}, but must be {shape} {dtype}.")
+
+
+def _has_dense_rows(x: Tensor) -> bool:
+    return x.stride(-1) == 1 and (x.dim() == 2 or x.stride(1) == x.shape[2])
+
+
+def _dense_rows(x: Tensor) -> Tensor:
+    return x if _has_dense_rows(x) else x.contiguous()
+
+
+def _dense(x: Tensor, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    _check(x, name, shape, dtype)
+    return x if x.is_contiguous() else x.contiguous()
+
+
+class CpuKernels(Kernels):
+    name = "cpu"
+    page_size = _PANEL
+    can_capture = True
+
+    def __init__(self, library: Library) -> None:
+        self.device = torch.device("cpu")
+        self.description = f"cpu (native kernels, {library.instruction_set})"
+        self._library = library
+        self._weights = Arena()
+        self._pool = Pool()
+        self._graph_pool = Pool()  # graphs never run at the same time, so they share it
+        self._graph_memory: set[int] = set()
+        self._recording: Recording | None = None
+
+    def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if self._recording is None:
+            return self._pool.empty(shape, dtype)
+        tensor = self._graph_pool.empty(shape, dtype)
+        self._graph_memory.add(tensor.untyped_storage().data_ptr())
+        return tensor
+
+    def _call(self, call: bytes, *used: Tensor | None) -> None:
+        self._library.run(call)
+        if self._recording is not None:
+            # Holding a pooled tensor would stop later layers from reusing its memory.
+            keep: list[object] = [self._graph_pool]
+            for tensor in used:
+                if tensor is not None:
+                    pooled = tensor.untyped_storage().data_ptr() in self._graph_memory
+                    keep += [] if pooled else [tensor]
+            self._recording.add(call, keep)
+
+    def capture(self, function: Callable[[], Tensor], rows: int) -> Graph:
+        self._recording = recording = Recording(self._library, rows)
+        try:
+            with recording:
+                recording.output = function()
+        finally:
+            self._recording = None
+        return recording
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        outputs, inputs = weight.shape[0] // (2 if gated else 1), weight.shape[1]
+        ordered = _in_panel_order(weight, gated)
+        if inputs % _PANEL:
+            ordered = functional.pad(ordered, (0, -inputs % _PANEL))
+        data = self._weights.zeros((len(ordered) // _PANEL, _padded(inputs), _PANEL), weight.dtype)
+        unit = torch.int32 if weight.dtype == torch.bfloat16 else weight.dtype  # moves in pairs
+        columns = ordered.contiguous().view(unit).unflatten(0, (-1, _PANEL)).transpose(1, 2)
+        data.view(unit).view(columns.shape).copy_(columns)
+        if bias is not None:
+            bias = _in_panel_order(bias.float()[:, None], gated).flatten().clone()
+        return Matrix(data, bias, inputs, outputs, gated)
+
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        *,
+        activation: Activation | None = None,
+        as_float: bool = False,
+        add_to: Tensor | None = None,
+    ) -> Tensor:
+        rows, data, bias = x.shape[0], matrix.data, matrix.bias
+        _check(x, "A linear layer's input", (rows, matrix.inputs), data.dtype)
+        x = _dense_rows(x)
+        if add_to is None:
+            out = self._empty((rows, matrix.outputs), torch.float32 if as_float else x.dtype)
+        else:
+            _check(add_to, "add_to", (rows, matrix.outputs), torch.float32)
+            if not _has_dense_rows(add_to):
+                return add_to.add_(self.linear(x, matrix, activation=activation, as_float=True))
+            out = add_to
+        call = calls.LINEAR.pack(
+            *(rows, DTYPES[x.dtype], x.data_ptr(), x.stride(0), matrix.inputs),
+            *(data.data_ptr(), 0 if bias is None else bias.data_ptr(), data.shape[0]),
+            *(matrix.gated, ACTIVATIONS[activation], out.data_ptr(), out.stride(0)),
+            *(matrix.outputs, out.dtype == torch.float32, add_to is not None),
+        )
+        self._call(call, x, data, bias, out)
+        return out
+
+    def embed(self, ids: Tensor, matrix: Matrix) -> Tensor:
+        rows, data = ids.shape[0], matrix.data
+        ids = _dense(ids, "ids", (rows,), torch.int32)
+        if rows and not 0 <= ids.numpy().min() <= ids.numpy().max() < matrix.outputs:
+            raise ValueError(f"A token id is outside the embedding's {matrix.outputs} rows.")
+        out = self._empty((rows, matrix.inputs), torch.float32)
+        call = calls.EMBED.pack(
+            rows, DTYPES[data.dtype], ids.data_ptr(), data.data_ptr(), matrix.inputs, out.data_ptr()
+        )
+        self._call(call, ids, data, out)
+        return out
+
+    def norm(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        epsilon: float,
+        *,
+        centred: bool,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        rows, width = x.shape
+        x = _dense_rows(x)
+        weight = _dense(weight, "A norm's weight", (width,), torch.float32)
+        if bias is not None:
+            bias = _dense(bias, "A norm's bias", (width,), torch.float32)
+        out = self._empty((rows, width), dtype)
+        call = calls.NORM.pack(
+            *(rows, DTYPES[x.dtype], x.data_ptr(), x.stride(0), width, weight.data_ptr()),
+            *(0 if bias is None else bias.data_ptr(), epsilon, centred),
+            *(DTYPES[dtype], out.data_ptr()),
+        )
+        self._call(call, x, weight, bias, out)
+        return out
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
+        rows, heads, head_dim = x.shape
+        pairs = min(cos.shape[-1], head_dim // 2)
+        cos = _dense(cos, "cos", (rows, pairs), torch.float32)
+        sin = _dense(sin, "sin", (rows, pairs), torch.float32)
+        dense = _dense_rows(x)
+        call = calls.ROTATE.pack(
+            *(rows, DTYPES[x.dtype], dense.data_ptr(), dense.stride(0), heads, head_dim),
+            *(cos.data_ptr(), sin.data_ptr(), pairs),
+        )
+        self._call(call, dense, cos, sin)
+        if dense is not x:
+            x.copy_(dense)
+
+    def new_cache(self, pages: int, heads: int, head_dim: int, dtype: torch.dtype) -> Tensor:
+        shape = (pages, heads, 2, _padded(head_dim), _PANEL)
+        return as_tensor(map_block(math.prod(shape) * dtype.itemsize), shape, dtype)
+
+    def scratch_cache(self, pages: int, heads: int, head_dim: int, dtype: torch.dtype) -> Tensor:
+        return self._empty((pages, heads, 2, _padded(head_dim), _PANEL), dtype)
+
+    def write_kv(self, cache: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+        rows, heads, head_dim = keys.shape
+        _check(cache, "The cache", (len(cache), heads, 2, _padded(head_dim), _PANEL), keys.dtype)
+        _check(values, "values", (rows, heads, head_dim), keys.dtype)
+        keys, values = _dense_rows(keys), _dense_rows(values)
+        slots = _dense(slots, "slots", (rows,), torch.int32)
+        call = calls.WRITE_KV.pack(
+            *(rows, DTYPES[keys.dtype], keys.data_ptr(), values.data_ptr()),
+            *(keys.stride(0), values.stride(0), heads, head_dim),
+            *(slots.data_ptr(), cache.data_ptr()),
+        )
+        self._call(call, keys, values, slots, cache)
+
+    def attention(
+        self, queries: Tensor, cache: Tensor, seen: Visibility, scale: float, window: int = 0
+    ) -> Tensor:
+        rows, heads, head_dim = queries.shape
+        pages, kv_heads = cache.shape[:2]
+        _check(cache, "The cache", (pages, kv_heads, 2, _padded(head_dim), _PANEL), queries.dtype)
+        if heads % kv_heads or head_dim > _LARGEST_HEAD:
+            raise ValueError(f"Cannot attend with {heads} heads of {head_dim} on {kv_heads}.")
+        queries, table = _dense_rows(queries), _dense_rows(seen.page_table)
+        _check(table, "The page table", tuple(table.shape), torch.int32)
+        ranges = [
+            _dense(x, "A visibility range", (rows,), torch.int32)
+            for x in (seen.sequences, seen.key_starts, seen.key_stops)
+        ]
+        out = self._empty((rows, heads * head_dim), queries.dtype)
+        call = calls.ATTENTION.pack(
+            *(rows, DTYPES[queries.dtype], queries.data_ptr(), queries.stride(0)),
+            *(heads, kv_heads, head_dim, cache.data_ptr(), table.data_ptr(), table.stride(0)),
+            *(x.data_ptr() for x in ranges),
+            *(window, max(1, seen.longest_run), scale, out.data_ptr()),
+        )
+        self._call(call, queries, cache, table, *ranges, out)
+        return out
+
+    # NumPy's vectorised argmax and sort are over ten times as fast as torch's.
+
+    def argmax(self, logits: Tensor) -> Tensor:
+        return torch.from_numpy(logits.numpy().argmax(axis=-1))
+
+    def sort_descending(self, values: Tensor) -> Tensor:
+        return torch.from_numpy(np.sort(values.numpy(), axis=-1)).flip(-1)

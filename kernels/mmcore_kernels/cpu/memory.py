@@ -1,0 +1,79 @@
+"""Memory for the CPU back end, mapped directly so that pages are touched only when used."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import mmap
+from collections import defaultdict
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Block = NDArray[np.uint8]
+
+_HUGE_PAGE = 2 << 20
+_ARENA_BYTES = 256 << 20
+
+
+def map_block(size: int, *, huge_pages: bool = False) -> Block:
+    """Zeroed memory. Huge pages spare a streaming read most of its TLB misses."""
+    slack = _HUGE_PAGE if huge_pages else 1
+    try:
+        mapping = mmap.mmap(-1, size + slack, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    except OSError as error:
+        raise MemoryError(f"Could not map {size / 2**20:,.0f} MiB: {error}") from error
+    with contextlib.suppress(AttributeError, OSError):  # only Linux takes this advice
+        mapping.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+    block = np.frombuffer(mapping, dtype=np.uint8)
+    start = -block.ctypes.data % slack
+    return block[start : start + size]
+
+
+def as_tensor(block: Block, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return torch.frombuffer(block, dtype=dtype, count=math.prod(shape)).view(shape)
+
+
+class Arena:
+    """Weights, laid end to end in the order that a step reads them."""
+
+    def __init__(self) -> None:
+        self._rest: Block = np.empty(0, np.uint8)
+
+    def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        size = -(-math.prod(shape) * dtype.itemsize // 64) * 64
+        if size > len(self._rest):
+            self._rest = map_block(max(size, _ARENA_BYTES), huge_pages=True)
+        block, self._rest = self._rest[:size], self._rest[size:]
+        return as_tensor(block, shape, dtype)
+
+
+class _Lease(np.ndarray[Any, np.dtype[np.uint8]]):
+    """A view of a block that hands it back once no tensor refers to it."""
+
+    block: Block
+    shelf: list[Block]
+
+    def __del__(self) -> None:
+        self.shelf.append(self.block)
+
+
+class Pool:
+    """Activations. The C allocator would unmap large ones, and fault them in again every layer."""
+
+    def __init__(self) -> None:
+        self._shelves: defaultdict[int, list[Block]] = defaultdict(list)
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        needed = math.prod(shape) * dtype.itemsize
+        if not needed:
+            return torch.empty(shape, dtype=dtype)
+        size = max(4096, 1 << (needed - 1).bit_length())
+        shelf = self._shelves[size]
+        block = shelf.pop() if shelf else map_block(size, huge_pages=size >= _HUGE_PAGE)
+        lease = block.view(_Lease)
+        lease.block, lease.shelf = block, shelf
+        return as_tensor(lease, shape, dtype)

@@ -1,0 +1,74 @@
+// The library's C interface. setup.py builds it once for each instruction set.
+#include "attention.h"
+#include "linear.h"
+#include "rowwise.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#endif
+
+#define EXPORT extern "C" __attribute__((visibility("default")))
+
+// Mirrors calls.py. Every field is eight bytes, and every operation starts with its row count.
+struct Call {
+  enum Kind : i64 { kLinear, kNorm, kRotate, kEmbed, kWriteKv, kAttention } kind;
+  union {
+    i64 words[23];
+    Linear linear;
+    Norm norm;
+    Rotate rotate;
+    Embed embed;
+    WriteKv write_kv;
+    Attention attention;
+  };
+};
+static_assert(sizeof(Call) == 24 * 8);
+
+// Runs `calls` in order. Those over `padded_rows` rows run over the first `live_rows` only.
+// Returns 1 if scratch memory could not be had, and then nothing has run.
+EXPORT int mmcore_run(const Call* calls, i64 count, i64 padded_rows, i64 live_rows, i64 threads) {
+  static thread_local Team team;
+  team.threads = threads;
+  team.phases.clear();
+  try {
+    for (i64 i = 0; i < count; i++) {
+      Call call = calls[i];
+      if (call.words[0] == padded_rows) call.words[0] = live_rows;
+      if (call.words[0] == 0) continue;
+      switch (call.kind) {
+        case Call::kLinear: plan(call.linear, team); break;
+        case Call::kNorm: plan(call.norm, team); break;
+        case Call::kRotate: plan(call.rotate, team); break;
+        case Call::kEmbed: plan(call.embed, team); break;
+        case Call::kWriteKv: plan(call.write_kv, team); break;
+        case Call::kAttention: plan(call.attention, team); break;
+      }
+    }
+    team.run([] { return ThreadState(); });
+  } catch (const std::bad_alloc&) {
+    return 1;
+  }
+  return 0;
+}
+
+// How many of library.py's instruction sets, after the portable one, this machine can run.
+EXPORT int mmcore_level() {
+#if defined(__x86_64__)
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 0;
+  if (!__builtin_cpu_supports("avx512f") || !__builtin_cpu_supports("avx512bw") ||
+      !__builtin_cpu_supports("avx512vl") || !__builtin_cpu_supports("avx512dq")) return 1;
+  unsigned a, b, c, d;
+  if (!__get_cpuid_count(7, 1, &a, &b, &c, &d) || !(a >> 5 & 1)) return 2;  // AVX512-BF16
+  __get_cpuid_count(7, 0, &a, &b, &c, &d);
+  if (!(d >> 22 & 1) || !(d >> 24 & 1)) return 3;  // AMX-BF16 and AMX-TILE
+#if defined(__linux__)
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;
+  if (syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0) return 4;
+#endif
+  return 3;
+#else
+  return 0;
+#endif
+}

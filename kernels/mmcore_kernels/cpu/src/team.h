@@ -1,0 +1,97 @@
+// Runs a list of phases, each a set of independent tasks, inside one parallel region.
+#pragma once
+
+#include <omp.h>
+#include <sched.h>
+
+#include <atomic>
+#include <cstdlib>
+#include <functional>
+#include <new>
+#include <vector>
+
+#include "simd.h"
+
+// Aligned memory that only grows, and forgets its contents when it does.
+class Buffer {
+ public:
+  ~Buffer() { free(data_); }
+  char* data() const { return data_; }
+
+  void reserve(i64 bytes) {
+    if (bytes <= size_) return;
+    char* larger = (char*)aligned_alloc(4096, round_up(bytes, 4096));
+    if (!larger) throw std::bad_alloc();
+    free(data_);
+    data_ = larger;
+    size_ = bytes;
+  }
+
+ private:
+  char* data_ = nullptr;
+  i64 size_ = 0;
+};
+
+struct Phase {
+  i64 tasks;
+  i64 scratch_bytes;  // private to the thread that runs a task
+  std::function<void(i64 task, char* scratch)> run;
+};
+
+class Team {
+ public:
+  int threads = 1;
+  std::vector<Phase> phases;
+  Buffer shared;  // carries results from one phase of an operation to the next
+
+  // Threads wait for a phase's tasks, not for each other, so one that the system has put to sleep
+  // between tasks holds nobody up.
+  template <class Enter>
+  void run(Enter enter) {
+    i64 stride = 0;
+    for (const Phase& phase : phases) stride = std::max(stride, round_up(phase.scratch_bytes, 4096));
+    scratch_.reserve(stride * threads);
+    std::vector<Counter> counters(phases.size() * (threads + 1));
+#pragma omp parallel num_threads(threads)
+    {
+      [[maybe_unused]] auto thread_state = enter();
+      int me = omp_get_thread_num(), size = omp_get_num_threads();
+      for (size_t p = 0; p < phases.size(); p++) {
+        work(phases[p], &counters[p * (threads + 1)], me, size, scratch_.data() + me * stride);
+      }
+    }
+  }
+
+ private:
+  struct alignas(64) Counter { std::atomic<i64> value{0}; };
+  static constexpr int kNeighbours = 4;
+  static constexpr int kSpinsBeforeYield = 2000;
+
+  // Each thread owns a contiguous share, which keeps its reads sequential, then helps neighbours.
+  static void work(const Phase& phase, Counter* counters, int me, int size, char* scratch) {
+    std::atomic<i64>& done = counters[0].value;
+    i64 finished = 0;
+    for (int step = 0; step < std::min(size, kNeighbours); step++) {
+      int owner = (me + step) % size;
+      i64 first = ceil_div(phase.tasks * owner, size);
+      i64 count = ceil_div(phase.tasks * (owner + 1), size) - first;
+      std::atomic<i64>& taken = counters[1 + owner].value;
+      if (step > 0 && phase.tasks == 1) break;  // tiny phases stay in one core's cache
+      while (count > 0) {
+        i64 next = taken.fetch_add(1, std::memory_order_relaxed);
+        if (next >= count) break;
+        phase.run(first + next, scratch);
+        finished++;
+      }
+    }
+    if (finished) done.fetch_add(finished, std::memory_order_release);
+    for (i64 spins = 0; done.load(std::memory_order_acquire) < phase.tasks; spins++) {
+      if (spins > kSpinsBeforeYield) sched_yield();
+#if defined(__x86_64__)
+      __builtin_ia32_pause();
+#endif
+    }
+  }
+
+  Buffer scratch_;
+};

@@ -1,0 +1,138 @@
+"""What every back end provides. Weights and caches are in layouts that only it understands."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+import torch
+from torch import Tensor
+
+Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
+
+
+class CaptureError(Exception):
+    """A function cannot be replayed as a graph."""
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A linear layer's weights, packed by `Kernels.pack`."""
+
+    data: Tensor
+    bias: Tensor | None
+    inputs: int
+    outputs: int
+    gated: bool
+
+
+@dataclass(frozen=True)
+class Visibility:
+    """Which keys each query sees: a range of its own sequence. All tensors are int32.
+
+    Causal, two-way and cross-attention differ only in these ranges. The queries of one sequence
+    are adjacent, and a query whose range is empty gets zeros.
+    """
+
+    page_table: Tensor  # [sequences, pages]
+    sequences: Tensor  # [queries]: a row of the page table
+    key_starts: Tensor  # [queries]
+    key_stops: Tensor  # [queries]
+    longest_run: int  # the most queries that one sequence has
+
+
+class Graph(Protocol):
+    def replay(self, rows: int) -> Tensor:
+        """Run again on what the inputs now hold. Only the first `rows` rows need be computed.
+
+        The result is valid until any graph of the same back end is replayed.
+        """
+
+
+class Kernels(ABC):
+    name: str  # as /version reports it
+    description: str  # for the start-up log
+    device: torch.device
+    page_size: int  # tokens in a KV page
+    can_capture: bool = False
+
+    @abstractmethod
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        """Pack `weight` [outputs, inputs]. If gated, it is the gate's rows and then the up rows."""
+
+    @abstractmethod
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        *,
+        activation: Activation | None = None,
+        as_float: bool = False,
+        add_to: Tensor | None = None,
+    ) -> Tensor:
+        """activation(x @ weight.T + bias) for x [rows, inputs], times the up half if gated.
+
+        The result has the dtype of x, or float32 with `as_float`. With `add_to`, a float32 tensor,
+        it is added there in place.
+        """
+
+    @abstractmethod
+    def embed(self, ids: Tensor, matrix: Matrix) -> Tensor:
+        """The weight rows at int32 `ids`, in float32."""
+
+    @abstractmethod
+    def norm(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        epsilon: float,
+        *,
+        centred: bool,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        """Layer norm if `centred`, else RMS norm, of x [rows, width]. Parameters are float32."""
+
+    @abstractmethod
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
+        """Rotate x [rows, heads, head_dim] in place by float32 cos and sin [rows, pairs].
+
+        Channel i is paired with channel i + pairs.
+        """
+
+    @abstractmethod
+    def new_cache(self, pages: int, heads: int, head_dim: int, dtype: torch.dtype) -> Tensor:
+        """KV storage whose first axis is the page."""
+
+    @abstractmethod
+    def write_kv(self, cache: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+        """Store [rows, heads, head_dim] keys and values at slot = page * page_size + offset.
+
+        A negative slot is skipped. Rows that share a page are adjacent and in order.
+        """
+
+    @abstractmethod
+    def attention(
+        self, queries: Tensor, cache: Tensor, seen: Visibility, scale: float, window: int = 0
+    ) -> Tensor:
+        """Attend from [rows, heads, head_dim]; returns [rows, heads * head_dim].
+
+        A `window` keeps only that many keys at the end of each range.
+        """
+
+    def scratch_cache(self, pages: int, heads: int, head_dim: int, dtype: torch.dtype) -> Tensor:
+        """Like `new_cache`, for keys that live no longer than one layer."""
+        return self.new_cache(pages, heads, head_dim, dtype)
+
+    def argmax(self, logits: Tensor) -> Tensor:
+        """Each row's first largest column; a NaN counts as largest."""
+        return logits.argmax(dim=-1)
+
+    def sort_descending(self, values: Tensor) -> Tensor:
+        return values.sort(dim=-1, descending=True).values
+
+    def capture(self, function: Callable[[], Tensor], rows: int) -> Graph:
+        """Record `function`, which works on a batch padded to `rows`. Raises CaptureError."""
+        raise CaptureError(f"the {self.name} back end has no graphs")

@@ -1,0 +1,131 @@
+"""Every operation in plain torch: the fallback on any device, and the oracle for the others."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from itertools import groupby
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mmcore_kernels.interface import Activation, Kernels, Matrix, Visibility
+
+_ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
+    None: lambda x: x,
+    "silu": functional.silu,
+    "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
+}
+_QUERY_BLOCK = 512  # bounds the mask, and the score matrix where torch builds one
+
+
+class ReferenceKernels(Kernels):
+    name = "reference"
+    page_size = 32
+
+    def __init__(self, device: torch.device, reason: str = "") -> None:
+        self.device = device
+        self.description = f"reference (plain torch on {device.type}{reason and '; '}{reason})"
+
+    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        if bias is not None:
+            bias = bias.to(self.device, weight.dtype, copy=True)
+        outputs = weight.shape[0] // (2 if gated else 1)
+        return Matrix(weight.to(self.device, copy=True), bias, weight.shape[1], outputs, gated)
+
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        *,
+        activation: Activation | None = None,
+        as_float: bool = False,
+        add_to: Tensor | None = None,
+    ) -> Tensor:
+        y = functional.linear(x, matrix.data, matrix.bias)
+        if matrix.gated:
+            gate, up = y.chunk(2, dim=-1)
+            y = _ACTIVATIONS[activation](gate) * up
+        else:
+            y = _ACTIVATIONS[activation](y)
+        if add_to is not None:
+            return add_to.add_(y)
+        return y.float() if as_float else y
+
+    def embed(self, ids: Tensor, matrix: Matrix) -> Tensor:
+        return functional.embedding(ids, matrix.data).float()
+
+    def norm(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        epsilon: float,
+        *,
+        centred: bool,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        x = x.float()
+        if centred:
+            x = x - x.mean(dim=-1, keepdim=True)
+        y = x * torch.rsqrt(x.square().mean(dim=-1, keepdim=True) + epsilon) * weight
+        return (y if bias is None else y + bias).to(dtype)
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
+        pairs = cos.shape[-1]
+        first, second = x[..., :pairs], x[..., pairs : 2 * pairs]
+        cos, sin = cos[:, None], sin[:, None]
+        rotated = torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+        x[..., : 2 * pairs] = rotated
+
+    def new_cache(self, pages: int, heads: int, head_dim: int, dtype: torch.dtype) -> Tensor:
+        shape = (pages, self.page_size, 2, heads, head_dim)
+        return torch.empty(shape, dtype=dtype, device=self.device)
+
+    def write_kv(self, cache: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+        live = slots >= 0
+        cache.flatten(0, 1)[slots[live].long()] = torch.stack([keys, values], dim=1)[live]
+
+    def attention(
+        self, queries: Tensor, cache: Tensor, seen: Visibility, scale: float, window: int = 0
+    ) -> Tensor:
+        out = torch.zeros_like(queries)
+        starts, stops = seen.key_starts, seen.key_stops
+        if window:
+            starts = torch.maximum(starts, stops - window)
+        end = 0
+        for sequence, run in groupby(seen.sequences.tolist()):
+            first, end = end, end + len(list(run))
+            for block in range(first, end, _QUERY_BLOCK):
+                rows = slice(block, min(end, block + _QUERY_BLOCK))
+                pages = seen.page_table[sequence].long()
+                out[rows] = self._attend(
+                    queries[rows], cache, pages, starts[rows], stops[rows], scale
+                )
+        return out.flatten(1)
+
+    def _attend(
+        self,
+        queries: Tensor,
+        cache: Tensor,
+        pages: Tensor,
+        starts: Tensor,
+        stops: Tensor,
+        scale: float,
+    ) -> Tensor:
+        sees_any = starts < stops
+        if not sees_any.any():
+            return torch.zeros_like(queries)
+        first, last = int(starts[sees_any].min()), int(stops[sees_any].max())
+        positions = torch.arange(first, last, device=queries.device)
+        stored = cache[pages[positions // self.page_size], positions % self.page_size]
+        group = queries.shape[1] // stored.shape[2]
+        keys, values = stored.repeat_interleave(group, dim=2).permute(1, 2, 0, 3)[:, None]
+        mask = (positions >= starts[:, None]) & (positions < stops[:, None])
+        attended = functional.scaled_dot_product_attention(
+            queries.transpose(0, 1)[None], keys, values, attn_mask=mask, scale=scale
+        )
+        return attended[0].transpose(0, 1).masked_fill(~sees_any[:, None, None], 0)

@@ -1,0 +1,1 @@
+"""SmolVLM for mmcore."""

@@ -1,0 +1,58 @@
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from mmcore.plugin import Checkpoint, StartupError, TextConfig, VisionConfig
+
+_VISION_DEFAULTS = {
+    "hidden_size": 1152,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 16,
+    "image_size": 224,
+    "patch_size": 32,
+    "hidden_act": "gelu_pytorch_tanh",
+    "layer_norm_eps": 1e-6,
+}
+IMAGE_DEFAULTS = {"size": {"longest_edge": 1456}, "do_resize": True, "do_image_splitting": True}
+
+
+@dataclass(frozen=True)
+class Config:
+    text: TextConfig
+    vision: VisionConfig
+    shuffle: int  # this many patches along each edge become one token
+    settings: Mapping[str, Any]  # the keys of IMAGE_DEFAULTS
+    resample: int
+    mean: Sequence[float]
+    std: Sequence[float]
+
+    @property
+    def tile_tokens(self) -> int:
+        return (self.vision.side // self.shuffle) ** 2
+
+
+def read_config(checkpoint: Checkpoint) -> Config:
+    config, images = checkpoint.config, checkpoint.image_config
+    text = dict(config["text_config"])
+    if config.get("tie_word_embeddings"):
+        text["tie_word_embeddings"] = True
+    vision = VisionConfig.from_transformers({**_VISION_DEFAULTS, **config["vision_config"]})
+    tile = images.get("max_image_size", {}).get("longest_edge", vision.image_size)
+    if tile != vision.image_size:
+        raise StartupError(
+            f"The image processor cuts tiles of {tile} pixels, but the vision tower takes "
+            f"{vision.image_size}. Use the preprocessor_config.json published with the model."
+        )
+    normalised = images.get("do_normalize", True)
+    return Config(
+        text=TextConfig.from_transformers(text),
+        vision=vision,
+        shuffle=config.get("scale_factor", 2),
+        settings={key: images.get(key, default) for key, default in IMAGE_DEFAULTS.items()},
+        resample=images.get("resample", 1),
+        mean=images.get("image_mean", [0.5] * 3) if normalised else [0.0] * 3,
+        std=images.get("image_std", [0.5] * 3) if normalised else [1.0] * 3,
+    )

@@ -1,0 +1,80 @@
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from PIL.Image import Image
+
+from mmcore.plugin import (
+    Checkpoint,
+    Claim,
+    Graphs,
+    ImageOptions,
+    ImagePlan,
+    Pixels,
+    Tokenizer,
+    hookimpl,
+)
+from mmcore_smolvlm import images
+from mmcore_smolvlm.config import IMAGE_DEFAULTS, Config, read_config
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from mmcore.layers import Model, Weights
+
+
+@hookimpl
+def mmcore_families() -> list[str]:
+    return ["smolvlm"]
+
+
+@hookimpl
+def mmcore_claim(checkpoint: Checkpoint) -> Claim | None:
+    if checkpoint.config.get("model_type") not in ("idefics3", "smolvlm"):
+        return None
+    config = read_config(checkpoint)
+    return Claim(
+        family="smolvlm",
+        api_version=1,
+        config=config,
+        max_length=config.text.max_length,
+        image_marker=images.MARKER,
+        image_settings=tuple(IMAGE_DEFAULTS),
+    )
+
+
+@hookimpl
+def mmcore_build_model(config: Config, weights: Weights) -> Model:
+    from mmcore_smolvlm.model import build
+
+    return build(config, weights)
+
+
+@hookimpl
+def mmcore_plan_image(
+    config: Config, tokenizer: Tokenizer, width: int, height: int, options: ImageOptions
+) -> ImagePlan:
+    return images.plan(config, tokenizer, (width, height), options)
+
+
+@hookimpl
+def mmcore_cut_image(config: Config, image: Image, plan: ImagePlan) -> list[Pixels]:
+    return images.cut(config, image, plan.layout)
+
+
+@hookimpl
+def mmcore_dummy_images(config: Config, options: ImageOptions) -> list[Image]:
+    return [images.costliest(config, options)]
+
+
+@hookimpl
+def mmcore_merge(pieces: Sequence[Tensor]) -> Tensor:
+    from mmcore_smolvlm.model import merge
+
+    return merge(pieces)
+
+
+@hookimpl
+def mmcore_graphs() -> Graphs:
+    return Graphs(decode=True)

@@ -1,0 +1,95 @@
+"""An image is scaled, stretched to a grid of whole tiles, and followed by a one-tile overview."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import Image
+
+from mmcore.plugin import ImageOptions, ImagePlan, InvalidRequest, PiecePlan, Pixels, Tokenizer
+from mmcore_smolvlm.config import Config
+
+MARKER = "<image>"
+_BORDER = "<fake_token_around_image>"
+_LONGEST_EDGE = 4096
+
+Size = tuple[int, int]
+
+
+@dataclass(frozen=True)
+class Layout:
+    scaled: Size
+    columns: int
+    rows: int
+
+
+def _fit(size: Size, longest: int, *, even: bool) -> Size:
+    """Truncates a floating-point quotient, as the published processor does."""
+    aspect = size[0] / size[1]
+    short = int(longest / aspect) if size[0] >= size[1] else int(longest * aspect)
+    short = max(1, short + (short % 2 if even else 0))
+    return (longest, short) if size[0] >= size[1] else (short, longest)
+
+
+def _layout(config: Config, size: Size, options: ImageOptions) -> Layout:
+    settings = {**config.settings, **options.settings}
+    longest = (
+        settings["size"].get("longest_edge") if isinstance(settings["size"], Mapping) else None
+    )
+    if type(longest) is not int or longest < 1:
+        raise InvalidRequest('size must be like {"longest_edge": 2048}.', "mm_processor_kwargs")
+    for switch in ("do_resize", "do_image_splitting"):
+        if not isinstance(settings[switch], bool):
+            raise InvalidRequest(f"{switch} must be true or false.", "mm_processor_kwargs")
+    if settings["do_resize"]:
+        size = _fit(size, min(longest, 2**20), even=True)
+    if max(size) > _LONGEST_EDGE:
+        size = _fit(size, _LONGEST_EDGE, even=False)
+    if options.low_detail or not settings["do_image_splitting"]:
+        return Layout(size, 1, 1)
+    tile = config.vision.image_size
+    width, height = _fit(size, math.ceil(max(size) / tile) * tile, even=False)
+    return Layout(size, math.ceil(width / tile), math.ceil(height / tile))
+
+
+def plan(config: Config, tokenizer: Tokenizer, size: Size, options: ImageOptions) -> ImagePlan:
+    layout = _layout(config, size, options)
+    tiles = layout.rows * layout.columns
+    text = ""
+    if tiles > 1:
+        for row in range(1, layout.rows + 1):
+            cells = (f"{_BORDER}<row_{row}_col_{c + 1}>{MARKER}" for c in range(layout.columns))
+            text += "".join(cells) + "\n"
+        text += "\n"
+    text += f"{_BORDER}<global-img>{MARKER}{_BORDER}"
+    marker = tokenizer.token_id(MARKER)
+    token_ids: list[int] = []
+    positions: list[int] = []
+    for token in tokenizer.encode(text):
+        if token == marker:
+            positions += range(len(token_ids), len(token_ids) + config.tile_tokens)
+        token_ids += [token] * (config.tile_tokens if token == marker else 1)
+    piece = PiecePlan(cost=config.vision.side**2, rows=config.tile_tokens)
+    pieces = [piece] * (tiles + 1 if tiles > 1 else 1)
+    return ImagePlan(token_ids=token_ids, feature_positions=positions, pieces=pieces, layout=layout)
+
+
+def cut(config: Config, image: Image.Image, layout: Layout) -> list[Pixels]:
+    tile, resample = config.vision.image_size, config.resample
+    whole = image.resize(layout.scaled, resample)
+    whole = whole.resize((layout.columns * tile, layout.rows * tile), resample)
+    pixels = np.asarray(whole)
+    if layout.columns * layout.rows == 1:
+        return [pixels]
+    tiles = [
+        cell for row in np.split(pixels, layout.rows) for cell in np.hsplit(row, layout.columns)
+    ]
+    return [*tiles, np.asarray(whole.resize((tile, tile), resample))]
+
+
+def costliest(config: Config, options: ImageOptions) -> Image.Image:
+    """A square fills the grid. This one already has the size that it would be scaled to."""
+    return Image.new("RGB", _layout(config, (_LONGEST_EDGE, _LONGEST_EDGE), options).scaled)
