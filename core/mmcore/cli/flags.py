@@ -39,9 +39,9 @@ def with_dashes(argv: Sequence[str]) -> list[str]:
 
 def count(text: str) -> int:
     """Such as 4096, 32k (32,000) or 32K (32,768)."""
-    if text in ("auto", "-1"):
+    if text == "auto":
         return -1
-    match = re.fullmatch(r"(\d+(?:\.\d+)?)([kmgKMG]?)", text)
+    match = re.fullmatch(r"(-?\d+(?:\.\d+)?)([kmgKMG]?)", text)
     value = Decimal(match[1]) * _MULTIPLES[match[2]] if match else None
     if value is None or value % 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number such as 4096 or 32k")

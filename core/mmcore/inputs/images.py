@@ -10,7 +10,7 @@ from hashlib import sha256
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from mmcore.errors import InvalidRequest
 
@@ -79,7 +79,7 @@ class RawImage:
             yield
         except InvalidRequest:
             raise
-        except Image.UnidentifiedImageError:
+        except UnidentifiedImageError:
             formats = ", ".join(_FORMATS)
             raise InvalidRequest(
                 f"{self.name} is not an image file. Send one of: {formats}."

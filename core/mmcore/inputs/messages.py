@@ -79,7 +79,8 @@ def _read_part(part: Any, where: str, images: list[ImageSource]) -> dict[str, st
         raise InvalidRequest(
             f"{where} has the type {kind!r:.40}; only text and image_url are supported.", "messages"
         )
-    content, detail = part.get(_IMAGE_FIELDS[kind], part.get("url")), part.get("detail")
+    content: Any = part.get(_IMAGE_FIELDS[kind], part.get("url"))
+    detail = part.get("detail")
     if isinstance(content, Mapping):
         content, detail = content.get("url"), content.get("detail", detail)
     if content is None or (_IMAGE_FIELDS[kind] == "image_url" and not isinstance(content, str)):

@@ -70,7 +70,7 @@ class SpecialTokens:
         return [real_ids.get(token_id, token_id) for token_id in ids]
 
     @cached_property
-    def _aliased(self) -> tuple[tokenizers.Tokenizer, dict[str, str], dict[int, int]]:
+    def _aliased(self) -> tuple[tokenizers.Tokenizer, dict[str, str], dict[Any, int]]:
         """A copy of the tokenizer that knows the special tokens only by secret names."""
         literal = tokenizers.Tokenizer.from_str(self._tokenizer.to_str())
         literal.add_special_tokens([t.content for t in self._tokens.values() if not t.special])

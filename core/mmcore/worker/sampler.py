@@ -82,7 +82,7 @@ class Sampler:
             torch.from_numpy(clocks).to(logits.device).split([len(groups), _GROUP])
         )
         group = (groups.sum(dim=1) / group_clocks).argmax(keepdim=True, dim=0)
-        token = group[0] * _GROUP + (groups[group][0] / token_clocks).argmax()
+        token: Tensor = group[0] * _GROUP + (groups[group][0] / token_clocks).argmax()
         return token.clamp(max=len(weights) - 1)
 
     def _smallest_kept(self, weights: Tensor, params: SamplingParams) -> Tensor:

@@ -42,7 +42,7 @@ class Recording(TorchDispatchMode):
     output: Tensor
 
     def __init__(self, library: Library, rows: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._library = library
         self._rows = rows
         self._parts: list[bytes | _TorchCall] = []

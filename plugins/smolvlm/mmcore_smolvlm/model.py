@@ -27,7 +27,7 @@ class TileEncoder:
         side = config.vision.side // config.shuffle
         squares = patches.view(len(tiles), side, config.shuffle, side, -1).transpose(2, 3)
         rows = self._project(squares.reshape(len(tiles) * config.tile_tokens, -1))
-        return rows.split(config.tile_tokens)
+        return torch.split(rows, config.tile_tokens)
 
 
 def build(config: Config, weights: Weights) -> Model:

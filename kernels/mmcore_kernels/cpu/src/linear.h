@@ -28,7 +28,6 @@ constexpr i64 kBlockPanels = 4;
 constexpr i64 kCopyStride = (kBlockChunks + 1) * kPanel;  // not a power of two: rows would collide
 constexpr i64 kSumsPerPanel = kBlockRows * kPanel;
 constexpr i64 kScratchBytes = (kBlockPanels * kSumsPerPanel + kBlockRows * kCopyStride) * 4;
-constexpr i64 kStreamAheadBytes = 4096;
 
 template <class Out>
 void finish_panel(const Linear& op, const float* sums, i64 first_row, i64 rows, i64 panel) {
@@ -55,7 +54,6 @@ void run_block(const Linear& op, i64 first_row, i64 rows, i64 first_panel, i64 p
   float* sums = (float*)scratch;
   auto* copy = (Operand<T>*)(sums + kBlockPanels * kSumsPerPanel);
   const i64 all_chunks = ceil_div(op.depth, kPanel);
-  const bool streaming = panels == 1 && rows <= kTileRows;
   auto slice = [&](i64 panel, i64 chunk) {
     return (const T*)op.weight + ((first_panel + panel) * all_chunks + chunk) * kChunk;
   };
@@ -76,7 +74,7 @@ void run_block(const Linear& op, i64 first_row, i64 rows, i64 first_panel, i64 p
     }
     for (i64 p = 0; p < panels; p++, product.out += kSumsPerPanel) {
       for (i64 c = 0; c < count; c++) chunks[c] = slice(p, chunk + c);
-      if (streaming) product.upcoming = (const char*)chunks[0] + kStreamAheadBytes;
+      if (op.rows <= kTileRows) product.streaming = true;
       else if (p + 1 < panels) product.upcoming = slice(p + 1, chunk);
       else product.upcoming = last ? slice(panels, 0) : slice(0, chunk + count);
       multiply(product);

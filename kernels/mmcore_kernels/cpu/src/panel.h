@@ -40,6 +40,7 @@ struct Product {
   i64 out_stride;
   bool accumulate;
   const void* upcoming;  // as many bytes as this panel has, to be fetched meanwhile
+  bool streaming = false;  // the panel is part of a long run of weights, each read once
 };
 
 #if defined(MMCORE_AMX)
@@ -55,6 +56,9 @@ constexpr int kTileRows = 8;
 constexpr int kTileRows = 6;
 #endif
 
+// Streamed weights are fetched around the caches, which then keep the KV cache and Python's state.
+constexpr i64 kStreamAheadBytes = 8192;
+
 // kRows rows by kVectors vectors of outputs, held in registers over the whole depth.
 template <class T, int kRows, int kVectors>
 INLINE void multiply_tile(const Product<T>& p, i64 row, i64 column, const char* fetch, i64 lines) {
@@ -66,12 +70,18 @@ INLINE void multiply_tile(const Product<T>& p, i64 row, i64 column, const char* 
     }
   }
   const i64 stride = p.left_stride;
+  const bool streaming = p.streaming && column == 0;
   const Operand<T>* left = p.left + row * stride;
   for (i64 c = 0; c < p.chunk_count; c++) {
     for (i64 line = 0; line < lines; line++, fetch += 64) __builtin_prefetch(fetch, 0, 2);
     const T* right = p.chunks[c] + column * kPair<T>;
     _Pragma("GCC unroll 2")
     for (int k = 0; k < kPanel; k += kPair<T>, left += kPair<T>, right += kPanel * kPair<T>) {
+      if (streaming) {
+        UNROLL for (size_t byte = 0; byte < kPanel * kPair<T> * sizeof(T); byte += 64) {
+          __builtin_prefetch((const char*)right + kStreamAheadBytes + byte, 0, 0);
+        }
+      }
 #if defined(__AVX512BF16__)
       if constexpr (kPair<T> == 2) {
         __m512bh b[kVectors];

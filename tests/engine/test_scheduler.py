@@ -1,0 +1,220 @@
+from collections import defaultdict
+from dataclasses import replace
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from mmcore import SamplingParams
+from mmcore.engine.core import EngineCore
+from mmcore.engine.scheduler import Scheduler
+from mmcore.worker.step import Capacity
+from support.simulation import POISON, SimulatedWorker, expected_tokens, request
+
+ROOMY = Capacity(
+    context=64, blocks=64, block_size=4, step_tokens=64, sequences=8, piece_budget=8, piece_rows=64
+)
+
+
+class Rig:
+    def __init__(self, overlap=False, stages=1, prefix_caching=True, **changes):
+        self.capacity = replace(ROOMY, **changes)
+        self.worker = SimulatedWorker(self.capacity, stages)
+        self.scheduler = Scheduler(self.capacity, prefix_caching=prefix_caching)
+        self.core = EngineCore(self.scheduler, self.worker, overlap=overlap)
+        self.updates = defaultdict(list)
+
+    def step(self):
+        for update in self.core.step():
+            self.updates[update.request_id].append(update)
+
+    def run(self, *requests):
+        for one in requests:
+            self.scheduler.add(one)
+        for _ in range(5000):
+            if not self.core.busy:
+                return
+            self.step()
+        pytest.fail("the requests never finished")
+
+    def tokens(self, number):
+        return [update.token_id for update in self.updates[number]]
+
+    def assert_all_released(self):
+        assert self.scheduler.blocks.available == self.capacity.blocks
+        assert self.scheduler.pieces.pinned_rows == 0
+        assert self.scheduler.pieces.job is None
+
+
+pieces = st.lists(st.sampled_from("abcde"), min_size=1, max_size=3)
+prompts = st.lists(
+    st.one_of(st.integers(0, 1), st.just(0), st.just(0), pieces), min_size=1, max_size=6
+)
+jobs = st.fixed_dictionaries(
+    {
+        "parts": prompts,
+        "max_tokens": st.integers(1, 12),
+        "stops": st.sampled_from([frozenset(), frozenset([0])]),
+        "scored": st.sampled_from([None, None, 0]),
+        "arrives": st.integers(0, 12),
+        "aborts_after": st.one_of(st.none(), st.none(), st.integers(0, 12)),
+        "poison": st.sampled_from([None] * 10 + [POISON, ["poison"]]),
+    }
+)
+
+
+@settings(max_examples=700)
+@given(
+    jobs=st.lists(jobs, min_size=1, max_size=8),
+    shape=st.fixed_dictionaries(
+        {
+            "overlap": st.booleans(),
+            "prefix_caching": st.booleans(),
+            "stages": st.integers(1, 3),
+            "block_size": st.sampled_from([1, 2, 4]),
+            "step_tokens": st.sampled_from([1, 2, 5, 64]),
+            "sequences": st.sampled_from([1, 3, 8]),
+            "piece_budget": st.integers(1, 4),
+            "piece_rows": st.sampled_from([6, 8, 64]),
+        }
+    ),
+    spare_blocks=st.sampled_from([0, 1, 4, 100]),
+    fault=st.tuples(st.integers(0, 30), st.sampled_from(["launch", "result"])),
+)
+def test_every_request_finishes_right_and_everything_is_released(jobs, shape, spare_blocks, fault):
+    requests = [
+        request(
+            number,
+            *job["parts"],
+            *([job["poison"]] if job["poison"] else []),
+            max_tokens=job["max_tokens"],
+            stop_token_ids=job["stops"],
+            seed=number % 2,
+            params=SamplingParams(prompt_logprobs=job["scored"]),
+        )
+        for number, job in enumerate(jobs)
+    ]
+    longest = max(len(r.prompt) + r.max_tokens for r in requests)
+    rig = Rig(blocks=-(-longest // shape["block_size"]) + spare_blocks, **shape)
+    poisoned = any(job["poison"] for job in jobs)
+
+    for now in range(31):
+        for job, asked in zip(jobs, requests, strict=True):
+            if now == job["arrives"]:
+                rig.scheduler.add(asked)
+            if now - job["arrives"] == job["aborts_after"]:
+                rig.scheduler.remove(asked.id)
+        # A second fault while a suspect runs alone would rightly be blamed on it.
+        rig.worker.fail_next = fault[1] if now == fault[0] and not poisoned else None
+        rig.step()
+    rig.worker.fail_next = None
+    rig.run()
+
+    rig.assert_all_released()
+    for job, asked in zip(jobs, requests, strict=True):
+        updates, tokens = rig.updates[asked.id], rig.tokens(asked.id)
+        expected = [None] if job["poison"] else expected_tokens(asked)
+        if job["aborts_after"] is not None:
+            assert tokens == expected[: len(tokens)]
+            continue
+        assert tokens == expected
+        assert [bool(u.finish_reason) for u in updates] == [False] * (len(tokens) - 1) + [True]
+        if job["scored"] is not None and not job["poison"]:
+            scored = [scores and scores[0][0] for scores in updates[0].prompt_scores]
+            assert scored == [None, *asked.prompt[1:]]
+
+
+def test_text_before_an_image_runs_while_the_image_is_encoded():
+    rig = Rig()
+    rig.run(request(0, 2, 2, ["a"], 2))
+
+    first = rig.worker.plans[0]
+    assert (first.chunks[0].stop, [piece.key for piece in first.job.pieces]) == (3, [b"a"])
+
+
+def test_an_image_larger_than_the_budget_is_encoded_over_several_steps():
+    rig = Rig(piece_budget=2)
+    rig.run(request(0, [*"abcde"]))
+
+    assert rig.worker.encodings == [["a", "b"], ["c", "d"], ["e"]]
+
+
+def test_pieces_are_batched_across_requests_and_encoded_once():
+    rig = Rig()
+    rig.run(request(0, 2, ["a", "b"]), request(1, 3, ["b", "c"]))
+    rig.run(request(2, 4, ["a", "b", "d"]))
+
+    assert rig.worker.encodings == [["a", "b", "c"], ["d"]]
+
+
+def test_decoding_goes_on_while_a_long_piece_is_encoded():
+    rig = Rig(stages=5)
+    rig.run(request(0, 2, max_tokens=4), request(1, ["a"]))
+
+    assert all(plan.job and plan.chunks[0].draw for plan in rig.worker.plans[:4])
+
+
+def test_requests_take_turns_at_the_encoder_image_by_image():
+    rig = Rig(piece_budget=1)
+    rig.run(request(0, ["a"], ["b"], ["c"]), request(1, 2, ["z"]))
+
+    assert rig.worker.encodings == [["a"], ["z"], ["b"], ["c"]]
+
+
+def test_a_cached_prefix_stops_at_a_different_image():
+    rig, text = Rig(), [2] * 4
+    for number, name in enumerate("aab"):
+        rig.run(request(number, *text, [name], *text, 2, 2))
+
+    assert [rig.updates[number][0].cached_tokens for number in range(3)] == [0, 12, 4]
+
+
+def test_a_different_salt_shares_no_prefix():
+    rig = Rig()
+    for number, salt in enumerate(["", "x", "x"]):
+        rig.run(request(number, *[2] * 9, cache_salt=salt))
+
+    assert [rig.updates[number][0].cached_tokens for number in range(3)] == [0, 0, 8]
+
+
+def test_equal_prompts_that_arrive_together_are_computed_once():
+    rig = Rig()
+    rig.run(*(request(number, *[2] * 9) for number in range(3)))
+
+    assert [rig.updates[number][0].cached_tokens for number in range(3)] == [0, 8, 8]
+
+
+def test_the_youngest_request_is_preempted_and_resumes():
+    rig, both = Rig(blocks=4), [request(0, 2, max_tokens=12), request(1, 3, max_tokens=12)]
+    rig.run(*both)
+
+    assert rig.scheduler.preemptions == 1
+    assert [rig.tokens(0), rig.tokens(1)] == [expected_tokens(asked) for asked in both]
+
+
+def test_a_step_is_planned_before_the_last_one_is_read():
+    rig = Rig(overlap=True)
+    rig.scheduler.add(request(0, 2))
+
+    rig.step()
+    rig.step()
+
+    assert (len(rig.worker.plans), len(rig.tokens(0))) == (2, 1)
+
+
+def test_a_request_resumes_from_its_tokens():
+    asked = request(0, 2, ["a"], 3, max_tokens=9, seed=7)
+    whole, rig = expected_tokens(asked), Rig()
+
+    rig.run(replace(asked, output=whole[:4]))
+
+    assert rig.tokens(0) == whole[4:]
+
+
+def test_a_failed_step_publishes_nothing():
+    rig = Rig()
+    rig.run(request(0, *[2] * 8, POISON))
+    rig.run(request(1, *[2] * 9))
+
+    assert "poisoned token" in rig.updates[0][0].error
+    assert rig.updates[1][0].cached_tokens == 0

@@ -1,0 +1,1 @@
+"""Helpers that the core's and the plugins' tests share."""

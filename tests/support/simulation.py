@@ -1,0 +1,133 @@
+"""A worker without tensors, whose "model" hashes all that a token can see.
+
+It reads earlier tokens back through the chunk's blocks, so a wrong block, a stale cache entry or a
+missing piece changes the answer.
+"""
+
+from zlib import crc32
+
+from mmcore import SamplingParams
+from mmcore.engine.request import Request
+from mmcore.plugin import ImagePlan, PiecePlan
+from mmcore.worker.step import IN_FLIGHT, ChunkResult, Piece, PlacedImage, StepResult
+
+VOCABULARY = 5
+POISON = 99  # a step that holds this token raises, as does one that encodes the piece "poison"
+
+
+def image(start, names, cost=1):
+    """Each piece gives two rows, with a separator before them."""
+    pieces = [Piece(name.encode(), None, cost, 2) for name in names]
+    plan = ImagePlan(
+        token_ids=[1, 0, 0] * len(names),
+        feature_positions=[p for p in range(3 * len(names)) if p % 3],
+        pieces=[PiecePlan(cost, 2)] * len(names),
+    )
+    return PlacedImage("+".join(names).encode(), start, plan, pieces)
+
+
+def request(number, *parts, max_tokens=3, cost=1, **fields):
+    """A part is a token id, or a list of piece names."""
+    prompt, images = [], []
+    for part in parts:
+        if isinstance(part, int):
+            prompt.append(part)
+        else:
+            images.append(image(len(prompt), part, cost))
+            prompt += images[-1].plan.token_ids
+    params = fields.pop("params", SamplingParams())
+    return Request(
+        id=number, prompt=prompt, images=images, params=params, max_tokens=max_tokens, **fields
+    )
+
+
+def embedding(images, position, token):
+    for placed in images:
+        if position - placed.start in placed.plan.feature_positions:
+            return placed.pieces[(position - placed.start) // 3].key
+    return token
+
+
+def next_token(seen, seed, index):
+    return crc32(repr((seen, seed, index)).encode()) % VOCABULARY
+
+
+def expected_tokens(asked):
+    seen = [embedding(asked.images, *entry) for entry in enumerate(asked.prompt)]
+    output = []
+    while len(output) < asked.max_tokens and not asked.stop_token_ids & {*output}:
+        output.append(next_token(seen + output, asked.seed, len(output)))
+    return output
+
+
+class BrokenRule(BaseException):
+    """Not an Exception, so that the engine cannot take it for a request's own failure."""
+
+
+def require(condition, rule):
+    if not condition:
+        raise BrokenRule(rule)
+
+
+class SimulatedWorker:
+    def __init__(self, capacity, stages=1):
+        self.capacity, self.stages = capacity, stages
+        self.cache, self.encoded, self.sampled = {}, {}, {}
+        self.plans, self.encodings = [], []
+        self.fail_next = None  # "launch" or "result"
+        self._job, self._stages_left = None, 0
+
+    def launch(self, plan):
+        failure, self.fail_next = self.fail_next, None
+        if failure == "launch":
+            raise RuntimeError("a passing fault")
+        self.plans.append(plan)
+        require(sum(len(c.token_ids) for c in plan.chunks) <= self.capacity.step_tokens, "budget")
+        require(len(plan.chunks) <= self.capacity.sequences, "sequences")
+        for key in plan.dropped:
+            self.encoded.pop(key, None)
+        results = [self._run(chunk) for chunk in plan.chunks]
+        self.sampled = {c.ticket: r.token_id for c, r in zip(plan.chunks, results, strict=True)}
+        return Launched(StepResult(results, self._encode(plan)), failure == "result")
+
+    def _run(self, chunk):
+        size = self.capacity.block_size
+        slots = [(chunk.blocks[p // size], p % size) for p in range(chunk.stop)]
+        require(all(0 <= block < self.capacity.blocks for block, _ in slots), "a real block")
+        require(all(p.key in self.encoded for i in chunk.images for p in i.pieces), "encoded")
+        for position, token in enumerate(chunk.token_ids, chunk.start):
+            token = self.sampled[chunk.ticket] if token == IN_FLIGHT else token
+            self.cache[slots[position]] = embedding(chunk.images, position, token)
+        if POISON in chunk.token_ids:
+            raise RuntimeError("poisoned token")
+        scores = [[(target, 0.0, 1)] for target in chunk.targets]
+        if not chunk.draw:
+            return ChunkResult(target_scores=scores)
+        seen = [self.cache.get(slot) for slot in slots]
+        return ChunkResult(next_token(seen, chunk.draw.seed, chunk.draw.index), None, scores)
+
+    def _encode(self, plan):
+        if not plan.job:
+            return False
+        require(sum(p.cost for p in plan.job.pieces) <= self.capacity.piece_budget, "piece budget")
+        if any(piece.key == b"poison" for piece in plan.job.pieces):
+            raise RuntimeError("poisoned piece")
+        if plan.job.number != self._job:
+            self._job, self._stages_left = plan.job.number, 1 if plan.finish_job else self.stages
+        self._stages_left -= 1
+        if self._stages_left:
+            return False
+        self.encodings.append([piece.key.decode() for piece in plan.job.pieces])
+        self.encoded |= {piece.key: piece.rows for piece in plan.job.pieces}
+        require(sum(self.encoded.values()) <= self.capacity.piece_rows, "piece cache size")
+        return True
+
+
+class Launched:
+    def __init__(self, result, fails):
+        self._result, self._fails = result, fails
+
+    def result(self):
+        if self._fails:
+            raise RuntimeError("a passing fault")
+        return self._result
