@@ -29,6 +29,11 @@ def example(containing):
     return block
 
 
+@pytest.fixture(autouse=True)
+def only_what_is_installed(monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+
+
 @pytest.fixture
 def desk(tmp_path):
     """A folder outside any checkout, with a photo of a cat."""

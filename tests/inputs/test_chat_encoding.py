@@ -43,7 +43,10 @@ def test_a_template_that_takes_strings_gets_strings(tokenizer):
 
 
 def test_each_role_gets_the_form_that_the_template_takes_for_it(tokenizer):
-    template = "{% for m in messages %}{{ m.content | trim if m.role == 'system' else m.content[0].text }}{% endfor %}"
+    template = (
+        "{% for m in messages %}"
+        "{{ m.content | trim if m.role == 'system' else m.content[0].text }}{% endfor %}"
+    )
 
     encoded = tokenizer.encode_chat(
         [message("system", "a"), message("user", "b")], ChatOptions(template=template)
