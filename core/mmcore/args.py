@@ -25,8 +25,9 @@ _DTYPES = {
 }
 _CHOICES = {
     "device": ("auto", "cpu", "cuda"),
-    "load_format": ("auto", "safetensors", "pt", "hf", "dummy"),
-    "tokenizer_mode": ("auto", "hf", "slow"),
+    "load_format": ("auto", "safetensors", "pt", "hf", "mistral", "dummy"),
+    "tokenizer_mode": ("auto", "hf", "slow", "mistral"),
+    "config_format": ("auto", "hf", "mistral"),
 }
 _COUNTS = (
     "max_model_len",
@@ -53,11 +54,12 @@ def _without_effect(reason: str) -> Any:
 class EngineArgs:
     model: str = _setting(DEFAULT_MODEL, "a Hugging Face repository or a local folder")
     tokenizer: str | None = _setting(None, "take the tokenizer from another repository or folder")
-    tokenizer_mode: str = _setting("auto", "auto, hf or slow; all use tokenizer.json as stored")
+    tokenizer_mode: str = _setting("auto", "mistral prefers that format, where there are two")
+    config_format: str = _setting("auto", "as --tokenizer-mode")
     chat_template: str | None = _setting(None, "a Jinja chat template, or the path of one")
     revision: str | None = _setting(None, "a branch, tag or commit of the repository")
     download_dir: str | None = _setting(None, "where to cache downloads")
-    load_format: str = _setting("auto", "auto, safetensors, pt, or dummy for random weights")
+    load_format: str = _setting("auto", "auto, safetensors, pt, mistral, or dummy (random weights)")
     dtype: Any = _setting("auto", "auto, bfloat16, float16 (half) or float32 (float)")
     device: str = _setting("auto", "auto, cpu or cuda")
     seed: int | None = _setting(None, "makes the sampling of unseeded requests repeatable")

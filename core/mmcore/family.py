@@ -38,7 +38,10 @@ class Source:
 
     @classmethod
     def locate(cls, args: EngineArgs) -> Source:
-        model = Checkpoint.locate(args.model, args.revision, args.download_dir, args.load_format)
+        load_format = args.load_format
+        if load_format == "auto" and "mistral" in (args.tokenizer_mode, args.config_format):
+            load_format = "mistral"
+        model = Checkpoint.locate(args.model, args.revision, args.download_dir, load_format)
         if args.tokenizer in (None, args.model):
             return cls(model, model)
         return cls(model, Checkpoint.locate(str(args.tokenizer), None, args.download_dir))
@@ -78,7 +81,9 @@ class Family:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return HubTokenizer(self.source.tokenizer, self.claim.image_marker)
+        files = self.source.tokenizer
+        own = self._hooks.mmcore_load_tokenizer(config=self.claim.config, checkpoint=files)
+        return own or HubTokenizer(files, self.claim.image_marker)
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:
@@ -118,9 +123,11 @@ class Family:
             options=options,
         )
         positions = list(plan.feature_positions)
-        inside = positions and positions[0] >= 0 and positions[-1] < len(plan.token_ids)
-        if not (inside and plan.pieces and positions == sorted(set(positions))):
-            raise self._broken("mmcore_plan_image", "no pieces, or positions outside its run")
+        inside = all(0 <= position < len(plan.token_ids) for position in positions)
+        if not (inside and positions == sorted(set(positions))):
+            raise self._broken("mmcore_plan_image", "positions out of order or outside its run")
+        if not (plan.token_ids and plan.pieces) or bool(positions) == bool(plan.cross_rows):
+            raise self._broken("mmcore_plan_image", "no tokens, no pieces or no place for its rows")
         return plan
 
     def cut_image(self, image: Image, plan: ImagePlan) -> Sequence[Pixels]:
@@ -139,7 +146,7 @@ class Family:
         rows: Tensor = self._hooks.mmcore_merge(
             config=self.claim.config, model=model, plan=plan, pieces=pieces
         )
-        planned = (len(plan.feature_positions), model.decoder.width)
+        planned = (plan.cross_rows or len(plan.feature_positions), model.decoder.width)
         if rows.shape != planned:
             raise self._broken("mmcore_merge", f"shape {tuple(rows.shape)}, not {planned}")
         return rows

@@ -7,8 +7,16 @@ from mmcore.checkpoint.files import Checkpoint
 _BY_MODEL_TYPE = {
     "idefics3": "mmcore-smolvlm",
     "smolvlm": "mmcore-smolvlm",
+    "llava_next": "mmcore-llava-next",
+    "mllama": "mmcore-mllama",
+    "phi3_v": "mmcore-phi3v",
+    "pixtral": "mmcore-pixtral",
 }
+_BY_NATIVE_SECTION = {"vision_encoder": "mmcore-pixtral"}  # of params.json
 
 
 def package_for(checkpoint: Checkpoint) -> str | None:
-    return _BY_MODEL_TYPE.get(str(checkpoint.config.get("model_type")))
+    config, native = checkpoint.config, checkpoint.read_json("params.json")
+    types = [str(part.get("model_type")) for part in (config, config.get("vision_config") or {})]
+    found = [*map(_BY_MODEL_TYPE.get, types), *map(_BY_NATIVE_SECTION.get, native)]
+    return next(filter(None, found), None)

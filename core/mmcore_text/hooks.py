@@ -25,7 +25,13 @@ def mmcore_claim(checkpoint: Checkpoint) -> Claim | None:
     if family == "llama":
         stated.pop("sliding_window", None)  # left in some converted configs; Llama has none
     config = TextConfig.from_transformers(stated)
-    return Claim(family=family, api_version=1, config=config, max_length=config.max_length)
+    return Claim(
+        family=family,
+        api_version=1,
+        config=config,
+        max_length=config.max_length,
+        regime_lengths=config.regime_lengths,
+    )
 
 
 @hookimpl

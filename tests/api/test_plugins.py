@@ -22,6 +22,10 @@ def mmcore_families():
     return ["heron"]
 
 @hookimpl
+def mmcore_load_tokenizer():
+    return None
+
+@hookimpl
 def mmcore_claim(checkpoint):
     if checkpoint.config["model_type"] == "heron":
         disguised = replace(checkpoint)

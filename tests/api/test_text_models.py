@@ -25,6 +25,14 @@ VARIANTS = {
         }
     },
     "yarn rope": {"rope_parameters": {"rope_type": "yarn", **ORIGINAL}},
+    "long rope": {
+        "rope_parameters": {
+            "rope_type": "longrope",
+            "short_factor": [1.5] * 6,
+            "long_factor": [1, 2, 3, 4, 5, 6],
+            **ORIGINAL,
+        }
+    },
     "sliding window": {"architecture": "Mistral", "sliding_window": 37},
     "no window": {"architecture": "Mistral", "sliding_window": None},
 }

@@ -12,7 +12,14 @@ from mmcore.worker.step import Capacity
 from support.simulation import POISON, SimulatedWorker, expected_tokens, request
 
 ROOMY = Capacity(
-    context=64, blocks=64, block_size=4, step_tokens=64, sequences=8, piece_budget=8, piece_rows=64
+    context=64,
+    blocks=64,
+    block_size=4,
+    step_tokens=64,
+    sequences=8,
+    piece_budget=8,
+    piece_rows=64,
+    cross_block_rows=4,
 )
 
 
@@ -63,7 +70,7 @@ jobs = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=700)
+@settings(max_examples=1200)
 @given(
     jobs=st.lists(jobs, min_size=1, max_size=8),
     shape=st.fixed_dictionaries(
@@ -71,6 +78,7 @@ jobs = st.fixed_dictionaries(
             "overlap": st.booleans(),
             "prefix_caching": st.booleans(),
             "stages": st.integers(1, 3),
+            "regime_lengths": st.sampled_from([(), (), (5,), (3, 9)]),
             "block_size": st.sampled_from([1, 2, 4]),
             "step_tokens": st.sampled_from([1, 2, 5, 64]),
             "sequences": st.sampled_from([1, 3, 8]),
@@ -79,9 +87,12 @@ jobs = st.fixed_dictionaries(
         }
     ),
     spare_blocks=st.sampled_from([0, 1, 4, 100]),
+    cross=st.booleans(),
     fault=st.tuples(st.integers(0, 30), st.sampled_from(["launch", "result"])),
 )
-def test_every_request_finishes_right_and_everything_is_released(jobs, shape, spare_blocks, fault):
+def test_every_request_finishes_right_and_everything_is_released(
+    jobs, shape, spare_blocks, cross, fault
+):
     requests = [
         request(
             number,
@@ -90,12 +101,17 @@ def test_every_request_finishes_right_and_everything_is_released(jobs, shape, sp
             max_tokens=job["max_tokens"],
             stop_token_ids=job["stops"],
             seed=number % 2,
+            cross=cross,
             params=SamplingParams(prompt_logprobs=job["scored"]),
         )
         for number, job in enumerate(jobs)
     ]
-    longest = max(len(r.prompt) + r.max_tokens for r in requests)
-    rig = Rig(blocks=-(-longest // shape["block_size"]) + spare_blocks, **shape)
+    needed = max(
+        -(-(len(r.prompt) + r.max_tokens) // shape["block_size"])
+        + ROOMY.cross_blocks(sum(image.plan.cross_rows for image in r.images))
+        for r in requests
+    )
+    rig = Rig(blocks=needed + spare_blocks, **shape)
     poisoned = any(job["poison"] for job in jobs)
 
     for now in range(31):
@@ -113,7 +129,7 @@ def test_every_request_finishes_right_and_everything_is_released(jobs, shape, sp
     rig.assert_all_released()
     for job, asked in zip(jobs, requests, strict=True):
         updates, tokens = rig.updates[asked.id], rig.tokens(asked.id)
-        expected = [None] if job["poison"] else expected_tokens(asked)
+        expected = [None] if job["poison"] else expected_tokens(asked, shape["regime_lengths"])
         if job["aborts_after"] is not None:
             assert tokens == expected[: len(tokens)]
             continue

@@ -7,7 +7,7 @@ missing piece changes the answer.
 from zlib import crc32
 
 from mmcore import SamplingParams
-from mmcore.engine.request import Request
+from mmcore.engine.request import Request, with_spans
 from mmcore.plugin import ImagePlan, PiecePlan
 from mmcore.worker.step import IN_FLIGHT, ChunkResult, Piece, PlacedImage, StepResult
 
@@ -15,29 +15,39 @@ VOCABULARY = 5
 POISON = 99  # a step that holds this token raises, as does one that encodes the piece "poison"
 
 
-def image(start, names, cost=1):
-    """Each piece gives two rows, with a separator before them."""
-    pieces = [Piece(name.encode(), None, cost, 2) for name in names]
-    plan = ImagePlan(
-        token_ids=[1, 0, 0] * len(names),
-        feature_positions=[p for p in range(3 * len(names)) if p % 3],
-        pieces=[PiecePlan(cost, 2)] * len(names),
+def image(start, names, cost=1, cross=False):
+    """Each piece gives two rows: after a separator, or for cross-attention from one token."""
+    pieces, planned = (
+        [Piece(name.encode(), None, cost, 2) for name in names],
+        [PiecePlan(cost, 2)] * len(names),
     )
+    if cross:
+        plan = ImagePlan(token_ids=[7], cross_rows=2 * len(names), pieces=planned)
+    else:
+        positions = [p for p in range(3 * len(names)) if p % 3]
+        plan = ImagePlan(
+            token_ids=[1, 0, 0] * len(names), feature_positions=positions, pieces=planned
+        )
     return PlacedImage("+".join(names).encode(), start, plan, pieces)
 
 
-def request(number, *parts, max_tokens=3, cost=1, **fields):
+def request(number, *parts, max_tokens=3, cost=1, cross=False, **fields):
     """A part is a token id, or a list of piece names."""
     prompt, images = [], []
     for part in parts:
         if isinstance(part, int):
             prompt.append(part)
         else:
-            images.append(image(len(prompt), part, cost))
+            images.append(image(len(prompt), part, cost, cross))
             prompt += images[-1].plan.token_ids
     params = fields.pop("params", SamplingParams())
     return Request(
-        id=number, prompt=prompt, images=images, params=params, max_tokens=max_tokens, **fields
+        id=number,
+        prompt=prompt,
+        images=with_spans(images),
+        params=params,
+        max_tokens=max_tokens,
+        **fields,
     )
 
 
@@ -52,11 +62,30 @@ def next_token(seen, seed, index):
     return crc32(repr((seen, seed, index)).encode()) % VOCABULARY
 
 
-def expected_tokens(asked):
-    seen = [embedding(asked.images, *entry) for entry in enumerate(asked.prompt)]
+def cross_rows(placed):
+    return [piece.key for piece in placed.pieces for _ in range(2)]
+
+
+def attended(asked, position):
+    """The rows of the last unbroken group of cross-attention images, up to `position`."""
+    rows, previous = [], None
+    for placed in asked.images:
+        if placed.plan.cross_rows and placed.start <= position:
+            rows = (rows if previous == placed.start - 1 else []) + cross_rows(placed)
+            previous = placed.start
+    return rows
+
+
+def expected_tokens(asked, regime_lengths=()):
     output = []
     while len(output) < asked.max_tokens and not asked.stop_token_ids & {*output}:
-        output.append(next_token(seen + output, asked.seed, len(output)))
+        tokens = [*asked.prompt, *output]
+        regime = sum(len(tokens) > length for length in regime_lengths)
+        seen = [
+            (embedding(asked.images, p, t), attended(asked, p), regime)
+            for p, t in enumerate(tokens)
+        ]
+        output.append(next_token(seen, asked.seed, len(output)))
     return output
 
 
@@ -86,6 +115,10 @@ class SimulatedWorker:
         require(len(plan.chunks) <= self.capacity.sequences, "sequences")
         for key in plan.dropped:
             self.encoded.pop(key, None)
+        if write := plan.cross_write:
+            require(all(piece.key in self.encoded for piece in write.image.pieces), "encoded")
+            slots = [self._cross_slot(write.blocks, row) for row in write.rows]
+            self.cache |= zip(slots, cross_rows(write.image), strict=True)
         results = [self._run(chunk) for chunk in plan.chunks]
         self.sampled = {c.ticket: r.token_id for c, r in zip(plan.chunks, results, strict=True)}
         return Launched(StepResult(results, self._encode(plan)), failure == "result")
@@ -97,7 +130,14 @@ class SimulatedWorker:
         require(all(p.key in self.encoded for i in chunk.images for p in i.pieces), "encoded")
         for position, token in enumerate(chunk.token_ids, chunk.start):
             token = self.sampled[chunk.ticket] if token == IN_FLIGHT else token
-            self.cache[slots[position]] = embedding(chunk.images, position, token)
+            places = chunk.cross.places if chunk.cross else ()
+            rows = [row for span, own in places if position in span for row in own]
+            keys = [self.cache.get(self._cross_slot(chunk.cross.blocks, row)) for row in rows]
+            self.cache[slots[position]] = (
+                embedding(chunk.images, position, token),
+                keys,
+                chunk.regime,
+            )
         if POISON in chunk.token_ids:
             raise RuntimeError("poisoned token")
         scores = [[(target, 0.0, 1)] for target in chunk.targets]
@@ -105,6 +145,10 @@ class SimulatedWorker:
             return ChunkResult(target_scores=scores)
         seen = [self.cache.get(slot) for slot in slots]
         return ChunkResult(next_token(seen, chunk.draw.seed, chunk.draw.index), None, scores)
+
+    def _cross_slot(self, blocks, row):
+        block, offset = divmod(row, self.capacity.cross_block_rows)
+        return blocks[block], offset
 
     def _encode(self, plan):
         if not plan.job:

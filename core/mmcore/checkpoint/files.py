@@ -71,10 +71,10 @@ class Checkpoint:
     def architectures(self) -> list[str]:
         return list(self.config.get("architectures") or ())
 
-    def weight_files(self) -> list[Path]:
+    def weight_files(self, own_name: str | None = None) -> list[Path]:
         """The files of the first format present, downloaded if need be."""
         formats = {"safetensors": [_SAFETENSORS], "pt": [_PICKLED]}
-        names = formats.get(self.load_format, [_SAFETENSORS, _PICKLED])
+        names = [own_name] if own_name else formats.get(self.load_format, [_SAFETENSORS, _PICKLED])
         for name in names:
             index = self.read_json(f"{name}.index.json").get("weight_map")
             files = sorted(set(index.values())) if index else [name]

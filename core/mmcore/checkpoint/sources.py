@@ -73,10 +73,10 @@ class RandomTensors:
         return torch.empty(shape, dtype=torch.bfloat16).uniform_(-bound, bound, generator=generator)
 
 
-def open_tensors(checkpoint: Checkpoint) -> TensorSource:
+def open_tensors(checkpoint: Checkpoint, own_name: str | None = None) -> TensorSource:
     if checkpoint.load_format == "dummy":
         return RandomTensors()
-    return StoredTensors(checkpoint.weight_files())
+    return StoredTensors(checkpoint.weight_files(own_name))
 
 
 def _unpickle(file: Path) -> dict[str, Tensor]:

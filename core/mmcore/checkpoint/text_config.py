@@ -48,11 +48,25 @@ class TextConfig:
     attention_bias: bool = False
     mlp_bias: bool = False
     tied_embeddings: bool = False
+    fused_projections: bool = False  # stored as qkv_proj and gate_up_proj
+    interleaved_rope: bool = False  # the stored queries and keys pair neighbouring channels
+    extra_embeddings: int = 0  # input ids past the last logit
+
+    @property
+    def regime_lengths(self) -> list[int]:
+        """For `Claim.regime_lengths`: long-rope changes every frequency past a length."""
+        switches = "long_factor" in self.rope_scaling
+        return [self.rope_scaling["original_max_position_embeddings"]] if switches else []
 
     @classmethod
     def from_transformers(cls, config: Mapping[str, Any]) -> TextConfig:
         c = {**_DEFAULTS, **_DEFAULTS_BY_TYPE.get(config.get("model_type"), {}), **config}
         rope = dict(c.get("rope_parameters") or c.get("rope_scaling") or {})
+        if "long_factor" in rope:
+            stated = c["max_position_embeddings"]
+            original = c.get("original_max_position_embeddings") or stated
+            original = rope.setdefault("original_max_position_embeddings", original)
+            rope["factor"] = rope.get("factor") or stated / original
         heads = c["num_attention_heads"]
         kv_heads = c.get("num_key_value_heads") or heads
         if heads % kv_heads:

@@ -6,6 +6,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+_CLIP_DEFAULTS = {
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 12,
+    "image_size": 224,
+    "patch_size": 32,
+    "hidden_act": "quick_gelu",
+    "layer_norm_eps": 1e-5,
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class VisionConfig:
@@ -17,10 +28,14 @@ class VisionConfig:
     patch_size: int
     activation: str
     norm_epsilon: float
+    attention_bias: bool = True
+    gated: bool = False  # RMS norms and a gated MLP without biases, as in a text decoder
+    interleaved_rope: bool = False  # the stored queries and keys pair neighbouring channels
 
     @classmethod
     def from_transformers(cls, config: Mapping[str, Any]) -> VisionConfig:
-        """Towers differ in their defaults, so the caller fills in whatever a config may omit."""
+        """Missing keys take CLIP's defaults; for another tower, fill in its own first."""
+        config = {**_CLIP_DEFAULTS, **config}
         return cls(
             width=config["hidden_size"],
             mlp_width=config["intermediate_size"],

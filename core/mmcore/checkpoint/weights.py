@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -25,23 +25,28 @@ class Weights:
     dtype: torch.dtype
     _prefix: str = ""
     _used: set[str] = field(default_factory=set)
+    _stored_names: Mapping[str, str] = field(default_factory=dict)
 
     @property
     def device(self) -> torch.device:
         return self.kernels.device
 
     def at(self, *names: str | int) -> Weights:
-        """Step down a level. Given several spellings, takes the first that the checkpoint has."""
-        present = (name for name in names if len(names) == 1 or self.has(str(name)))
+        """Step down a level. Of several spellings, takes the first that is there; "" always is."""
+        present = (name for name in names if len(names) == 1 or name == "" or self.has(str(name)))
         name = next(present, names[0])
-        return replace(self, _prefix=f"{self._prefix}{name}.") if name != "" else self
+        return replace(self, _prefix=f"{self._full(str(name))}.") if name != "" else self
+
+    def renamed(self, stored_names: Mapping[str, str]) -> Weights:
+        """From here down, a level that the layers call by a key is stored under its value."""
+        return replace(self, _stored_names={**self._stored_names, **stored_names})
 
     def has(self, name: str) -> bool:
         return any(True for _ in self._under(name))
 
     def read(self, name: str, shape: Shape) -> Tensor:
         """The tensor as stored, on the host. Copy it, as `parameter` does, to keep it."""
-        name = self._prefix + name
+        name = self._full(name)
         shapes = self._source.shapes
         if shapes is not None and name not in shapes:
             raise StartupError(
@@ -62,9 +67,9 @@ class Weights:
             )
         return tensor
 
-    def parameter(self, name: str, shape: Shape) -> Tensor:
-        """A small tensor, in float32 on the device."""
-        return self.read(name, shape).to(self.device, torch.float32, copy=True)
+    def parameter(self, name: str, shape: Shape, dtype: torch.dtype = torch.float32) -> Tensor:
+        """A copy of the tensor, on the device."""
+        return self.read(name, shape).to(self.device, dtype, copy=True)
 
     def skip(self, name: str) -> None:
         """Declare a tensor, or everything under a prefix, as not needed."""
@@ -80,6 +85,10 @@ class Weights:
                 f"{', '.join(left[:3])}{more}. Check that the config belongs to these weights."
             )
 
+    def _full(self, name: str) -> str:
+        levels = (self._stored_names.get(level, level) for level in name.split("."))
+        return self._prefix + ".".join(filter(None, levels))
+
     def _under(self, name: str) -> Iterable[str]:
-        full = self._prefix + name
+        full = self._full(name)
         return (n for n in self._source.shapes or () if n == full or n.startswith(f"{full}."))

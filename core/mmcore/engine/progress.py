@@ -4,13 +4,23 @@ from __future__ import annotations
 
 from array import array
 from hashlib import sha256
+from itertools import accumulate
 
 from mmcore.engine.request import Request
-from mmcore.worker.step import IN_FLIGHT, Chunk, Draw, PlacedImage, Scores
+from mmcore.worker.step import (
+    IN_FLIGHT,
+    Capacity,
+    Chunk,
+    CrossKeys,
+    CrossWrite,
+    Draw,
+    PlacedImage,
+    Scores,
+)
 
 
 class Progress:
-    def __init__(self, request: Request, block_size: int) -> None:
+    def __init__(self, request: Request, capacity: Capacity) -> None:
         self.request = request
         self.tokens = [*request.prompt, *request.output]
         self.in_flight = 0  # tokens being sampled, whose values are not known yet
@@ -19,11 +29,16 @@ class Progress:
         self.ticket = -1
         self.blocks: list[int] = []
         self.published = 0  # leading blocks that the prefix cache has been offered
-        self.resident: list[PlacedImage] = []  # images whose pieces it holds
         self.cached_tokens: int | None = None
         self.prompt_scores: list[Scores | None] = []
-        self._block_size = block_size
+        # Images whose rows have yet to reach the KV cache; it holds the first `resident` of them.
+        self.awaited: list[PlacedImage] = []
+        self.resident = 0
+        self.writing = 0  # leading ones whose cross-attention write is in flight
+        self.cross: CrossKeys | None = None
+        self._capacity = capacity
         self._hashes: list[bytes] = []
+        self._regime = self._regime_now()
 
     @property
     def length(self) -> int:
@@ -43,30 +58,69 @@ class Progress:
             return 0
         return self.length - self.planned
 
+    @property
+    def has_left_regime(self) -> bool:
+        """If so, its keys were computed in a way that no longer holds."""
+        return self._regime != self._regime_now()
+
+    def _regime_now(self) -> int:
+        return sum(self.length > length for length in self._capacity.regime_lengths)
+
     def block_hash(self, index: int) -> bytes:
         """Covers all that the block's keys depend on: the tokens and images up to its end."""
+        size = self._capacity.block_size
         while len(self._hashes) <= index:
-            start = len(self._hashes) * self._block_size
-            stop = start + self._block_size
-            salt = self.request.cache_salt.encode()
+            start = len(self._hashes) * size
+            salt = f"{self._regime} {self.request.cache_salt}".encode()
             digest = sha256(self._hashes[-1] if self._hashes else sha256(salt).digest())
-            digest.update(array("q", self.tokens[start:stop]))
+            digest.update(array("q", self.tokens[start : start + size]))
             for image in self.request.images:
-                if start <= image.span.start < stop:
+                if start <= image.span.start < start + size:
                     digest.update(image.key + image.start.to_bytes(8, "little"))
             self._hashes.append(digest.digest())
         return self._hashes[index]
 
-    def images_in(self, start: int, stop: int) -> list[PlacedImage]:
-        if start >= len(self.request.prompt):
-            return []
-        return [i for i in self.request.images if i.span.start < stop and start < i.span.stop]
+    def cross_blocks_from(self, position: int) -> int:
+        rows = sum(i.plan.cross_rows for i in self.request.images if i.span.stop > position)
+        return self._capacity.cross_blocks(rows)
+
+    def begin(self, ticket: int, cached: list[int], fresh: list[int], cross: list[int]) -> None:
+        self.ticket, self.blocks, self.published = ticket, cached + fresh, len(cached)
+        self.planned = self.computed = len(cached) * self._capacity.block_size
+        self.prompt_scores = [None]
+        if self.cached_tokens is None:
+            self.cached_tokens = self.computed
+        self.awaited = [image for image in self.request.images if image.span.stop > self.computed]
+        if cross:
+            ends = accumulate(image.plan.cross_rows for image in self.awaited)
+            places = [
+                (i.span, range(end - i.plan.cross_rows, end))
+                for i, end in zip(self.awaited, ends, strict=True)
+            ]
+            self.cross = CrossKeys(cross, places)
+
+    def reset(self) -> None:
+        """Once what it held has been released."""
+        self.blocks, self.awaited, self.cross = [], [], None
+        self.planned = self.computed = self.in_flight = self.resident = self.writing = 0
+        if self.has_left_regime:
+            self._regime, self._hashes = self._regime_now(), []
+
+    def take_write(self, cross: CrossKeys) -> CrossWrite:
+        """Plan the cross-attention write of the next image."""
+        _, rows = cross.places[self.writing - len(self.awaited)]
+        self.writing += 1
+        return CrossWrite(self.ticket, self.awaited[self.writing - 1], cross.blocks, rows)
 
     def take_chunk(self, stop: int) -> Chunk:
         """Plan the positions up to `stop`."""
         request, start, params = self.request, self.planned, self.request.params
         token_ids = [IN_FLIGHT] if self.in_flight else self.tokens[start:stop]
-        chunk = Chunk(self.ticket, start, token_ids, self.blocks, self.images_in(start, stop))
+        chunk = Chunk(self.ticket, start, token_ids, self.blocks, regime=self._regime)
+        if self.cross:
+            chunk.cross = self.cross if self.cross.places[0][0].start < stop else None
+        elif self.awaited:
+            chunk.images = [i for i in self.awaited if i.span.start < stop and start < i.span.stop]
         if self.scores_prompt:
             chunk.targets = self.tokens[start + 1 : stop + 1]
             chunk.alternatives = params.prompt_logprobs or 0

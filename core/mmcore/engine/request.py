@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from mmcore.sampling_params import SamplingParams
-from mmcore.worker.step import PlacedImage, Scores
+from mmcore.worker.step import UNENDING, PlacedImage, Scores
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,3 +36,15 @@ class Update:
     # With the first token only:
     cached_tokens: int | None = None
     prompt_scores: list[Scores | None] | None = None
+
+
+def with_spans(images: Sequence[PlacedImage]) -> list[PlacedImage]:
+    """Under cross-attention, an image is attended to until the next one that is not adjacent."""
+    placed: list[PlacedImage] = []
+    for image in reversed(images):
+        until = UNENDING
+        if placed:
+            adjacent = placed[-1].start == image.start + len(image.plan.token_ids)
+            until = placed[-1].attended_until if adjacent else placed[-1].start
+        placed.append(replace(image, attended_until=until))
+    return placed[::-1]

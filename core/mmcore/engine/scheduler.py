@@ -15,7 +15,7 @@ from mmcore.engine.blocks import BlockPool
 from mmcore.engine.pieces import PieceCache
 from mmcore.engine.progress import Progress
 from mmcore.engine.request import Request, Update
-from mmcore.worker.step import Capacity, Chunk, ChunkResult, StepPlan, StepResult
+from mmcore.worker.step import Capacity, Chunk, ChunkResult, CrossWrite, StepPlan, StepResult
 
 _NOT_FINITE = (
     "The model's logits for this request were not finite. In float16 that usually means overflow: "
@@ -28,6 +28,7 @@ class _Draft:
     budget: int
     chunks: list[Chunk] = field(default_factory=list)
     preempted: bool = False
+    cross_write: CrossWrite | None = None
     piece_cache_full: bool = False  # then younger requests may not take what frees up
 
 
@@ -50,7 +51,7 @@ class Scheduler:
         return request_id in self._requests
 
     def add(self, request: Request) -> None:
-        progress = Progress(request, self._capacity.block_size)
+        progress = Progress(request, self._capacity)
         self._requests[request.id] = self._waiting[request.id] = progress
 
     def remove(self, request_id: int) -> None:
@@ -67,7 +68,10 @@ class Scheduler:
         running = [p for p in self._running.values() if only is None or p.request.id in only]
         prefilling = [progress for progress in running if progress.unplanned > 1]
         for progress in [progress for progress in running if progress.unplanned == 1]:
-            if self._make_room(progress, draft):
+            if progress.has_left_regime:
+                if not progress.in_flight and progress.ticket in self._running:
+                    self._requeue(progress)
+            elif self._make_room(progress, draft):
                 self._advance(progress, draft)
         for progress in prefilling:
             if progress.ticket in self._running:
@@ -77,9 +81,10 @@ class Scheduler:
             self.pieces.start_job()
         else:
             self.pieces.start_job({key for progress in running for key in _held_keys(progress)})
-        if not draft.chunks and not self.pieces.job:
+        if not (draft.chunks or draft.cross_write or self.pieces.job):
             return None
-        return StepPlan(draft.chunks, self.pieces.job, only is not None, self.pieces.take_dropped())
+        dropped = self.pieces.take_dropped()
+        return StepPlan(draft.chunks, self.pieces.job, only is not None, dropped, draft.cross_write)
 
     def _make_room(self, progress: Progress, draft: _Draft) -> bool:
         """Give a decoding request its next block, preempting the youngest requests if need be."""
@@ -89,15 +94,15 @@ class Scheduler:
             if self.blocks.available:
                 progress.blocks.append(self.blocks.allocate())
             else:
-                self._preempt(next(reversed(self._running.values())))
+                self._requeue(next(reversed(self._running.values())))
+                self.preemptions += 1
                 draft.preempted = True
         return False
 
-    def _preempt(self, progress: Progress) -> None:
+    def _requeue(self, progress: Progress) -> None:
         self._release(progress)
         self._waiting[progress.request.id] = progress
         self._waiting.move_to_end(progress.request.id, last=False)
-        self.preemptions += 1
 
     def _advance(self, progress: Progress, draft: _Draft) -> None:
         """Plan as many tokens as the budget allows, up to the first image that is not encoded."""
@@ -105,19 +110,29 @@ class Scheduler:
             return
         start = progress.planned
         stop = start + min(progress.unplanned, draft.budget)
-        for image in progress.images_in(start, stop):
-            if not any(held is image for held in progress.resident):
-                if draft.piece_cache_full or not self.pieces.reserve(image):
-                    draft.piece_cache_full = True
-                    stop = min(stop, image.span.start)
-                    break
-                progress.resident.append(image)
-            if not self.pieces.is_encoded(image):
-                stop = min(stop, image.span.start)
+        for index, image in enumerate(progress.awaited):
+            if image.span.start >= stop:
+                break
+            if not self._make_ready(progress, index, draft):
+                stop = image.span.start
                 break
         if stop > start:
             draft.chunks.append(progress.take_chunk(stop))
             draft.budget -= stop - start
+
+    def _make_ready(self, progress: Progress, index: int, draft: _Draft) -> bool:
+        """Move an awaited image on. Returns whether this step's tokens can use it."""
+        image = progress.awaited[index]
+        if index == progress.resident:
+            if draft.piece_cache_full or not self.pieces.reserve(image):
+                draft.piece_cache_full = True
+                return False
+            progress.resident += 1
+        if not self.pieces.is_encoded(image):
+            return False
+        if progress.cross and index == progress.writing and not draft.cross_write:
+            draft.cross_write = progress.take_write(progress.cross)
+        return not progress.cross or index < progress.writing
 
     def _admit_waiting(self, draft: _Draft) -> None:
         if draft.preempted or not self._waiting:
@@ -154,19 +169,13 @@ class Scheduler:
         """A request starts only if all its tokens fit, with a block to spare for each other one."""
         size = self._capacity.block_size
         fresh = -(-progress.length // size) - len(cached)
-        if (
-            fresh + sum(map(self.blocks.is_idle, cached)) + len(self._running)
-            > self.blocks.available
-        ):
+        cross = progress.cross_blocks_from(len(cached) * size)
+        revived = sum(map(self.blocks.is_idle, cached))
+        if fresh + cross + revived + len(self._running) > self.blocks.available:
             return False
         self.blocks.share(cached)
-        progress.blocks = cached + [self.blocks.allocate() for _ in range(fresh)]
-        progress.published = len(cached)
-        progress.planned = progress.computed = len(cached) * size
-        progress.prompt_scores = [None]
-        if progress.cached_tokens is None:
-            progress.cached_tokens = progress.computed
-        progress.ticket = next(self._tickets)
+        blocks = [self.blocks.allocate() for _ in range(fresh + cross)]
+        progress.begin(next(self._tickets), cached, blocks[:fresh], blocks[fresh:])
         self._running[progress.ticket] = self._waiting.pop(progress.request.id)
         return True
 
@@ -175,6 +184,9 @@ class Scheduler:
     def commit(self, plan: StepPlan, result: StepResult) -> list[Update]:
         if plan.job and result.job_done:
             self.pieces.finish_job(plan.job)
+        if plan.cross_write and (writer := self._running.get(plan.cross_write.ticket)):
+            writer.writing -= 1
+            self._release_first_image(writer)
         updates = []
         for chunk, outcome in zip(plan.chunks, result.chunks, strict=True):
             progress = self._running.get(chunk.ticket)
@@ -195,8 +207,12 @@ class Scheduler:
             index = progress.published
             self.blocks.publish(progress.blocks[index], progress.block_hash(index))
             progress.published += 1
-        while progress.resident and progress.resident[0].span.stop <= stop:
-            self.pieces.release(progress.resident.pop(0))
+        while progress.awaited and progress.awaited[0].span.stop <= stop:
+            self._release_first_image(progress)
+
+    def _release_first_image(self, progress: Progress) -> None:
+        self.pieces.release(progress.awaited.pop(0))
+        progress.resident -= 1
 
     def _append(self, progress: Progress, token_id: int, outcome: ChunkResult) -> Update:
         request = progress.request
@@ -221,10 +237,11 @@ class Scheduler:
         for plan in plans:
             self.pieces.drop_again(plan.dropped)
             tickets.update(chunk.ticket for chunk in plan.chunks)
+            tickets.update([plan.cross_write.ticket] if plan.cross_write else ())
             keys.update(piece.key for piece in (plan.job.pieces if plan.job else ()))
         self.pieces.cancel_job()
         for progress in self._running.values():
-            progress.planned, progress.in_flight = progress.computed, 0
+            progress.planned, progress.in_flight, progress.writing = progress.computed, 0, 0
         return [
             progress.request.id
             for ticket, progress in self._running.items()
@@ -240,11 +257,11 @@ class Scheduler:
     def _release(self, progress: Progress) -> None:
         self._running.pop(progress.ticket, None)
         self.blocks.release(progress.blocks)
-        for image in progress.resident:
-            self.pieces.release(image)
-        progress.blocks, progress.resident = [], []
-        progress.planned = progress.computed = progress.in_flight = 0
+        self.blocks.release(progress.cross.blocks if progress.cross else ())
+        while progress.resident:
+            self._release_first_image(progress)
+        progress.reset()
 
 
 def _held_keys(progress: Progress) -> Iterable[bytes]:
-    return (piece.key for image in progress.resident for piece in image.pieces)
+    return (piece.key for image in progress.awaited[: progress.resident] for piece in image.pieces)

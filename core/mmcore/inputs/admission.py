@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from itertools import count
 
 from mmcore.args import EngineArgs
-from mmcore.engine.request import Request
+from mmcore.engine.request import Request, with_spans
 from mmcore.errors import InvalidRequest
 from mmcore.family import Family
 from mmcore.inputs.cutter import ImageCutter
@@ -43,7 +43,7 @@ class Admission:
         """One request for each of the `n` answers. Decodes the images, so it may take a while."""
         self.check(prompt, params)
         images = [self._cutter.place(image.raw, image.plan, image.start) for image in prompt.images]
-        room = self._worker.capacity.context - len(prompt.token_ids)
+        images, room = with_spans(images), self._room(prompt)
         seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
         return [
             Request(
@@ -58,6 +58,14 @@ class Admission:
             )
             for index in range(params.n)
         ]
+
+    def _room(self, prompt: Prompt) -> int:
+        """For the answer: within the context, and within the KV cache beside the images' keys."""
+        capacity = self._worker.capacity
+        images = capacity.cross_blocks(sum(image.plan.cross_rows for image in prompt.images))
+        return min(capacity.context, (capacity.blocks - images) * capacity.block_size) - len(
+            prompt.token_ids
+        )
 
     def _stop_token_ids(self, params: SamplingParams) -> frozenset[int]:
         ids = {
@@ -79,6 +87,12 @@ class Admission:
             raise InvalidRequest(
                 f"The prompt is {length} tokens{share}, but the maximum context length is "
                 f"{capacity.context} tokens, the answer included. {remedy}.",
+                "prompt",
+            )
+        if self._room(prompt) < 1:
+            raise InvalidRequest(
+                f"The KV cache cannot hold this prompt with its {len(prompt.images)} images. Send "
+                f"fewer, set detail to 'low', or restart with a larger --kv-cache-memory-bytes.",
                 "prompt",
             )
         self.check_token_ids("prompt", prompt.token_ids)

@@ -186,5 +186,5 @@ def _find_runs(token_ids: list[int], images: list[PlannedImage]) -> list[Planned
             start += 1
         placed.append(replace(image, start=start))
         start += len(run)
-    placeholders = {i.plan.token_ids[i.plan.feature_positions[0]] for i in images}
+    placeholders = {i.plan.token_ids[min(i.plan.feature_positions, default=0)] for i in images}
     return placed if placeholders.isdisjoint([*rest, *token_ids[start:]]) else None

@@ -5,32 +5,34 @@ is float32; everything that enters a matrix product has the model's dtype.
 """
 
 from mmcore.checkpoint.weights import Weights
-from mmcore.layers.attention import Batch, KVLayout, SelfAttention
-from mmcore.layers.basic import MLP, Embedding, GatedMLP, LayerNorm, Linear, RMSNorm
-from mmcore.layers.decoder import Decoder, DecoderLayer
+from mmcore.layers.attention import Angles, Batch, CrossAttention, SelfAttention
+from mmcore.layers.basic import MLP, GatedMLP, LayerNorm, Linear, RMSNorm
+from mmcore.layers.decoder import Decoder, DecoderLayer, Layer
 from mmcore.layers.model import Encoder, Model, Stages
-from mmcore.layers.rotary import Rotary
-from mmcore.layers.vision import PackedAttention, VisionLayer, VisionTower, normalise
+from mmcore.layers.towers import ClipTower, SiglipTower
+from mmcore.layers.vision import PackedAttention, PatchEmbedding, VisionLayer, normalise
 
 __all__ = [
     "MLP",
+    "Angles",
     "Batch",
+    "ClipTower",
+    "CrossAttention",
     "Decoder",
     "DecoderLayer",
-    "Embedding",
     "Encoder",
     "GatedMLP",
-    "KVLayout",
+    "Layer",
     "LayerNorm",
     "Linear",
     "Model",
     "PackedAttention",
+    "PatchEmbedding",
     "RMSNorm",
-    "Rotary",
     "SelfAttention",
+    "SiglipTower",
     "Stages",
     "VisionLayer",
-    "VisionTower",
     "Weights",
     "normalise",
 ]

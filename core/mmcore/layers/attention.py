@@ -6,19 +6,21 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from mmcore.checkpoint.text_config import TextConfig
 from mmcore.checkpoint.weights import Weights
-from mmcore.layers.basic import Linear
+from mmcore.layers.basic import Linear, RMSNorm, read_stacked
 from mmcore_kernels import Visibility
 
+KVKind = Literal["self", "cross"]
 Angles = tuple[Tensor, Tensor]  # cosines and sines, [rows, pairs]
 
 
 @dataclass(frozen=True)
 class KVLayout:
-    kinds: Sequence[Literal["self"]]  # one for each layer
+    kinds: Sequence[KVKind]  # one for each layer
     heads: int
     head_dim: int
 
@@ -31,16 +33,54 @@ class Batch:
     slots: Tensor  # where each token's keys and values go
     seen: Visibility
     caches: Sequence[Tensor]  # one for each layer
+    regimes: Tensor  # how many of `Claim.regime_lengths` the token's request is longer than
+    cross: Visibility | None = None  # None if no token attends to an image
+
+    def attends_to_image(self) -> Tensor:
+        """[tokens, 1] booleans. Only for a batch that has `cross`."""
+        assert self.cross is not None
+        return (self.cross.key_stops > self.cross.key_starts)[:, None]
+
+
+def load_qkv(
+    weights: Weights,
+    width: int,
+    heads: tuple[int, int],
+    head_dim: int,
+    *,
+    bias: bool,
+    fused: bool = False,
+    interleaved: bool = False,
+) -> Linear:
+    """Queries, keys and values in one product. `heads` counts query heads, then KV heads."""
+    queries, keys = (count * head_dim for count in heads)
+    parts = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+    stored = {"qkv_proj": sum(parts.values())} if fused else parts
+    weight, biases = read_stacked(weights, width, stored, bias)
+    if interleaved:  # the kernels pair each channel with the one half a head further on
+        rows = torch.arange(len(weight))
+        rotated = rows[: queries + keys].view(-1, head_dim // 2, 2).transpose(1, 2).flatten()
+        order = torch.cat([rotated, rows[queries + keys :]])
+        weight, biases = weight[order], None if biases is None else biases[order]
+    return Linear(weights, weight, biases)
 
 
 class SelfAttention:
     def __init__(self, weights: Weights, config: TextConfig, layer: int) -> None:
         self._kernels, self._config, self._layer = weights.kernels, config, layer
-        queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
-        parts = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-        bias = config.attention_bias
-        self._qkv = Linear.load(weights, config.width, parts, bias=bias)
-        self._out = Linear.load(weights.at("o_proj"), queries, config.width, bias=bias)
+        width, bias = config.width, config.attention_bias
+        self._qkv = load_qkv(
+            weights,
+            width,
+            (config.heads, config.kv_heads),
+            config.head_dim,
+            bias=bias,
+            fused=config.fused_projections,
+            interleaved=config.interleaved_rope,
+        )
+        self._out = Linear.load(
+            weights.at("o_proj"), config.heads * config.head_dim, width, bias=bias
+        )
 
     def __call__(self, x: Tensor, batch: Batch, angles: Angles, *, add_to: Tensor) -> None:
         config, kernels, cache = self._config, self._kernels, batch.caches[self._layer]
@@ -52,3 +92,33 @@ class SelfAttention:
         kernels.write_kv(cache, keys, values, batch.slots)
         scale, window = config.head_dim**-0.5, config.sliding_window or 0
         self._out(kernels.attention(queries, cache, batch.seen, scale, window), add_to=add_to)
+
+
+class CrossAttention:
+    """Text attends to images, with queries and keys normalised per head and no positions."""
+
+    def __init__(self, weights: Weights, config: TextConfig, layer: int) -> None:
+        self._kernels, self._head_dim, self._layer = weights.kernels, config.head_dim, layer
+        queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
+        self._queries, self._keys, self._values = (
+            Linear.load(weights.at(name), config.width, outputs)
+            for name, outputs in (("q_proj", queries), ("k_proj", keys), ("v_proj", keys))
+        )
+        self._out = Linear.load(weights.at("o_proj"), queries, config.width)
+        self._query_norm = RMSNorm(weights.at("q_norm"), config.head_dim, config.norm_epsilon)
+        self._key_norm = RMSNorm(weights.at("k_norm"), config.head_dim, config.norm_epsilon)
+
+    def write(self, rows: Tensor, caches: Sequence[Tensor], slots: Tensor) -> None:
+        """Store the keys and values of an image's merged rows."""
+        keys = self._normed(self._keys(rows), self._key_norm)
+        self._kernels.write_kv(caches[self._layer], keys, self._values(rows).view_as(keys), slots)
+
+    def __call__(self, x: Tensor, batch: Batch) -> Tensor:
+        """Float32; zeros for a token that attends to no image. Only for a batch with `cross`."""
+        assert batch.cross is not None
+        queries, cache = self._normed(self._queries(x), self._query_norm), batch.caches[self._layer]
+        attended = self._kernels.attention(queries, cache, batch.cross, self._head_dim**-0.5)
+        return self._out(attended, as_float=True)
+
+    def _normed(self, x: Tensor, norm: RMSNorm) -> Tensor:
+        return norm(x.view(-1, self._head_dim)).view(len(x), -1, self._head_dim)

@@ -23,6 +23,16 @@ _ACTIVATIONS: dict[str | None, Activation | None] = {
 }
 
 
+def read_stacked(
+    weights: Weights, inputs: int, parts: Mapping[str, int], bias: bool
+) -> tuple[Tensor, Tensor | None]:
+    matrices = [weights.at(name).read("weight", (n, inputs)) for name, n in parts.items()]
+    biases = [weights.at(name).read("bias", (n,)) for name, n in parts.items() if bias]
+    return torch.cat(matrices) if len(parts) > 1 else matrices[0], torch.cat(
+        biases
+    ) if bias else None
+
+
 class Linear:
     """activation(x @ weight.T + bias), with the activation named as in transformers.
 
@@ -57,11 +67,8 @@ class Linear:
     ) -> Linear:
         """Read `weight` and `bias`. Given a mapping, fuse the layers that it names, in order."""
         parts = {"": outputs} if isinstance(outputs, int) else outputs
-        matrices = [weights.at(name).read("weight", (n, inputs)) for name, n in parts.items()]
-        weight = torch.cat(matrices) if len(matrices) > 1 else matrices[0]
-        biases = [weights.at(name).read("bias", (n,)) for name, n in parts.items() if bias]
         return Linear(
-            weights, weight, torch.cat(biases) if bias else None, activation=activation, gated=gated
+            weights, *read_stacked(weights, inputs, parts, bias), activation=activation, gated=gated
         )
 
     def __call__(
@@ -134,9 +141,16 @@ class GatedMLP(MLP):
     """down(activation(gate(x)) * up(x))"""
 
     def __init__(
-        self, weights: Weights, width: int, hidden: int, activation: str, *, bias: bool = False
+        self,
+        weights: Weights,
+        width: int,
+        hidden: int,
+        activation: str,
+        *,
+        bias: bool = False,
+        fused: bool = False,
     ) -> None:
-        parts = {"gate_proj": hidden, "up_proj": hidden}
+        parts = {"gate_up_proj": 2 * hidden} if fused else {"gate_proj": hidden, "up_proj": hidden}
         super().__init__(
             Linear.load(weights, width, parts, bias=bias, activation=activation, gated=True),
             Linear.load(weights.at("down_proj"), hidden, width, bias=bias),

@@ -2,56 +2,87 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
 import torch
 from torch import Tensor
 
 from mmcore.checkpoint.text_config import TextConfig
 from mmcore.checkpoint.weights import Weights
-from mmcore.layers.attention import Angles, Batch, KVLayout, SelfAttention
+from mmcore.layers.attention import Angles, Batch, CrossAttention, KVLayout, SelfAttention
 from mmcore.layers.basic import Embedding, GatedMLP, Linear, RMSNorm
 from mmcore.layers.rotary import Rotary
 
 
+class Layer(Protocol):
+    @property
+    def cross_attention(self) -> CrossAttention | None:
+        """If set, the layer's KV cache holds images instead of text."""
+
+    def __call__(self, hidden: Tensor, batch: Batch, angles: Angles) -> None:
+        """Add to the float32 residual stream in place."""
+
+
 class DecoderLayer:
+    cross_attention = None
+
     def __init__(self, weights: Weights, config: TextConfig, index: int) -> None:
         width, epsilon = config.width, config.norm_epsilon
         self._attention_norm = RMSNorm(weights.at("input_layernorm"), width, epsilon)
         self._attention = SelfAttention(weights.at("self_attn"), config, index)
         self._mlp_norm = RMSNorm(weights.at("post_attention_layernorm"), width, epsilon)
         self._mlp = GatedMLP(
-            weights.at("mlp"), width, config.mlp_width, config.activation, bias=config.mlp_bias
+            weights.at("mlp"),
+            width,
+            config.mlp_width,
+            config.activation,
+            bias=config.mlp_bias,
+            fused=config.fused_projections,
         )
 
     def __call__(self, hidden: Tensor, batch: Batch, angles: Angles) -> None:
-        """Adds to `hidden` in place."""
         self._attention(self._attention_norm(hidden), batch, angles, add_to=hidden)
         self._mlp(self._mlp_norm(hidden), add_to=hidden)
 
 
 class Decoder:
-    """`weights` holds embed_tokens, layers and norm; `head` holds the output layer's weight."""
+    """`weights` holds embed_tokens, layers and norm; `head` holds the output layer's weight.
 
-    def __init__(self, weights: Weights, head: Weights, config: TextConfig) -> None:
-        self.width = config.width
-        self.kv_layout = KVLayout(["self"] * config.layers, config.kv_heads, config.head_dim)
-        self.input_vocab_size = self.output_vocab_size = config.vocab_size
+    `layer` builds each layer from its weights and index.
+    """
+
+    def __init__(
+        self,
+        weights: Weights,
+        head: Weights,
+        config: TextConfig,
+        layer: Callable[[Weights, TextConfig, int], Layer] = DecoderLayer,
+    ) -> None:
+        self.width, self._dtype = config.width, weights.dtype
+        self.input_vocab_size = config.vocab_size + config.extra_embeddings
+        self.output_vocab_size = config.vocab_size
         self._load_embeddings(weights.at("embed_tokens"), head, config)
         self._rotary = Rotary(
             config.head_dim, config.rope_theta, config.rope_scaling, weights.device
         )
-        self._layers = [
-            DecoderLayer(weights.at("layers").at(index), config, index)
-            for index in range(config.layers)
-        ]
+        self._layers = [layer(weights.at("layers").at(i), config, i) for i in range(config.layers)]
+        self.kv_layout = KVLayout(
+            ["cross" if one.cross_attention else "self" for one in self._layers],
+            config.kv_heads,
+            config.head_dim,
+        )
         self._norm = RMSNorm(weights.at("norm"), config.width, config.norm_epsilon)
 
     def _load_embeddings(self, weights: Weights, head: Weights, config: TextConfig) -> None:
         shape = (config.vocab_size, config.width)
-        table = weights.read("weight", shape)
+        table = weights.read("weight", (self.input_vocab_size, config.width))
         self._embedding = Embedding(weights, table)
         # A checkpoint may store a tied head anyway; as in transformers, a different one wins.
-        tied = config.tied_embeddings and (
-            not head.has("weight") or torch.equal(table, head.read("weight", shape))
+        tied = (
+            config.tied_embeddings
+            and not config.extra_embeddings
+            and (not head.has("weight") or torch.equal(table, head.read("weight", shape)))
         )
         del table
         self._head = self._embedding.as_linear if tied else Linear.load(head, *reversed(shape))
@@ -59,6 +90,13 @@ class Decoder:
     def embed(self, token_ids: Tensor) -> Tensor:
         """The float32 residual stream, into which the core then puts the images' rows."""
         return self._embedding(token_ids)
+
+    def write_cross(self, rows: Tensor, caches: Sequence[Tensor], slots: Tensor) -> None:
+        """Give an image's merged rows to every cross-attention layer."""
+        rows = rows.to(self._dtype)
+        for layer in self._layers:
+            if layer.cross_attention:
+                layer.cross_attention.write(rows, caches, slots)
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         angles = self._rotary(batch)

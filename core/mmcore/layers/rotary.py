@@ -28,12 +28,22 @@ class Rotary:
             frequencies = _scale_long_waves(frequencies, scaling)
         elif kind == "yarn":
             frequencies, self._amplitude = _yarn(frequencies, theta, scaling)
+        elif kind in ("longrope", "su"):
+            factors = torch.tensor([scaling["short_factor"], scaling["long_factor"]])
+            frequencies = frequencies / factors  # a row for each regime
+            stretch = math.log(
+                max(scaling["factor"], 1), scaling["original_max_position_embeddings"]
+            )
+            self._amplitude = scaling.get("attention_factor") or math.sqrt(1 + stretch)
         elif kind not in ("default", "dynamic"):  # dynamic scaling starts past the stated length
             raise StartupError(f"The config's rope scaling type {kind!r} is not supported.")
         self._frequencies = frequencies.to(device)
 
     def __call__(self, batch: Batch) -> Angles:
-        angles = batch.positions[:, None] * self._frequencies
+        frequencies = self._frequencies
+        if frequencies.dim() == 2:
+            frequencies = frequencies.index_select(0, batch.regimes)
+        angles = batch.positions[:, None] * frequencies
         if self._amplitude == 1:
             return angles.cos(), angles.sin()
         return angles.cos() * self._amplitude, angles.sin() * self._amplitude

@@ -1,4 +1,4 @@
-"""Vision transformers."""
+"""The parts of a vision transformer."""
 
 from __future__ import annotations
 
@@ -9,9 +9,10 @@ from torch import Tensor
 
 from mmcore.checkpoint.vision_config import VisionConfig
 from mmcore.checkpoint.weights import Weights
-from mmcore.layers.basic import MLP, LayerNorm, Linear
+from mmcore.layers.attention import Angles, load_qkv
+from mmcore.layers.basic import MLP, GatedMLP, LayerNorm, Linear, RMSNorm
 from mmcore.layers.model import Stages
-from mmcore_kernels import Kernels, Visibility
+from mmcore_kernels import Visibility
 
 
 def normalise(pixels: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
@@ -21,9 +22,16 @@ def normalise(pixels: Tensor, mean: Sequence[float], std: Sequence[float]) -> Te
 
 
 class PackedAttention:
-    """Two-way attention within each of several sequences whose rows lie end to end."""
+    """Two-way attention within each of several sequences whose rows lie end to end.
 
-    def __init__(self, kernels: Kernels, lengths: Sequence[int]) -> None:
+    With `key_counts`, each row sees only that many of its sequence's first rows.
+    """
+
+    def __init__(
+        self, weights: Weights, lengths: Sequence[int], key_counts: Tensor | None = None
+    ) -> None:
+        kernels = weights.kernels
+
         def ints(values: Tensor) -> Tensor:
             return values.to(kernels.device, torch.int32)
 
@@ -36,8 +44,9 @@ class PackedAttention:
         self._pages = int(pages.sum())
         self._slots = ints(first_pages[sequences] * kernels.page_size + offsets)
         table = (first_pages[:, None] + torch.arange(int(pages.max()))).clamp(max=self._pages - 1)
+        stops = sizes[sequences] if key_counts is None else key_counts
         self._seen = Visibility(
-            ints(table), ints(sequences), ints(offsets * 0), ints(sizes[sequences]), max(lengths)
+            ints(table), ints(sequences), ints(offsets * 0), ints(stops), max(lengths)
         )
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
@@ -48,49 +57,73 @@ class PackedAttention:
         return self._kernels.attention(queries, cache, self._seen, head_dim**-0.5)
 
 
+class PatchEmbedding:
+    """A convolution whose stride is its size, as a matrix product."""
+
+    def __init__(self, weights: Weights, config: VisionConfig, *, bias: bool = False) -> None:
+        self._size, self._dtype = config.patch_size, weights.dtype
+        kernel = weights.read("weight", (config.width, 3, self._size, self._size))
+        biases = weights.read("bias", (config.width,)) if bias else None
+        self._linear = Linear(weights, kernel.permute(0, 2, 3, 1).flatten(1), biases)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        """From [images, height, width, 3] to float32 [images, patches, width], row by row."""
+        size = self._size
+        count, rows, columns = len(images), images.shape[1] // size, images.shape[2] // size
+        grid = images[:, : rows * size, : columns * size].to(self._dtype)
+        patches = grid.reshape(count, rows, size, columns, size * 3).transpose(2, 3)
+        embedded = self._linear(patches.reshape(count * rows * columns, -1), as_float=True)
+        return embedded.view(count, rows * columns, -1)
+
+
 class VisionLayer:
-    def __init__(self, weights: Weights, config: VisionConfig) -> None:
-        width, attention = config.width, weights.at("self_attn")
-        self._heads = config.heads
-        self._attention_norm = LayerNorm(weights.at("layer_norm1"), width, config.norm_epsilon)
-        parts = dict.fromkeys(("q_proj", "k_proj", "v_proj"), width)
-        self._qkv = Linear.load(attention, width, parts, bias=True)
-        self._out = Linear.load(attention.at("out_proj"), width, width, bias=True)
-        self._mlp_norm = LayerNorm(weights.at("layer_norm2"), width, config.norm_epsilon)
-        self._mlp = MLP.load(weights.at("mlp"), (width, config.mlp_width, width), config.activation)
+    """Reads CLIP's names: layer_norm1, self_attn (with out_proj), layer_norm2 and mlp.
 
-    def __call__(self, hidden: Tensor, attend: PackedAttention) -> Stages[None]:
-        """Adds to `hidden` in place."""
-        qkv = self._qkv(self._attention_norm(hidden)).view(len(hidden), 3, self._heads, -1)
-        self._out(attend(*qkv.unbind(1)), add_to=hidden)
-        del qkv
+    `gains` scale the attention's and the MLP's results.
+    """
+
+    def __init__(
+        self, weights: Weights, config: VisionConfig, gains: tuple[Tensor, Tensor] | None = None
+    ) -> None:
+        width, heads, bias = config.width, config.heads, config.attention_bias
+        norm, attention, mlp = (
+            RMSNorm if config.gated else LayerNorm,
+            weights.at("self_attn"),
+            weights.at("mlp"),
+        )
+        self._kernels, self._heads, self._gains = weights.kernels, heads, gains
+        self._attention_norm = norm(weights.at("layer_norm1"), width, config.norm_epsilon)
+        self._qkv = load_qkv(
+            attention,
+            width,
+            (heads, heads),
+            width // heads,
+            bias=bias,
+            interleaved=config.interleaved_rope,
+        )
+        self._out = Linear.load(attention.at("out_proj"), width, width, bias=bias)
+        self._mlp_norm = norm(weights.at("layer_norm2"), width, config.norm_epsilon)
+        self._mlp = (
+            GatedMLP(mlp, width, config.mlp_width, config.activation)
+            if config.gated
+            else MLP.load(mlp, (width, config.mlp_width, width), config.activation)
+        )
+
+    def __call__(
+        self, hidden: Tensor, attend: PackedAttention, angles: Angles | None = None
+    ) -> Stages[None]:
+        """Adds to `hidden`, float32 [rows, width], in place."""
+        heads = self._qkv(self._attention_norm(hidden)).view(len(hidden), 3 * self._heads, -1)
+        if angles:
+            self._kernels.rotate(heads[:, : 2 * self._heads], *angles)
+        self._add(hidden, self._out, attend(*heads.chunk(3, dim=1)), 0)
+        del heads
         yield
-        self._mlp(self._mlp_norm(hidden), add_to=hidden)
+        self._add(hidden, self._mlp, self._mlp_norm(hidden), 1)
         yield
 
-
-class VisionTower:
-    """A SigLIP tower on square tiles. `weights` holds embeddings, encoder and post_layernorm."""
-
-    def __init__(self, weights: Weights, config: VisionConfig) -> None:
-        self._config, self._kernels, self._dtype = config, weights.kernels, weights.dtype
-        width, patch, embeddings = config.width, config.patch_size, weights.at("embeddings")
-        kernel = embeddings.read("patch_embedding.weight", (width, 3, patch, patch))
-        bias = embeddings.read("patch_embedding.bias", (width,))
-        self._patches = Linear(weights, kernel.permute(0, 2, 3, 1).flatten(1), bias)
-        self._positions = embeddings.parameter("position_embedding.weight", (config.side**2, width))
-        layers = weights.at("encoder.layers")
-        self._layers = [VisionLayer(layers.at(index), config) for index in range(config.layers)]
-        self._norm = LayerNorm(weights.at("post_layernorm"), width, config.norm_epsilon)
-
-    def __call__(self, tiles: Tensor) -> Stages[Tensor]:
-        """From normalised [tiles, size, size, 3] to [tiles, patches, width]."""
-        count, side, patch = len(tiles), self._config.side, self._config.patch_size
-        grid = tiles[:, : side * patch, : side * patch].to(self._dtype)
-        patches = grid.reshape(count, side, patch, side, patch * 3).transpose(2, 3)
-        hidden = self._patches(patches.reshape(count * side**2, -1), as_float=True)
-        hidden.view(count, side**2, -1).add_(self._positions)
-        attend = PackedAttention(self._kernels, [side**2] * count)
-        for layer in self._layers:
-            yield from layer(hidden, attend)
-        return self._norm(hidden).view(count, side**2, -1)
+    def _add(self, hidden: Tensor, layer: Linear | MLP, x: Tensor, which: int) -> None:
+        if self._gains:
+            hidden.addcmul_(layer(x, as_float=True), self._gains[which])
+        else:
+            layer(x, add_to=hidden)

@@ -17,16 +17,22 @@ from mmcore.plugin.types import (
     PiecePlan,
     Pixels,
 )
-from mmcore.tokenizing.base import Tokenizer
+from mmcore.tokenizing.base import ChatOptions, Encoded, Message, Tokenizer, image_slot
+from mmcore.tokenizing.hub import Encode, HubTokenizer
 
 __all__ = [
     "API_VERSION",
+    "ChatOptions",
     "Checkpoint",
     "Claim",
+    "Encode",
+    "Encoded",
     "Graphs",
+    "HubTokenizer",
     "ImageOptions",
     "ImagePlan",
     "InvalidRequest",
+    "Message",
     "PiecePlan",
     "Pixels",
     "StartupError",
@@ -34,4 +40,5 @@ __all__ = [
     "Tokenizer",
     "VisionConfig",
     "hookimpl",
+    "image_slot",
 ]

@@ -41,6 +41,15 @@ def mmcore_claim(checkpoint: Checkpoint) -> Claim | None:
 
 
 @hookspec(firstresult=True)
+def mmcore_load_tokenizer(config: Any, checkpoint: Checkpoint) -> Tokenizer | None:
+    """Optional: the family's own tokenizer and chat encoding, often a `HubTokenizer` subclass.
+
+    `checkpoint` is the one that --tokenizer names, if any. Without this hook, or if it returns
+    None, the checkpoint's tokenizer.json and chat template are used.
+    """
+
+
+@hookspec(firstresult=True)
 def mmcore_build_model(config: Any, weights: Weights) -> Model:
     """Build the decoder and the encoder, taking each tensor from `weights` by name.
 
@@ -79,10 +88,10 @@ def mmcore_dummy_images(config: Any, options: ImageOptions) -> Sequence[Image]:
 
 @hookspec(firstresult=True)
 def mmcore_merge(config: Any, model: Model, plan: ImagePlan, pieces: Sequence[Tensor]) -> Tensor:
-    """Embedding merge: turn an image's encoded pieces into one row per feature position.
+    """Embedding merge: turn an image's encoded pieces into the [rows, width] that were planned.
 
     This is the place to unpad and to add newlines or separators. It runs for each prefill chunk
-    that overlaps the image. The pieces are cached, so do not change them.
+    that overlaps the image, or once for cross-attention. The pieces are cached: do not change them.
     """
 
 

@@ -26,6 +26,10 @@ class Claim:
     image_marker: str | None = None  # what stands for an image in a raw prompt; None if text-only
     image_settings: Sequence[str] = ()  # the keys that mm_processor_kwargs may have
     stop_token_ids: Sequence[int] = ()  # beside those that the checkpoint's files name
+    weights_file: str | None = None  # if not transformers' names; its .index.json lists any shards
+    # Lengths past which all keys are computed another way (see `Batch.regimes`). A request that
+    # grows past one is recomputed, and cached prefixes are not shared across it.
+    regime_lengths: Sequence[int] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,11 +48,17 @@ class PiecePlan:
 
 @dataclass(frozen=True, kw_only=True)
 class ImagePlan:
-    """The one source for an image's size in tokens."""
+    """The one source for an image's size in tokens.
+
+    The merged rows either replace the embeddings at `feature_positions`, or are `cross_rows` rows
+    for cross-attention. Text then attends to the image from its run up to the next image's; images
+    whose runs are adjacent are attended to together.
+    """
 
     token_ids: Sequence[int]  # the run that takes the marker's place
-    feature_positions: Sequence[int]  # ascending offsets into the run; one per merged row
     pieces: Sequence[PiecePlan]
+    feature_positions: Sequence[int] = ()  # ascending offsets into the run
+    cross_rows: int = 0
     layout: Any = None  # plain data for the plugin's own hooks; its repr is part of the cache key
 
 

@@ -7,7 +7,7 @@ some tokenizers from their class instead, and then splits some texts differently
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from itertools import count
 from typing import Any
@@ -17,8 +17,10 @@ import tokenizers
 from mmcore.checkpoint.files import Checkpoint
 from mmcore.errors import InvalidRequest, StartupError
 from mmcore.tokenizing.base import ChatOptions, Encoded, Message, Tokenizer, image_slot
-from mmcore.tokenizing.literal import SpecialTokens, translated
+from mmcore.tokenizing.literal import SpecialTokens, translated, undisguised
 from mmcore.tokenizing.template import ChatTemplate, stored_template
+
+Encode = Callable[[str, bool], list[int]]  # like Tokenizer.encode
 
 _NAMED_TOKENS = ("bos_token", "eos_token", "unk_token", "pad_token", "image_token")
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
@@ -30,6 +32,10 @@ _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
 
 
 class HubTokenizer(Tokenizer):
+    """A family whose markers are not one token overrides `encode_marked` and `message_text`."""
+
+    marker_is_token = True
+
     def __init__(self, checkpoint: Checkpoint, image_marker: str | None = None) -> None:
         config = checkpoint.read_json("special_tokens_map.json")
         config |= checkpoint.read_json("tokenizer_config.json")
@@ -42,7 +48,7 @@ class HubTokenizer(Tokenizer):
         self.eos_token_id = self.token_id(self._named.get("eos_token", ""))
         self._marker = image_marker
         self._marker_id = self.token_id(image_marker) if image_marker else None
-        if image_marker and self._marker_id is None:
+        if image_marker and self.marker_is_token and self._marker_id is None:
             raise StartupError(
                 f"The tokenizer of {checkpoint.name} has no {image_marker} token. "
                 f"Use the tokenizer that was published with the model."
@@ -54,13 +60,19 @@ class HubTokenizer(Tokenizer):
             self._templates[None] = ChatTemplate(source, self._named)
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
-        # Unlike encode, encode_batch lets other threads run meanwhile.
-        encoded = self._backend.encode_batch([text], add_special_tokens=add_special_tokens)
-        return list(encoded[0].ids)
+        return self._special.encode(text, {}, add_special_tokens)
 
     def encode_prompt(self, text: str, add_special_tokens: bool = True) -> Encoded:
         add = add_special_tokens and not (self._marker and self._starts_with_bos(text))
-        return Encoded(self.mark_images(self.encode(text, add)), text)
+        return Encoded(self.encode_marked(text, add, self.encode), text)
+
+    def encode_marked(self, text: str, add_special_tokens: bool, encode: Encode) -> list[int]:
+        """Tokenize with `encode`, which keeps users' text literal, and put in the image slots."""
+        return self.mark_images(encode(text, add_special_tokens))
+
+    def message_text(self, parts: Sequence[Mapping[str, Any]], earlier_images: int) -> str:
+        """A message's content, for a chat template that takes only strings."""
+        return "\n".join(part.get("text", self._marker) for part in parts)
 
     def mark_images(self, token_ids: Sequence[int]) -> list[int]:
         index = count()
@@ -68,14 +80,18 @@ class HubTokenizer(Tokenizer):
 
     def encode_chat(self, messages: Sequence[Message], options: ChatOptions) -> Encoded:
         template = self._template(options.template)
-        text = template.render(messages, options, self._marker_text)
+        marked = text = template.render(messages, options, self.message_text)
+        if table := self._special.disguise_for(messages):
+            marked = template.render(translated(messages, table), options, self.message_text)
+            specials = self._special.pattern.findall
+            if undisguised(marked, table) != text and specials(marked) == specials(text):
+                marked, table = text, {}  # the template reads the text, and no disguise is needed
         # As in transformers: a processor adds BOS where the template has not; a tokenizer never.
         add = self._marker is not None and not self._starts_with_bos(text)
-        if table := self._special.disguise_for(messages):
-            disguised = template.render(translated(messages, table), options, self._marker_text)
-            if self._special.pattern.findall(disguised) != self._special.pattern.findall(text):
-                return Encoded(self.mark_images(self._special.encode(disguised, table, add)), text)
-        return Encoded(self.mark_images(self.encode(text, add)), text)
+        ids = self.encode_marked(
+            marked, add, lambda part, add: self._special.encode(part, table, add)
+        )
+        return Encoded(ids, text)
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
         return str(self._backend.decode(list(token_ids), skip_special_tokens=skip_special_tokens))
@@ -93,9 +109,6 @@ class HubTokenizer(Tokenizer):
     def token_id(self, token: str) -> int | None:
         token_id: int | None = self._backend.token_to_id(token)
         return token_id
-
-    def _marker_text(self, index: int) -> str:
-        return self._marker or ""
 
     def _starts_with_bos(self, text: str) -> bool:
         return "bos_token" in self._named and text.startswith(self._named["bos_token"])

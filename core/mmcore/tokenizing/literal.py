@@ -39,8 +39,13 @@ def translated(value: Any, table: dict[int, int]) -> Any:
     return value
 
 
+def undisguised(text: str, table: dict[int, int]) -> str:
+    return text.translate({code: opener for opener, code in table.items()}) if table else text
+
+
 class SpecialTokens:
     def __init__(self, tokenizer: tokenizers.Tokenizer, markers: Collection[str]) -> None:
+        """`markers` count as special, whether or not they are tokens."""
         self._tokenizer = tokenizer
         self._tokens = {
             token_id: token
@@ -49,7 +54,7 @@ class SpecialTokens:
         }
         names = sorted((token.content for token in self._tokens.values()), key=len, reverse=True)
         self.pattern = re.compile("|".join(map(re.escape, names)) or "(?!)")
-        self._openers = {name[0] for name in names}
+        self._openers = {name[0] for name in (*names, *markers)}
 
     def disguise_for(self, value: Any) -> dict[int, int]:
         """A translation table for the strings in `value`; empty if they need none."""
@@ -63,10 +68,13 @@ class SpecialTokens:
 
     def encode(self, disguised: str, table: dict[int, int], add_special_tokens: bool) -> list[int]:
         """Tokenize in one piece, so that spaces beside special tokens are treated as usual."""
-        literal, aliases, real_ids = self._aliased
-        text = self.pattern.sub(lambda match: aliases[match.group()], disguised)
-        text = text.translate({code: opener for opener, code in table.items()})
-        ids = literal.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids
+        text, tokenizer = undisguised(disguised, table), self._tokenizer
+        real_ids: dict[Any, int] = {}
+        if table and self.pattern.findall(text) != self.pattern.findall(disguised):
+            tokenizer, aliases, real_ids = self._aliased
+            text = undisguised(self.pattern.sub(lambda m: aliases[m.group()], disguised), table)
+        # Unlike encode, encode_batch lets other threads run meanwhile.
+        ids = tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids
         return [real_ids.get(token_id, token_id) for token_id in ids]
 
     @cached_property

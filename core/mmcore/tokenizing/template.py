@@ -10,6 +10,8 @@ from mmcore.checkpoint.files import Checkpoint
 from mmcore.errors import InvalidRequest
 from mmcore.tokenizing.base import ChatOptions, Message
 
+AsString = Callable[[Sequence[Mapping[str, Any]], int], str]
+
 _PROBES = {
     "user": ["user"],
     "system": ["system", "user"],
@@ -36,19 +38,15 @@ class ChatTemplate:
         self._source = source
         self._special_tokens = special_tokens
 
-    def render(
-        self, messages: Sequence[Message], options: ChatOptions, marker: Callable[[int], str]
-    ) -> str:
-        """`marker(n)` is the text for image n, used where the template takes only strings."""
+    def render(self, messages: Sequence[Message], options: ChatOptions, as_string: AsString) -> str:
         shaped, images = [], 0
         for message in messages:
-            texts = []
-            for part in message["content"]:
-                texts.append(part["text"] if part["type"] == "text" else marker(images))
-                images += part["type"] == "image"
+            parts = message["content"]
             as_parts = message["role"] in self._roles_taking_parts
-            content = _parts(message["content"]) if as_parts else "\n".join(texts)
-            shaped.append({**message, "content": content})
+            shaped.append(
+                {**message, "content": _parts(parts) if as_parts else as_string(parts, images)}
+            )
+            images += sum(part["type"] == "image" for part in parts)
         if reserved := _RESERVED & options.template_kwargs.keys():
             raise InvalidRequest(
                 f"chat_template_kwargs may not set {min(reserved)}.", "chat_template_kwargs"

@@ -8,62 +8,95 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from mmcore.layers import Batch, KVLayout
-from mmcore.worker.step import Chunk
-from mmcore_kernels import Kernels, Visibility
+from mmcore.layers import Batch
+from mmcore.worker.cache import KVCache
+from mmcore.worker.step import Chunk, CrossKeys
+from mmcore_kernels import Visibility
 
-
-class KVCache:
-    """A block is one page in each layer."""
-
-    def __init__(self, kernels: Kernels, layout: KVLayout, dtype: torch.dtype, blocks: int) -> None:
-        self.page_size = kernels.page_size
-        self.blocks = blocks
-        storage = kernels.new_cache(
-            len(layout.kinds) * blocks, layout.heads, layout.head_dim, dtype
-        )
-        self.layers = storage.split(blocks)
-        self.block_bytes = storage.nbytes // blocks
-        self.device = storage.device
+_FIELDS = 9
+_TOKEN, _POSITION, _SLOT, _SEQUENCE, _REGIME, _START, _STOP, _CROSS_START, _CROSS_STOP = range(
+    _FIELDS
+)
 
 
 class BatchBuffers:
     """Inputs at fixed addresses, as graphs need. Rows past the live ones write and see nothing."""
 
-    def __init__(self, cache: KVCache, tokens: int, sequences: int, context: int) -> None:
-        self._cache = cache
+    def __init__(
+        self, cache: KVCache, tokens: int, sequences: int, context: int, cross_blocks: int = 0
+    ) -> None:
+        self.cache = cache
         pages = -(-context // cache.page_size)
-        self._host = np.zeros((6, tokens), np.int32), np.zeros((sequences, pages), np.int32)
+        cross_pages = cross_blocks * cache.cross_block_rows // cache.page_size
+        shapes = (_FIELDS, tokens), (sequences, pages), (sequences, cross_pages)
+        self._host = [np.zeros(shape, np.int32) for shape in shapes]
         self._device = [torch.from_numpy(array).to(cache.device) for array in self._host]
-        self.token_ids = self._device[0][0]
+        self.token_ids = self._device[0][_TOKEN]
+        self.takes_cross = cross_pages > 0
 
     def fill(self, chunks: Sequence[Chunk], padded_rows: int = 0) -> None:
-        per_token, table = self._host
-        token_ids, positions, slots, sequences, _, key_stops = per_token
-        size, row = self._cache.page_size, 0
+        fields, table, _ = self._host
+        size, row = self.cache.page_size, 0
         for index, chunk in enumerate(chunks):
             table[index, : len(chunk.blocks)] = chunk.blocks
-            rows = slice(row, row := row + len(chunk.token_ids))
-            token_ids[rows] = chunk.token_ids
-            positions[rows] = (
-                chunk.start if chunk.stop - chunk.start == 1 else range(chunk.start, chunk.stop)
-            )
-            sequences[rows] = index
-        live = positions[:row]
-        slots[:row] = table[sequences[:row], live // size] * size + live % size
-        key_stops[:row] = live + 1
+            start, stop, first = chunk.start, chunk.stop, row
+            row += stop - start
+            if stop - start == 1:
+                slot = chunk.blocks[start // size] * size + start % size
+                fields[:, first] = (
+                    chunk.token_ids[0],
+                    start,
+                    slot,
+                    index,
+                    chunk.regime,
+                    0,
+                    stop,
+                    0,
+                    0,
+                )
+            else:
+                own, positions = fields[:, first:row], np.arange(start, stop)
+                own[:] = np.array([0, 0, 0, index, chunk.regime, 0, 0, 0, 0])[:, None]
+                own[_TOKEN], own[_POSITION], own[_STOP] = chunk.token_ids, positions, positions + 1
+                own[_SLOT] = table[index, positions // size] * size + positions % size
+            if chunk.cross:
+                self._fill_cross(index, chunk, chunk.cross, first)
         if padded_rows > row:
-            per_token[:, row:padded_rows] = 0
-            slots[row:padded_rows] = -1
-        if self._cache.device.type != "cpu":
-            self._device[0].copy_(torch.from_numpy(per_token))
-            self._device[1][: len(chunks)].copy_(torch.from_numpy(table[: len(chunks)]))
+            fields[:, row:padded_rows] = 0
+            fields[_SLOT, row:padded_rows] = -1
+        if self.cache.device.type != "cpu":
+            used = (_FIELDS, len(chunks), len(chunks) if any(c.cross for c in chunks) else 0)
+            for host, device, rows in zip(self._host, self._device, used, strict=True):
+                device[:rows].copy_(torch.from_numpy(host[:rows]))
 
-    def batch(self, rows: int, longest_run: int) -> tuple[Tensor, Batch]:
+    def _fill_cross(self, index: int, chunk: Chunk, cross: CrossKeys, first: int) -> None:
+        fields, _, table = self._host
+        pages = self.cache.cross_pages(cross.blocks)
+        table[index, : len(pages)] = pages
+        for span, rows in cross.places:
+            start, stop = max(span.start, chunk.start), min(span.stop, chunk.stop)
+            if start < stop:
+                own = fields[:, first + start - chunk.start : first + stop - chunk.start]
+                own[_CROSS_START, own[_CROSS_STOP] == 0] = rows.start  # the first of a group
+                own[_CROSS_STOP] = rows.stop
+
+    def batch(self, rows: int, longest_run: int, *, cross: bool) -> tuple[Tensor, Batch]:
         """Views of the first `rows` rows: the token ids, and the rest."""
-        per_token, table = self._device
-        token_ids, positions, slots, sequences, key_starts, key_stops = per_token[:, :rows]
-        seen = Visibility(table, sequences, key_starts, key_stops, longest_run)
-        return token_ids, Batch(
-            positions=positions, slots=slots, seen=seen, caches=self._cache.layers
+        fields, table, cross_table = self._device
+        own = fields[:, :rows].unbind()
+        images = Visibility(
+            cross_table, own[_SEQUENCE], own[_CROSS_START], own[_CROSS_STOP], longest_run
         )
+        return own[_TOKEN], Batch(
+            positions=own[_POSITION],
+            slots=own[_SLOT],
+            seen=Visibility(table, own[_SEQUENCE], own[_START], own[_STOP], longest_run),
+            caches=self.cache.layers,
+            regimes=own[_REGIME],
+            cross=images if cross else None,
+        )
+
+    def cross_slots(self, blocks: Sequence[int], rows: range) -> Tensor:
+        numbers, size = np.arange(rows.start, rows.stop), self.cache.page_size
+        slots = self.cache.cross_pages(blocks)[numbers // size] * size + numbers % size
+        return torch.from_numpy(slots).to(self.cache.device, torch.int32)

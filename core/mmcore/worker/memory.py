@@ -41,12 +41,13 @@ def plan_memory(
         piece_rows = max(affordable, profile.image_rows)
     blocks = (spare - piece_rows * profile.row_bytes) // profile.block_bytes
     if on_cpu:
-        blocks = min(blocks, max(_CPU_KV_BYTES // profile.block_bytes, -(-context // block_size)))
+        one_request = -(-context // block_size) + profile.image_blocks
+        blocks = min(blocks, max(_CPU_KV_BYTES // profile.block_bytes, one_request))
     if args.kv_cache_memory_bytes:
         blocks = args.kv_cache_memory_bytes // profile.block_bytes
     blocks = args.num_gpu_blocks_override or blocks
 
-    fits = blocks * block_size
+    fits = (blocks - profile.image_blocks) * block_size
     remedy = "Free some memory, or raise --gpu-memory-utilization"
     if args.kv_cache_memory_bytes or args.num_gpu_blocks_override:
         remedy = "Enlarge the KV cache that you set"

@@ -12,9 +12,20 @@ from mmcore.family import Family
 from mmcore.layers import Model
 from mmcore.sampling_params import SamplingParams
 from mmcore.worker import host
-from mmcore.worker.batch import BatchBuffers, KVCache
+from mmcore.worker.batch import BatchBuffers
+from mmcore.worker.cache import KVCache, cross_pages_per_block
 from mmcore.worker.runner import StepRunner
-from mmcore.worker.step import Chunk, Draw, EncoderJob, Piece, PlacedImage, StepPlan
+from mmcore.worker.step import (
+    UNENDING,
+    Chunk,
+    CrossKeys,
+    CrossWrite,
+    Draw,
+    EncoderJob,
+    Piece,
+    PlacedImage,
+    StepPlan,
+)
 from mmcore_kernels import Kernels
 
 # A CPU is saturated by one piece; a GPU wants many at once.
@@ -28,16 +39,23 @@ class Profile:
     piece_budget: int = 0
     image_rows: int = 0  # the most encoded rows that one image has
     row_bytes: int = 0
+    image_blocks: int = 0  # the most blocks that one image needs for cross-attention
 
 
 def profile(
     family: Family, model: Model, kernels: Kernels, dtype: torch.dtype, tokens: int, sequences: int
 ) -> Profile:
+    images, layout = _dummy_images(family) if family.takes_images else [], model.decoder.kv_layout
     blocks = -(-tokens // kernels.page_size)
-    cache = KVCache(kernels, model.decoder.kv_layout, dtype, blocks + 1)
-    for layer in cache.layers:
-        layer.zero_()  # touched now, so that it is not counted as activations
-    runner = StepRunner(family, model, kernels, BatchBuffers(cache, tokens, sequences, tokens))
+    cross_rows = max((image.plan.cross_rows for image in images), default=0)
+    image_blocks = cross_rows and -(
+        -cross_rows // (cross_pages_per_block(layout) * kernels.page_size)
+    )
+    cache = KVCache(kernels, layout, dtype, blocks + 1 + image_blocks)
+    cache.clear(cache.blocks)  # touched now, so that it is not counted as activations
+    runner = StepRunner(
+        family, model, kernels, BatchBuffers(cache, tokens, sequences, tokens, image_blocks)
+    )
     params = SamplingParams(top_p=0.9, repetition_penalty=1.1, logprobs=5)
     length = tokens - sequences + 1
     prefill = Chunk(0, 0, [0] * length, range(blocks), draw=Draw(params, 0, 0, [0], 1))
@@ -46,10 +64,9 @@ def profile(
     plan = StepPlan(
         [prefill, *(Chunk(i, 0, [0], [blocks], draw=greedy) for i in range(1, sequences))]
     )
-    if not family.takes_images:
+    if not images:
         return Profile(_peak_growth(kernels.device, lambda: runner.launch(plan)), cache.block_bytes)
 
-    images = _dummy_images(family)
     costliest = max((piece for image in images for piece in image.pieces), key=lambda p: p.cost)
     budget = max(costliest.cost, 0 if kernels.device.type == "cpu" else _GPU_PIECE_BUDGET)
     largest = max(images, key=_rows)
@@ -61,12 +78,17 @@ def profile(
         like = encoded[costliest.key]
         for piece in largest.pieces:  # only their shapes matter to the merge
             encoded.setdefault(piece.key, like.new_zeros(piece.rows, *like.shape[1:]))
-        prefill.images = [replace(largest, start=-largest.span.start)]
+        if cross_rows:
+            own, rows = range(blocks + 1, cache.blocks), range(largest.plan.cross_rows)
+            plan.cross_write = CrossWrite(0, largest, own, rows)
+            prefill.cross = CrossKeys(own, [(range(UNENDING), rows)])
+        else:
+            prefill.images = [replace(largest, start=-largest.span.start)]
         runner.launch(plan)
 
     activations = _peak_growth(kernels.device, worst_step)
     row_bytes = encoded[costliest.key][0].nbytes
-    return Profile(activations, cache.block_bytes, budget, _rows(largest), row_bytes)
+    return Profile(activations, cache.block_bytes, budget, _rows(largest), row_bytes, image_blocks)
 
 
 def _rows(image: PlacedImage) -> int:

@@ -17,7 +17,7 @@ from mmcore.worker.batch import BatchBuffers
 from mmcore.worker.encoder import PieceStore
 from mmcore.worker.graphs import DecodeGraphs
 from mmcore.worker.sampler import Sampler, ScoredRows, score
-from mmcore.worker.step import IN_FLIGHT, Chunk, ChunkResult, StepPlan, StepResult
+from mmcore.worker.step import IN_FLIGHT, Chunk, ChunkResult, PlacedImage, StepPlan, StepResult
 from mmcore_kernels import Kernels
 
 # The encoder yields to decoding this often, but keeps most of the time where decoding is slow.
@@ -80,6 +80,9 @@ class StepRunner:
     def launch(self, plan: StepPlan) -> LaunchedStep:
         step = LaunchedStep(plan, self._decoder.output_vocab_size)
         self.pieces.drop(plan.dropped)
+        if write := plan.cross_write:
+            slots = self._buffers.cross_slots(write.blocks, write.rows)
+            self._decoder.write_cross(self._merged(write.image), self._buffers.cache.layers, slots)
         if plan.chunks:
             self._run_decoder(step)
         seconds = max(_SLICE_SECONDS, _SLICE_DECODE_STEPS * self._decode_seconds)
@@ -98,7 +101,7 @@ class StepRunner:
             if token is not None:
                 self._buffers.token_ids[end - 1] = token
         if self._graphs and size:
-            logits = self._graphs.replay(size, len(chunks))
+            logits = self._graphs.replay(size, len(chunks), cross=any(c.cross for c in chunks))
         else:
             logits = self._run_eagerly(step, ends)
         self._sample(step, logits, in_flight)
@@ -112,7 +115,8 @@ class StepRunner:
 
     def _run_eagerly(self, step: LaunchedStep, ends: list[int]) -> Tensor:
         chunks = step.plan.chunks
-        token_ids, batch = self._buffers.batch(ends[-1], max(len(c.token_ids) for c in chunks))
+        longest_run, cross = max(len(c.token_ids) for c in chunks), any(c.cross for c in chunks)
+        token_ids, batch = self._buffers.batch(ends[-1], longest_run, cross=cross)
         rows = [slice(end - len(c.token_ids), end) for c, end in zip(chunks, ends, strict=True)]
         hidden = self._decoder.embed(token_ids)
         for chunk, own in zip(chunks, rows, strict=True):
@@ -126,10 +130,13 @@ class StepRunner:
             hidden[[e - 1 for c, e in zip(chunks, ends, strict=True) if c.draw]]
         )
 
+    def _merged(self, image: PlacedImage) -> Tensor:
+        pieces = [self.pieces.encoded[piece.key] for piece in image.pieces]
+        return self._family.merge(self._model, image.plan, pieces)
+
     def _splice_images(self, chunk: Chunk, hidden: Tensor) -> None:
         for image in chunk.images:
-            pieces = [self.pieces.encoded[piece.key] for piece in image.pieces]
-            merged = self._family.merge(self._model, image.plan, pieces)
+            merged = self._merged(image)
             positions = image.plan.feature_positions
             first, stop = (
                 bisect_left(positions, p - image.start) for p in (chunk.start, chunk.stop)

@@ -13,7 +13,8 @@ from mmcore.family import Family
 from mmcore.layers import Model, Weights
 from mmcore.log import logger
 from mmcore.worker import host
-from mmcore.worker.batch import BatchBuffers, KVCache
+from mmcore.worker.batch import BatchBuffers
+from mmcore.worker.cache import KVCache
 from mmcore.worker.graphs import DecodeGraphs, batch_sizes
 from mmcore.worker.memory import gibibytes, plan_memory, wanted_context
 from mmcore.worker.profile import profile
@@ -40,7 +41,8 @@ def start_worker(args: EngineArgs, family: Family) -> tuple[StepRunner, WorkerIn
         "Loading %s (%s) in %s; back end: %s.",
         *(family.checkpoint.name, family.claim.family, dtype_name, kernels.description),
     )
-    model = family.build_model(Weights(open_tensors(family.checkpoint), kernels, dtype))
+    tensors = open_tensors(family.checkpoint, family.claim.weights_file)
+    model = family.build_model(Weights(tensors, kernels, dtype))
 
     sequences = args.max_num_seqs or _SEQUENCES[device.type]
     tokens = args.max_num_batched_tokens or max(_STEP_TOKENS[device.type], sequences)
@@ -49,20 +51,21 @@ def start_worker(args: EngineArgs, family: Family) -> tuple[StepRunner, WorkerIn
     usable = _usable_memory(device, args.gpu_memory_utilization)
     measured = profile(family, model, kernels, dtype, tokens, sequences)
     memory = plan_memory(args, measured, usable, context, kernels.page_size, device.type == "cpu")
+    cache = KVCache(kernels, model.decoder.kv_layout, dtype, memory.blocks)
     capacity = Capacity(
         context=memory.context,
         blocks=memory.blocks,
         block_size=kernels.page_size,
         step_tokens=tokens,
-        sequences=min(sequences, memory.blocks),
+        sequences=min(sequences, memory.blocks - measured.image_blocks),
         piece_budget=measured.piece_budget,
         piece_rows=memory.piece_rows,
+        cross_block_rows=cache.cross_block_rows,
+        regime_lengths=tuple(family.claim.regime_lengths),
     )
-    cache = KVCache(kernels, model.decoder.kv_layout, dtype, capacity.blocks)
-    buffers = BatchBuffers(cache, tokens, sequences, capacity.context)
-    graphs = (
-        None if args.enforce_eager else _capture(family, model, kernels, cache, buffers, capacity)
-    )
+    cross_blocks = min(args.image_limit * measured.image_blocks, memory.blocks)
+    buffers = BatchBuffers(cache, tokens, sequences, capacity.context, cross_blocks)
+    graphs = None if args.enforce_eager else _capture(family, model, kernels, buffers, capacity)
     info = WorkerInfo(
         capacity=capacity,
         backend=kernels.name,
@@ -119,7 +122,6 @@ def _capture(
     family: Family,
     model: Model,
     kernels: Kernels,
-    cache: KVCache,
     buffers: BatchBuffers,
     capacity: Capacity,
 ) -> DecodeGraphs | None:
@@ -128,7 +130,7 @@ def _capture(
     if not (declared.decode and sizes and kernels.can_capture):
         return None
     try:
-        return DecodeGraphs(kernels, model.decoder, cache, buffers, sizes, capacity.context)
+        return DecodeGraphs(kernels, model.decoder, buffers, sizes, capacity)
     except Exception as error:
         cause = error if isinstance(error, CaptureError) else repr(error)
         logger.warning("The decode step runs eagerly, because its capture failed: %s", cause)

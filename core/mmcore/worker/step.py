@@ -13,6 +13,7 @@ from typing import Protocol
 from mmcore.plugin import ImagePlan, Pixels
 from mmcore.sampling_params import SamplingParams
 
+UNENDING = 2**31 - 1
 IN_FLIGHT = -1  # in place of the token that the step before is still sampling
 
 # (token id, logprob, rank): first the token that was chosen or given, then the likeliest others.
@@ -33,12 +34,31 @@ class PlacedImage:
     start: int  # where the plan's token run begins in the prompt
     plan: ImagePlan
     pieces: Sequence[Piece]
+    attended_until: int = UNENDING  # under cross-attention
 
     @property
     def span(self) -> range:
         """The token positions that need this image."""
+        if self.plan.cross_rows:
+            return range(self.start, self.attended_until)
         positions = self.plan.feature_positions
         return range(self.start + positions[0], self.start + positions[-1] + 1)
+
+
+@dataclass(frozen=True)
+class CrossKeys:
+    """A request's cross-attention KV: its images' rows, end to end over blocks of their own."""
+
+    blocks: Sequence[int]
+    places: Sequence[tuple[range, range]]  # for each image: its span, and its rows
+
+
+@dataclass(frozen=True)
+class CrossWrite:
+    ticket: int
+    image: PlacedImage
+    blocks: Sequence[int]
+    rows: range
 
 
 @dataclass(slots=True)
@@ -65,6 +85,8 @@ class Chunk:
     draw: Draw | None = None  # set if the chunk ends at the request's last token
     targets: Sequence[int] = ()  # for prompt_logprobs: the token that follows each position
     alternatives: int = 0
+    regime: int = 0
+    cross: CrossKeys | None = None  # set if any of the tokens attends to an image
 
     @property
     def stop(self) -> int:
@@ -85,6 +107,7 @@ class StepPlan:
     job: EncoderJob | None = None
     finish_job: bool = False  # otherwise the encoder yields after a slice of time
     dropped: list[bytes] = field(default_factory=list)  # encoded pieces to forget first
+    cross_write: CrossWrite | None = None  # done before the chunks; one a step bounds its memory
 
 
 @dataclass(slots=True)
@@ -121,6 +144,11 @@ class Capacity:
     sequences: int
     piece_budget: int = 0  # the cost of one encoder job
     piece_rows: int = 0  # the piece cache's size
+    cross_block_rows: int = 0  # rows of cross-attention KV in a block
+    regime_lengths: Sequence[int] = ()
+
+    def cross_blocks(self, rows: int) -> int:
+        return -(-rows // self.cross_block_rows) if rows else 0
 
 
 @dataclass(frozen=True, kw_only=True)

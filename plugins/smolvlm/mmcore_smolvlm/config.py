@@ -8,11 +8,7 @@ from mmcore.plugin import Checkpoint, StartupError, TextConfig, VisionConfig
 
 _VISION_DEFAULTS = {
     "hidden_size": 1152,
-    "intermediate_size": 3072,
-    "num_hidden_layers": 12,
     "num_attention_heads": 16,
-    "image_size": 224,
-    "patch_size": 32,
     "hidden_act": "gelu_pytorch_tanh",
     "layer_norm_eps": 1e-6,
 }

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from mmcore.layers import Decoder, Linear, Model, Stages, VisionTower, Weights, normalise
+from mmcore.layers import Decoder, Linear, Model, SiglipTower, Stages, Weights, normalise
 from mmcore_smolvlm.config import Config
 
 
 class TileEncoder:
     def __init__(self, weights: Weights, config: Config) -> None:
         self._config = config
-        self._tower = VisionTower(weights.at("vision_model"), config.vision)
+        self._tower = SiglipTower(weights.at("vision_model"), config.vision)
         self._project = Linear.load(
             weights.at("connector.modality_projection.proj"),
             config.vision.width * config.shuffle**2,
