@@ -17,6 +17,7 @@ import tokenizers
 from mmcore.errors import InvalidRequest
 
 _PRIVATE_USE = range(0xF0000, 0x10FFFE)
+_SENTENCEPIECE_END = "</s>"  # a control token, though some tokenizers do not flag it as special
 
 
 def strings_in(value: Any) -> Iterator[str]:
@@ -45,15 +46,17 @@ def undisguised(text: str, table: dict[int, int]) -> str:
 
 class SpecialTokens:
     def __init__(self, tokenizer: tokenizers.Tokenizer, markers: Collection[str]) -> None:
-        """`markers` count as special, whether or not they are tokens."""
+        """`markers` count as special, whether or not they are tokens, and with any number."""
         self._tokenizer = tokenizer
         self._tokens = {
             token_id: token
             for token_id, token in tokenizer.get_added_tokens_decoder().items()
-            if token.special or token.content in markers
+            if token.special or token.content in (*markers, _SENTENCEPIECE_END)
         }
         names = sorted((token.content for token in self._tokens.values()), key=len, reverse=True)
-        self.pattern = re.compile("|".join(map(re.escape, names)) or "(?!)")
+        self._names = re.compile("|".join(map(re.escape, names)) or "(?!)")
+        numbered = (re.sub("[0-9]+", "[0-9]+", re.escape(marker)) for marker in markers)
+        self.pattern = re.compile("|".join([self._names.pattern, *numbered]))
         self._openers = {name[0] for name in (*names, *markers)}
 
     def disguise_for(self, value: Any) -> dict[int, int]:
@@ -70,9 +73,9 @@ class SpecialTokens:
         """Tokenize in one piece, so that spaces beside special tokens are treated as usual."""
         text, tokenizer = undisguised(disguised, table), self._tokenizer
         real_ids: dict[Any, int] = {}
-        if table and self.pattern.findall(text) != self.pattern.findall(disguised):
+        if table and self._names.findall(text) != self._names.findall(disguised):
             tokenizer, aliases, real_ids = self._aliased
-            text = undisguised(self.pattern.sub(lambda m: aliases[m.group()], disguised), table)
+            text = undisguised(self._names.sub(lambda m: aliases[m.group()], disguised), table)
         # Unlike encode, encode_batch lets other threads run meanwhile.
         ids = tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids
         return [real_ids.get(token_id, token_id) for token_id in ids]
