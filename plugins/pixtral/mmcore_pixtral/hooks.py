@@ -1,0 +1,86 @@
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from PIL.Image import Image
+
+from mmcore.plugin import (
+    Checkpoint,
+    Claim,
+    Graphs,
+    ImageOptions,
+    ImagePlan,
+    Pixels,
+    Tokenizer,
+    hookimpl,
+)
+from mmcore_pixtral import images
+from mmcore_pixtral.config import NATIVE_WEIGHTS, Config, read_config
+from mmcore_pixtral.tokenizer import load
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from mmcore.layers import Model, Weights
+
+
+@hookimpl
+def mmcore_families() -> list[str]:
+    return ["pixtral"]
+
+
+@hookimpl
+def mmcore_claim(checkpoint: Checkpoint) -> Claim | None:
+    config = read_config(checkpoint)
+    if config is None:
+        return None
+    return Claim(
+        family="pixtral",
+        api_version=1,
+        config=config,
+        max_length=config.text.max_length,
+        image_marker=config.markers[0],
+        image_settings=("size",),
+        weights_file=NATIVE_WEIGHTS if config.native else None,
+        regime_lengths=config.text.regime_lengths,
+    )
+
+
+@hookimpl
+def mmcore_load_tokenizer(config: Config, checkpoint: Checkpoint) -> Tokenizer:
+    return load(config, checkpoint)
+
+
+@hookimpl
+def mmcore_build_model(config: Config, weights: Weights) -> Model:
+    from mmcore_pixtral.model import build
+
+    return build(config, weights)
+
+
+@hookimpl
+def mmcore_plan_image(
+    config: Config, tokenizer: Tokenizer, width: int, height: int, options: ImageOptions
+) -> ImagePlan:
+    return images.plan(config, tokenizer, (width, height), options)
+
+
+@hookimpl
+def mmcore_cut_image(config: Config, image: Image, plan: ImagePlan) -> list[Pixels]:
+    return [images.cut(config, image, plan.layout)]
+
+
+@hookimpl
+def mmcore_dummy_images(config: Config, options: ImageOptions) -> list[Image]:
+    return [images.costliest(config, options)]
+
+
+@hookimpl
+def mmcore_merge(pieces: Sequence[Tensor]) -> Tensor:
+    return pieces[0]
+
+
+@hookimpl
+def mmcore_graphs() -> Graphs:
+    return Graphs(decode=True)
