@@ -1,4 +1,4 @@
-"""The engine's settings. Each field is also a flag of `mmcore serve`."""
+"""The engine's and the server's settings. Each field is also a flag of `mmcore serve`."""
 
 from __future__ import annotations
 
@@ -29,14 +29,6 @@ _CHOICES = {
     "tokenizer_mode": ("auto", "hf", "slow", "mistral"),
     "config_format": ("auto", "hf", "mistral"),
 }
-_COUNTS = (
-    "max_model_len",
-    "max_num_seqs",
-    "max_num_batched_tokens",
-    "kv_cache_memory_bytes",
-    "num_gpu_blocks_override",
-    "max_logprobs",
-)
 
 T = TypeVar("T")
 
@@ -48,6 +40,16 @@ def _setting(default: T, help: str) -> T:
 def _without_effect(reason: str) -> Any:
     """A vLLM setting that is accepted, so that scripts carry over, and reported once."""
     return field(default=None, metadata={"help": f"no effect: {reason}", "no_effect": reason})
+
+
+def _check_positive(settings: Any, but: Sequence[str] = ()) -> None:
+    for setting in fields(settings):
+        value, kind = getattr(settings, setting.name), str(setting.type).split()[0]
+        if kind in ("int", "float") and setting.name not in but and value is not None:
+            whole = kind == "int"
+            if not (isinstance(value, int if whole else int | float) and value > 0):
+                number = "whole number" if whole else "number"
+                raise StartupError(f"{setting.name} must be a positive {number}, not {value!r}.")
 
 
 @dataclass
@@ -70,9 +72,13 @@ class EngineArgs:
     limit_mm_per_prompt: Mapping[str, int] | None = _setting(None, "image=N or JSON (default 64)")
     mm_processor_kwargs: Mapping[str, Any] | None = _setting(None, "the family's image settings")
     allowed_media_domains: Sequence[str] | None = _setting(
-        None, "hosts that image URLs may name although their address is private"
+        None, "the only hosts that image URLs may name, private ones too; * adds all public ones"
     )
     allowed_local_media_path: str | None = _setting(None, "the folder that file:// URLs may read")
+    media_fetch_timeout: float = _setting(10.0, "seconds for the whole download of an image")
+    max_media_bytes: int = _setting(128 << 20, "the largest image file taken from a URL")
+    max_image_pixels: int = _setting(256_000_000, "the largest image, checked before decoding")
+    step_timeout: float = _setting(60.0, "seconds without progress before the engine is restarted")
     gpu_memory_utilization: float = _setting(0.9, "the share of memory to use, on a CPU too")
     kv_cache_memory_bytes: int | None = _setting(None, "the KV cache's size; by default measured")
     num_gpu_blocks_override: int | None = _setting(None, "the KV cache's size in blocks")
@@ -108,10 +114,7 @@ class EngineArgs:
                 raise StartupError(
                     f"{name} is {getattr(self, name)!r}; choose from {', '.join(choices)}."
                 )
-        for name in _COUNTS:
-            value = getattr(self, name)
-            if value is not None and (not isinstance(value, int) or value < 1):
-                raise StartupError(f"{name} must be a positive whole number, not {value!r}.")
+        _check_positive(self, but=("seed", "swap_space", "max_log_len"))
         if not 0 < self.gpu_memory_utilization <= 1:
             raise StartupError(
                 f"gpu_memory_utilization is a share, above 0 and at most 1, "
@@ -143,3 +146,25 @@ class EngineArgs:
 
 
 AsyncEngineArgs = EngineArgs
+
+
+@dataclass
+class ServerArgs:
+    host: str = _setting("127.0.0.1", "the address to listen on")
+    port: int = _setting(8000, "0 picks a free one")
+    served_model_name: Sequence[str] | None = _setting(None, "what clients call the model")
+    api_key: Sequence[str] | None = _setting(None, "guards all but /health; or set MMCORE_API_KEY")
+    max_body_bytes: int = _setting(256 << 20, "the largest request body")
+    max_json_depth: int = _setting(64, "the deepest nesting in a request body")
+    max_n: int = _setting(128, "the most choices for a prompt")
+    max_stop_strings: int = _setting(256, "the most stop strings in a request")
+    max_queue_length: int = _setting(2048, "the most prompts under way, running or waiting")
+    drain_timeout: float = _setting(300.0, "seconds that open requests get after SIGTERM")
+
+    def __post_init__(self) -> None:
+        _check_positive(self, but=("port",))
+        from_environment = os.environ.get("MMCORE_API_KEY") or os.environ.get("VLLM_API_KEY")
+        if self.api_key is None and from_environment:
+            self.api_key = [from_environment]
+        if not all(self.api_key or ()):
+            raise StartupError("--api-key is empty. Give a key, or leave the flag out.")

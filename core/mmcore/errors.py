@@ -17,3 +17,7 @@ class StartupError(ValueError):
 
 class EngineError(RuntimeError):
     """A valid request failed while it ran, or the engine has stopped."""
+
+
+class Overloaded(RuntimeError):
+    """A valid request is refused for now, because a shared limit has been reached."""

@@ -126,6 +126,8 @@ class Family:
         inside = all(0 <= position < len(plan.token_ids) for position in positions)
         if not (inside and positions == sorted(set(positions))):
             raise self._broken("mmcore_plan_image", "positions out of order or outside its run")
+        if min(plan.token_ids, default=0) < 0 or any(min(p.cost, p.rows) < 1 for p in plan.pieces):
+            raise self._broken("mmcore_plan_image", "a negative token id or an empty piece")
         if not (plan.token_ids and plan.pieces) or bool(positions) == bool(plan.cross_rows):
             raise self._broken("mmcore_plan_image", "no tokens, no pieces or no place for its rows")
         return plan

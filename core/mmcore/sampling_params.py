@@ -94,9 +94,11 @@ class SamplingParams:
             raise InvalidRequest("Stop strings need text, so leave detokenize on.", "stop")
 
     def _check_token_ids(self) -> None:
-        self.stop_token_ids = token_id_list("stop_token_ids", self.stop_token_ids)
+        self.stop_token_ids = [*dict.fromkeys(token_id_list("stop_token_ids", self.stop_token_ids))]
         if self.allowed_token_ids is not None:
-            self.allowed_token_ids = token_id_list("allowed_token_ids", self.allowed_token_ids)
+            self.allowed_token_ids = sorted(
+                {*token_id_list("allowed_token_ids", self.allowed_token_ids)}
+            )
             if not self.allowed_token_ids:
                 raise InvalidRequest(
                     "allowed_token_ids is empty; leave it out to allow every token.",

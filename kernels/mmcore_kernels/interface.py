@@ -57,6 +57,8 @@ class Kernels(ABC):
     device: torch.device
     page_size: int  # tokens in a KV page
     can_capture: bool = False
+    # Called for every matrix packed or multiplied, so that a watchdog can tell slow from stuck.
+    on_progress: Callable[[], None] = staticmethod(lambda: None)
 
     @abstractmethod
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
@@ -125,6 +127,11 @@ class Kernels(ABC):
     def scratch_cache(self, pages: int, heads: int, head_dim: int, dtype: torch.dtype) -> Tensor:
         """Like `new_cache`, for keys that live no longer than one layer."""
         return self.new_cache(pages, heads, head_dim, dtype)
+
+    def release_scratch(self) -> None:
+        """Give back memory that is kept for reuse."""
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
 
     def argmax(self, logits: Tensor) -> Tensor:
         """Each row's first largest column; a NaN counts as largest."""

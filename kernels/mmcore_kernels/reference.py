@@ -31,6 +31,7 @@ class ReferenceKernels(Kernels):
         self.description = f"reference (plain torch on {device.type}{reason and '; '}{reason})"
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        self.on_progress()
         if bias is not None:
             bias = bias.to(self.device, weight.dtype, copy=True)
         outputs = weight.shape[0] // (2 if gated else 1)
@@ -45,6 +46,7 @@ class ReferenceKernels(Kernels):
         as_float: bool = False,
         add_to: Tensor | None = None,
     ) -> Tensor:
+        self.on_progress()
         y = functional.linear(x, matrix.data, matrix.bias)
         if matrix.gated:
             gate, up = y.chunk(2, dim=-1)

@@ -10,7 +10,7 @@ from support.chats import encoded, picture
 
 
 def seen(source):
-    raw = RawImage(source, 1)
+    raw = RawImage(source, 1, 10**6)
     image = raw.decode()
     assert (image.mode, image.size) == ("RGB", raw.size)
     return np.asarray(image)
@@ -60,4 +60,4 @@ def test_arrays_are_taken_with_channels_first_or_last():
 )
 def test_a_bad_image_is_refused_by_number(source, why):
     with pytest.raises(InvalidRequest, match=f"Image 2 .*{why}"):
-        RawImage(source, 2).decode()
+        RawImage(source, 2, 10**6).decode()

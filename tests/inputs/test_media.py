@@ -1,6 +1,7 @@
 import pytest
 
 from mmcore import EngineArgs, InvalidRequest
+from mmcore.inputs.budget import Holdings
 from mmcore.inputs.media import MediaLoader
 from support.loopback import loopback_server
 
@@ -8,7 +9,7 @@ DATA = b"\xfb\xff\xfe?"
 
 
 def load(url, **settings):
-    return MediaLoader(EngineArgs(**settings)).load(url, 1)
+    return MediaLoader(EngineArgs(**settings)).load(url, 1, Holdings())
 
 
 @pytest.fixture
@@ -72,7 +73,7 @@ def test_a_private_address_is_not_contacted(site):
 
 
 @pytest.mark.parametrize(
-    ("path", "why"), [("missing", "404"), ("loop", "redirects"), ("elsewhere", "private")]
+    ("path", "why"), [("missing", "404"), ("loop", "redirects"), ("elsewhere", "not allowed")]
 )
 def test_a_failed_download_gives_the_reason(site, path, why):
     with pytest.raises(InvalidRequest, match=why):

@@ -5,8 +5,9 @@ import sys
 import psutil
 import pytest
 
+from mmcore import EngineArgs
 from mmcore.cli import build_parser, main
-from mmcore.cli.flags import engine_args, with_dashes
+from mmcore.cli.flags import read_flags, with_dashes
 from support.chats import picture, user
 from support.serving import serving, wait_until
 
@@ -36,7 +37,7 @@ from support.serving import serving, wait_until
 def test_flags_as_vllm_users_write_them(flags, name, value):
     options = build_parser().parse_args(with_dashes(["serve", *flags.split()]))
 
-    assert getattr(engine_args(options), name) == value
+    assert getattr(read_flags(options, EngineArgs), name) == value
 
 
 @pytest.mark.parametrize("command", [["--help"], ["serve", "--help"]])

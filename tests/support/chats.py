@@ -18,7 +18,7 @@ def picture(seed=0, size=(90, 60)):
 def photo(name):
     """One of scikit-image's public-domain or CC0 photos."""
     with (files("skimage") / "data" / name).open("rb") as file:
-        return Image.open(file).convert("RGB")
+        return Image.fromarray(np.asarray(Image.open(file).convert("RGB")))  # without its profile
 
 
 def encoded(image, format="PNG", **options):

@@ -53,6 +53,11 @@ class Answer:
     def unfinished(self) -> list[int]:
         return [key for key, choice in self._choices.items() if not choice.output.finished()]
 
+    def resumable(self) -> list[Request]:
+        """Its unfinished requests, with the tokens that they have produced."""
+        choices = map(self._choices.__getitem__, self.unfinished())
+        return [replace(c.request, output=list(c.output.token_ids)) for c in choices]
+
     def apply(self, update: Update) -> list[int]:
         """Returns the requests that ended here, which the engine has yet to hear of."""
         choice = self._choices[update.request_id]
@@ -73,7 +78,8 @@ class Answer:
         ended = self.unfinished()
         self._whole.error = error
         for choice in map(self._choices.__getitem__, ended):
-            choice.detokenizer.finish()
+            if not error:
+                choice.detokenizer.finish()
             choice.output.finish_reason, choice.changed = reason, True
         return ended
 

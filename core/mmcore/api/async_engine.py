@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import asyncio
+import weakref
 from collections.abc import AsyncGenerator, Iterable
-from contextlib import aclosing
+from contextlib import aclosing, closing
 from typing import Any
 
 from mmcore.api.client import EngineClient
 from mmcore.args import EngineArgs
 from mmcore.errors import EngineError
+from mmcore.inputs.budget import Holdings
 from mmcore.outputs import RequestOutput
 from mmcore.sampling_params import SamplingParams
 
@@ -18,6 +19,7 @@ class AsyncLLMEngine:
     def __init__(self, engine_args: EngineArgs) -> None:
         """Blocks until the model is loaded."""
         self._client = EngineClient(engine_args)
+        weakref.finalize(self, self._client.shutdown)
         self._preparing: dict[str, bool] = {}  # whether each has been aborted meanwhile
 
     @classmethod
@@ -31,14 +33,18 @@ class AsyncLLMEngine:
 
         Raises InvalidRequest before the first result, or EngineError if the request fails.
         """
-        self._preparing[request_id] = False
-        try:
-            prepared = await asyncio.to_thread(self._client.front.prepare, prompt, sampling_params)
-        finally:
-            aborted = self._preparing.pop(request_id, False)
-        async with aclosing(self._client.stream(request_id, *prepared, aborted=aborted)) as outputs:
-            async for output in outputs:
-                yield output
+        client, holdings = self._client, Holdings()
+        with closing(holdings):
+            self._preparing[request_id] = False
+            try:
+                prepared = await client.in_thread(
+                    client.front.prepare, prompt, sampling_params, holdings
+                )
+            finally:
+                aborted = self._preparing.pop(request_id, False)
+            async with aclosing(client.stream(request_id, *prepared, aborted=aborted)) as outputs:
+                async for output in outputs:
+                    yield output
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """The requests' streams end with the finish reason "abort". Unknown ids are ignored."""
@@ -48,8 +54,9 @@ class AsyncLLMEngine:
             self._client.abort(one)
 
     async def check_health(self) -> None:
-        if self._client.failure:
-            raise EngineError(self._client.failure)
+        """Raises EngineError while the engine is being restarted, or once it has stopped."""
+        if trouble := self._client.trouble:
+            raise EngineError(trouble)
 
     def shutdown(self) -> None:
         self._client.shutdown()

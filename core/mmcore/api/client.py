@@ -1,56 +1,71 @@
-"""The front's side of an engine process: streams each request's results to an event loop."""
+"""The front's side of an engine process: streams results, and resumes them after a crash."""
 
 from __future__ import annotations
 
 import asyncio
 import threading
-import weakref
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from typing import Any, TypeVar
 
-from mmcore.api.engine_process import EngineProcess
 from mmcore.api.front import Front, open_family
 from mmcore.args import EngineArgs
 from mmcore.engine.request import Request, Update
-from mmcore.errors import EngineError, InvalidRequest
+from mmcore.errors import EngineError, InvalidRequest, StartupError
 from mmcore.inputs.prompts import Prompt
 from mmcore.log import logger
 from mmcore.outputs import RequestOutput
+from mmcore.processes.engine_handle import EngineHandle, EngineLost
+from mmcore.processes.image_workers import ImageWorkers
+from mmcore.processes.reports import Heartbeat
+from mmcore.processes.suspects import Suspects
 from mmcore.tokenizing.base import ChatOptions
 
+T = TypeVar("T")
+
 _GREETING = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
+_FRUITLESS_RESTARTS = 5  # in a row, with no token produced and no request to blame
 
 
 class EngineClient:
-    def __init__(self, engine_args: EngineArgs) -> None:
-        """Blocks until the model is loaded."""
-        family = open_family(engine_args)
-        self._process = EngineProcess(engine_args, family.source)
-        self._stop_process = weakref.finalize(self, self._process.stop)
+    def __init__(self, args: EngineArgs, threads: int = 256) -> None:
+        """Blocks until the model is loaded. `threads` prepare requests, and mostly wait."""
+        self._args, family = args, open_family(args)
+        if args.load_format != "dummy":  # a download shows no progress, so the engine makes none
+            family.checkpoint.weight_files(family.claim.weights_file)
+        self._engine = EngineHandle(args, family.source)
+        self._image_workers = ImageWorkers(args, family)
         try:
             with suppress(InvalidRequest):  # meanwhile, spare the first request these imports
                 family.tokenizer.encode_chat(_GREETING, ChatOptions(template=family.chat_template))
-            self.front = Front(engine_args, family, self._process.wait_until_ready())
+            self.front = Front(args, family, self._engine.wait_until_ready(), self._image_workers)
         except BaseException:
-            self._stop_process()
+            self._stop_processes()
             raise
-        self._lock = threading.Lock()  # guards the front, which the process's listener updates
+        self.restarts = 0
+        self.load = Heartbeat()
+        self.failure: str | None = None  # set once, for good
+        self._restarting = False
+        self._lock = threading.RLock()  # guards the front, which the supervisor updates
         self._waiters: dict[str, tuple[asyncio.AbstractEventLoop, asyncio.Event]] = {}
-        self.failure: str | None = None
-        this = weakref.ref(self)  # the listener must not keep a forgotten engine alive
-        self._process.listen(
-            lambda updates: engine._on_updates(updates) if (engine := this()) else None,
-            lambda why: engine._on_exit(why) if (engine := this()) else None,
-        )
+        self._threads = ThreadPoolExecutor(threads, "mmcore-prepare")
+        self._suspects, self._fruitless = Suspects(), 0
+        threading.Thread(target=self._supervise, name="mmcore-supervise", daemon=True).start()
 
-    def abort(self, request_id: str) -> None:
-        with self._lock:
-            self._process.send(self.front.end(request_id, "abort"))
-            self._wake([request_id])
+    @property
+    def trouble(self) -> str | None:
+        restarting = self._restarting or not self._engine.alive
+        return self.failure or ("The engine is being restarted." if restarting else None)
 
-    def shutdown(self) -> None:
-        self._on_exit("The engine has been shut down.", expected=True)
-        self._stop_process()
+    async def in_thread(self, work: Callable[..., T], *arguments: Any) -> T:
+        def guarded() -> T:
+            try:
+                return work(*arguments)
+            except SystemExit as error:  # asyncio would let it end the program
+                raise EngineError("A plugin tried to exit while preparing this request.") from error
+
+        return await asyncio.wrap_future(self._threads.submit(guarded))
 
     async def stream(
         self, request_id: str, prompt: Prompt, requests: list[Request], *, aborted: bool = False
@@ -62,7 +77,7 @@ class EngineClient:
                 raise EngineError(self.failure)
             answer = self.front.open(request_id, prompt, requests)
             self._waiters[request_id] = waiter
-            self._process.send(requests)
+            self._send(requests)
         try:
             if aborted:
                 self.abort(request_id)
@@ -81,24 +96,82 @@ class EngineClient:
             with self._lock:
                 if self._waiters.get(request_id) is waiter:
                     del self._waiters[request_id]
-                    self._process.send(self.front.end(request_id, "abort"))
+                    self._send(self.front.end(request_id, "abort"))
 
-    def _on_updates(self, updates: list[Update]) -> None:
+    def abort(self, request_id: str) -> None:
         with self._lock:
-            answers, ended = self.front.apply(updates)
-            self._process.send(ended)
-            self._wake([answer.request_id for answer in answers])
+            self._send(self.front.end(request_id, "abort"))
+            self._wake([request_id])
 
-    def _on_exit(self, why: str, *, expected: bool = False) -> None:
+    def shutdown(self, why: str = "The engine has been shut down.") -> None:
         with self._lock:
-            if self.failure:
-                return
-            self.failure = why
+            self.failure = self.failure or why
             for request_id in list(self.front.answers):
                 self.front.end(request_id, "error", why)
             self._wake(list(self._waiters))
-        if not expected:
-            logger.error("%s", why)
+            self._stop_processes()
+
+    def _stop_processes(self) -> None:
+        self._engine.stop()
+        self._image_workers.stop()
+
+    def _send(self, commands: list[Request] | list[int]) -> None:
+        if not self._restarting:  # the next engine is told of whatever is unfinished by then
+            self._engine.send(commands)
+
+    def _supervise(self) -> None:
+        try:
+            while not self.failure:
+                try:
+                    message = self._engine.receive()
+                except EngineLost as lost:
+                    self._restart(str(lost))
+                else:
+                    if isinstance(message, Heartbeat):
+                        self.load = message
+                    else:
+                        self._deliver(message)
+        except Exception as error:
+            logger.error("The engine can no longer be supervised.", exc_info=error)
+            self.shutdown(f"The engine has stopped: {type(error).__name__}: {error}")
+
+    def _deliver(self, updates: list[Update]) -> None:
+        with self._lock:
+            self._fruitless = 0
+            answers, ended = self.front.apply(updates)
+            self._send(ended)
+            self._wake([answer.request_id for answer in answers])
+
+    def _restart(self, why: str) -> None:
+        with self._lock:
+            self._restarting = True
+            unfinished = {request.id for request in self._unfinished()}
+            culprit = self._suspects.judge(*self._engine.last_step.read(), unfinished)
+            self._fruitless += bool(unfinished)
+            if culprit is not None:
+                error = f"This request stops the engine even when it runs alone. {why}"
+                self._deliver([Update(culprit, finish_reason="error", error=error)])
+        while self._fruitless <= _FRUITLESS_RESTARTS:
+            with self._lock:
+                if self.failure:
+                    return
+                logger.warning("%s Restarting it; open requests will continue.", why)
+                self.restarts += 1
+                self._engine = EngineHandle(self._args, self.front.family.source, self.front.worker)
+            try:
+                self._engine.wait_until_ready()
+            except StartupError as error:
+                why, self._fruitless = str(error), self._fruitless + 1
+                continue
+            with self._lock:
+                self._restarting = False
+                self._send([*map(self._suspects.marked, self._unfinished())])
+            return
+        logger.error("%s Giving up.", why)
+        self.shutdown(f"The engine keeps failing, and the server must be restarted. {why}")
+
+    def _unfinished(self) -> list[Request]:
+        return [request for answer in self.front.answers.values() for request in answer.resumable()]
 
     def _wake(self, request_ids: list[str]) -> None:
         by_loop: dict[asyncio.AbstractEventLoop, list[asyncio.Event]] = {}

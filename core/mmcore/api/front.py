@@ -11,6 +11,9 @@ from mmcore.engine.request import Request, Update
 from mmcore.errors import InvalidRequest
 from mmcore.family import Family, Source
 from mmcore.inputs.admission import Admission
+from mmcore.inputs.budget import Holdings
+from mmcore.inputs.image_pipeline import ImagePipeline
+from mmcore.inputs.image_work import ImageWork
 from mmcore.inputs.prompts import Prompt, PromptBuilder
 from mmcore.log import logger, show_logs
 from mmcore.sampling_params import SamplingParams
@@ -29,10 +32,13 @@ def open_family(args: EngineArgs) -> Family:
 class Front:
     """`prompts` and `prepare` may be used from any thread; the rest from one at a time."""
 
-    def __init__(self, args: EngineArgs, family: Family, worker: WorkerInfo) -> None:
+    def __init__(
+        self, args: EngineArgs, family: Family, worker: WorkerInfo, work: ImageWork
+    ) -> None:
         self.family, self.worker = family, worker
-        self.prompts = PromptBuilder(args, family)
-        self.admission = Admission(args, family, worker)
+        self.images = ImagePipeline(work, args.max_image_pixels)
+        self.prompts = PromptBuilder(args, family, self.images, worker.capacity.context)
+        self.admission = Admission(args, family, worker, self.images)
         self.answers: dict[str, Answer] = {}
         self._by_engine_id: dict[int, Answer] = {}
 
@@ -44,11 +50,13 @@ class Front:
             key: published[key] for key in _PUBLISHED_DEFAULTS if published.get(key) is not None
         }
 
-    def prepare(self, prompt: Any, params: SamplingParams) -> tuple[Prompt, list[Request]]:
+    def prepare(
+        self, prompt: Any, params: SamplingParams, holdings: Holdings | None = None
+    ) -> tuple[Prompt, list[Request]]:
         if not isinstance(params, SamplingParams):
             raise InvalidRequest(f"Expected SamplingParams, not {type(params).__name__}.")
-        built = self.prompts.from_input(prompt)
-        return built, self.admission.admit(built, params.clone())
+        built = self.prompts.from_input(prompt, holdings)
+        return built, self.admission.admit(built, params.clone(), holdings)
 
     def open(self, request_id: str, prompt: Prompt, requests: list[Request]) -> Answer:
         if request_id in self.answers:
@@ -64,7 +72,10 @@ class Front:
         ended: list[int] = []
         for update in updates:
             if answer := self._by_engine_id.get(update.request_id):
-                here = answer.apply(update)
+                try:
+                    here = answer.apply(update)
+                except Exception as error:  # a plugin's tokenizer failed on this answer alone
+                    here = answer.end("error", f"The answer could not be decoded: {error!r}")
                 ended += here
                 self._forget(answer, [*here, update.request_id] if update.finish_reason else here)
                 moved[answer.request_id] = answer

@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 from mmcore.api.llm_engine import LLMEngine
 from mmcore.args import DEFAULT_MODEL, EngineArgs
 from mmcore.errors import InvalidRequest
+from mmcore.inputs.images import RawImage
 from mmcore.inputs.prompts import Prompt
 from mmcore.outputs import RequestOutput
 from mmcore.sampling_params import RequestOutputKind, SamplingParams
@@ -27,7 +28,8 @@ class LLM:
     """Takes the fields of `EngineArgs` as keyword arguments."""
 
     def __init__(self, model: str = DEFAULT_MODEL, **settings: Any) -> None:
-        self.llm_engine = LLMEngine(EngineArgs(model=model, **settings))
+        self._args = EngineArgs(model=model, **settings)
+        self.llm_engine = LLMEngine(self._args)
         self._front = self.llm_engine._front
         self._request_ids = map(str, count())
 
@@ -128,7 +130,8 @@ class LLM:
                 prompt, own = build(one), replace(own, output_kind=RequestOutputKind.FINAL_ONLY)
                 self._front.admission.check(prompt, own)
                 for image in prompt.images if index >= window else ():
-                    image.raw.decode()  # a damaged file must not surface hours into the run
+                    # A damaged file must not surface hours into the run.
+                    RawImage(image.source, image.number, self._args.max_image_pixels).decode()
             except InvalidRequest as error:
                 if len(inputs) == 1:
                     raise

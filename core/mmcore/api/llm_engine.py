@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Any
 
-from mmcore.api.assembly import start_core
 from mmcore.api.front import Front, open_family
 from mmcore.args import EngineArgs
 from mmcore.errors import InvalidRequest
+from mmcore.inputs.image_work import LocalImageWork
 from mmcore.outputs import RequestOutput
+from mmcore.processes.assembly import start_core
 from mmcore.sampling_params import SamplingParams
 
 
@@ -18,7 +19,7 @@ class LLMEngine:
         family = open_family(engine_args)
         family.tokenizer  # noqa: B018  # if it is broken, say so before loading the weights
         self._core, worker = start_core(engine_args, family)
-        self._front = Front(engine_args, family, worker)
+        self._front = Front(engine_args, family, worker, LocalImageWork(engine_args, family))
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> LLMEngine:
@@ -40,7 +41,7 @@ class LLMEngine:
         built, requests = self._front.prepare(inputs if prompt is None else prompt, params)
         self._front.open(request_id, built, requests)
         for request in requests:
-            self._core.scheduler.add(request)
+            self._core.add(request)
 
     def step(self) -> list[RequestOutput]:
         """Run one step, and return the requests that it moved on."""

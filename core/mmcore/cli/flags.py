@@ -1,4 +1,4 @@
-"""Flags as vLLM spells them, made from the fields of EngineArgs."""
+"""Flags as vLLM spells them, made from the fields of a dataclass of settings."""
 
 from __future__ import annotations
 
@@ -8,9 +8,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import fields
 from decimal import Decimal
-from typing import Any
+from typing import Any, TypeVar
 
 from mmcore.args import EngineArgs
+
+Settings = TypeVar("Settings")
 
 _TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
@@ -61,8 +63,8 @@ def mapping(text: str) -> Any:
         ) from None
 
 
-def add_engine_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("engine")
+def add_flags(parser: argparse.ArgumentParser, title: str, settings: type[Any]) -> None:
+    group = parser.add_argument_group(title)
     kinds: dict[str, dict[str, Any]] = {
         "bool": {"action": argparse.BooleanOptionalAction},
         "int": {"type": count, "metavar": "N"},
@@ -70,7 +72,7 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         "Mapping": {"type": mapping, "metavar": "JSON"},
         "Sequence": {"nargs": "+", "metavar": "TEXT"},
     }
-    for field in fields(EngineArgs):
+    for field in fields(settings):
         kind = kinds.get(re.split(r"\W", str(field.type))[0], {"metavar": "TEXT"})
         default = "" if field.default in (None, False) else f" (default: {field.default})"
         group.add_argument(
@@ -82,6 +84,6 @@ def add_engine_flags(parser: argparse.ArgumentParser) -> None:
         )
 
 
-def engine_args(options: argparse.Namespace) -> EngineArgs:
-    names = [field.name for field in fields(EngineArgs) if field.name in options]
-    return EngineArgs(**{name: getattr(options, name) for name in names})
+def read_flags(options: argparse.Namespace, settings: type[Settings]) -> Settings:
+    names = [field.name for field in fields(settings) if field.name in options]  # type: ignore[arg-type]
+    return settings(**{name: getattr(options, name) for name in names})

@@ -5,7 +5,8 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from mmcore.cli.flags import add_engine_flags, engine_args
+from mmcore.args import EngineArgs, ServerArgs
+from mmcore.cli.flags import add_flags, read_flags
 from mmcore.errors import StartupError
 
 
@@ -14,13 +15,8 @@ def add_command(commands: Any) -> None:
     parser = commands.add_parser("serve", help=summary, description=summary, allow_abbrev=False)
     parser.set_defaults(run=run)
     parser.add_argument("named_model", nargs="?", metavar="MODEL", help="the same as --model")
-    group = parser.add_argument_group("server")
-    group.add_argument("--host", default="127.0.0.1", help="default: %(default)s")
-    group.add_argument("--port", type=int, default=8000, help="default: %(default)s; 0 picks one")
-    group.add_argument(
-        "--served-model-name", nargs="+", metavar="NAME", help="what clients call the model"
-    )
-    add_engine_flags(parser)
+    add_flags(parser, "server", ServerArgs)
+    add_flags(parser, "engine", EngineArgs)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -30,8 +26,8 @@ def run(options: argparse.Namespace) -> None:
                 f"Both {options.named_model} and {options.model} are named. Give one model."
             )
         options.model = options.named_model
-    args = engine_args(options)
+    engine, server = read_flags(options, EngineArgs), read_flags(options, ServerArgs)
 
     from mmcore.server.run import serve
 
-    serve(args, options.host, options.port, options.served_model_name or [args.model])
+    serve(engine, server)

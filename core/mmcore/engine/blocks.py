@@ -9,8 +9,9 @@ from collections.abc import Sequence
 class BlockPool:
     """A block that nobody uses keeps its prefix until its space is needed."""
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, idle_limit: int | None = None) -> None:
         self.size = size
+        self._idle_limit = idle_limit or size
         self._untouched = 0  # blocks from here on have never been used, and cost a CPU no memory
         self._empty: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached, least recently used first
@@ -36,7 +37,7 @@ class BlockPool:
     def allocate(self) -> int:
         if self._empty:
             block = self._empty.pop()
-        elif self._untouched < self.size:
+        elif self._untouched < self.size and len(self._idle) < self._idle_limit:
             block, self._untouched = self._untouched, self._untouched + 1
         else:
             block, _ = self._idle.popitem(last=False)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Callable
 
-from mmcore.engine.request import Update
+from mmcore.engine.request import Request, Update
 from mmcore.engine.scheduler import Scheduler
 from mmcore.log import logger
-from mmcore.worker.step import Runner, RunningStep, StepPlan
+from mmcore.worker.step import NotFiniteError, Runner, RunningStep, StepPlan
 
 
 class EngineCore:
@@ -15,53 +16,88 @@ class EngineCore:
 
     def __init__(self, scheduler: Scheduler, runner: Runner, *, overlap: bool = False) -> None:
         self.scheduler = scheduler
+        # Told who is in each step, and whether that is one suspect alone, in case it never returns.
+        self.before_launch: Callable[[list[int], bool], None] | None = None
         self._runner = runner
         self._overlap = overlap
         self._plans: deque[StepPlan] = deque()  # not committed yet
         self._launched: deque[RunningStep] = deque()
         self._suspects: list[list[int]] = []  # groups from a failed step, each to be run apart
+        self._trials: dict[int, int] = {}  # tokens that each request has yet to produce alone
 
     @property
     def busy(self) -> bool:
         return bool(len(self.scheduler) or self._plans)
 
+    def add(self, request: Request) -> None:
+        self.scheduler.add(request)
+        if request.trial_tokens:
+            self._trials[request.id] = request.trial_tokens
+
     def step(self) -> list[Update]:
-        group = self._suspects.pop() if self._suspects else None
+        group = self._next_group()
         plan = self.scheduler.plan(group)
+        if group and not plan:
+            self._trials.pop(group[0], None)
         try:
             if plan:
-                self._plans.append(plan)
-                self._launched.append(self._runner.launch(plan))
+                self._launch(plan, group)
             left_in_flight = 1 if plan and self._overlap and group is None else 0
             if len(self._plans) <= left_in_flight:
                 return []
             result = self._launched[0].result()
-        except Exception as error:
-            return self._isolate(self._roll_back(), group, error)
+        except (Exception, SystemExit) as error:
+            return self._recover(group, error)
         except BaseException:  # such as Ctrl-C, after which the engine must still be usable
             self._roll_back()
             raise
         self._launched.popleft()
-        return self.scheduler.commit(self._plans.popleft(), result)
+        updates = self.scheduler.commit(self._plans.popleft(), result)
+        if updates and group and group[0] in self._trials:
+            self._trials[group[0]] -= 1
+        return updates
 
-    def _roll_back(self) -> list[int]:
-        involved = self.scheduler.roll_back(self._plans)
+    def _next_group(self) -> list[int] | None:
+        if self._suspects:
+            return self._suspects.pop()
+        for request_id, tokens in list(self._trials.items()):
+            if tokens and request_id in self.scheduler:
+                return [request_id]
+            del self._trials[request_id]
+        return None
+
+    def _launch(self, plan: StepPlan, group: list[int] | None) -> None:
+        self._plans.append(plan)
+        if self.before_launch:
+            self.before_launch(self._involved(group), group is not None and len(group) == 1)
+        self._launched.append(self._runner.launch(plan))
+
+    def _involved(self, group: list[int] | None) -> list[int]:
+        """Others may share an image with a group, but they have their own turn."""
+        return [r for r in self.scheduler.involved_in(self._plans) if group is None or r in group]
+
+    def _roll_back(self) -> None:
+        self.scheduler.roll_back(self._plans)
         self._plans.clear()
         self._launched.clear()
-        return involved
 
-    def _isolate(
-        self, involved: list[int], group: list[int] | None, error: Exception
-    ) -> list[Update]:
-        """Halve the step until the culprit has failed alone."""
-        if group is None:
-            logger.warning("A step failed (%r); retrying its requests apart.", error)
-        else:  # others may share an image with the group, but they have their own turn
-            involved = [request for request in involved if request in group]
+    def _recover(self, group: list[int] | None, error: BaseException) -> list[Update]:
+        """Shrink the step if memory ran out. Otherwise halve it until the culprit fails alone."""
+        involved, failed = self._involved(group), self._plans[-1]
+        self._roll_back()
+        if isinstance(error, MemoryError) and self.scheduler.step_size.shrink_below(failed):
+            logger.warning("A step ran out of memory; retrying with a smaller one.")
+            self._suspects += [group] if group else []
+            return []
         if involved and group is not None and len(group) == 1:
             logger.error("A request failed while running alone.", exc_info=error)
-            why = f"The model failed on this request: {type(error).__name__}: {error}"
-            return [self.scheduler.fail(group[0], why)]
+            self.scheduler.step_size.reset()  # it was the request, not a lack of memory
+            cause = (
+                error if isinstance(error, NotFiniteError) else f"{type(error).__name__}: {error}"
+            )
+            return [self.scheduler.fail(group[0], f"The model failed on this request: {cause}")]
+        if group is None:
+            logger.warning("A step failed (%r); retrying its requests apart.", error)
         half = len(involved) // 2
         self._suspects += [part for part in (involved[half:], involved[:half]) if part]
         return []

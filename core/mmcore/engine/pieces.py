@@ -18,10 +18,10 @@ class _Entry:
 
 
 class PieceCache:
-    def __init__(self, rows: int, budget: int) -> None:
+    def __init__(self, rows: int) -> None:
         self.job: EncoderJob | None = None
         self.pinned_rows = 0
-        self._capacity, self._budget = rows, budget
+        self._capacity = rows
         self._stored_rows = 0
         self._entries: dict[bytes, _Entry] = {}
         self._idle: OrderedDict[bytes, None] = OrderedDict()  # least recently used first
@@ -50,14 +50,14 @@ class PieceCache:
     def is_encoded(self, image: PlacedImage) -> bool:
         return all(self._entries[piece.key].encoded for piece in image.pieces)
 
-    def start_job(self, only: Container[bytes] | None = None) -> None:
+    def start_job(self, budget: int, only: Container[bytes] | None = None) -> None:
         """Batch the pieces that have waited longest, from whichever requests, within the budget."""
         if self.job:
             return
-        pieces, budget = [], self._budget
+        pieces: list[Piece] = []
         for key, piece in self._awaited.items():
             if only is None or key in only:
-                if piece.cost > budget:
+                if piece.cost > budget and pieces:
                     break
                 pieces.append(piece)
                 budget -= piece.cost

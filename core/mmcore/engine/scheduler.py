@@ -6,21 +6,17 @@ in flight. Only `commit` publishes to a cache, so `roll_back` can abandon any pl
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
-from itertools import count, islice
+from itertools import count
 
 from mmcore.engine.blocks import BlockPool
 from mmcore.engine.pieces import PieceCache
 from mmcore.engine.progress import Progress
 from mmcore.engine.request import Request, Update
+from mmcore.engine.step_size import StepSize
+from mmcore.engine.waiting import WaitingLine
 from mmcore.worker.step import Capacity, Chunk, ChunkResult, CrossWrite, StepPlan, StepResult
-
-_NOT_FINITE = (
-    "The model's logits for this request were not finite. In float16 that usually means overflow: "
-    "try --dtype bfloat16 or float32."
-)
 
 
 @dataclass
@@ -34,13 +30,14 @@ class _Draft:
 
 class Scheduler:
     def __init__(self, capacity: Capacity, *, prefix_caching: bool = True) -> None:
-        self.blocks = BlockPool(capacity.blocks)
-        self.pieces = PieceCache(capacity.piece_rows, capacity.piece_budget)
+        self.blocks = BlockPool(capacity.blocks, capacity.idle_blocks)
+        self.pieces = PieceCache(capacity.piece_rows)
+        self.step_size = StepSize(capacity)
         self.preemptions = 0
         self._capacity = capacity
         self._prefix_caching = prefix_caching
         self._requests: dict[int, Progress] = {}
-        self._waiting: OrderedDict[int, Progress] = OrderedDict()
+        self._waiting = WaitingLine(capacity.sequences)
         self._running: dict[int, Progress] = {}  # by ticket, oldest first
         self._tickets = count()
 
@@ -52,19 +49,22 @@ class Scheduler:
 
     def add(self, request: Request) -> None:
         progress = Progress(request, self._capacity)
-        self._requests[request.id] = self._waiting[request.id] = progress
+        self._requests[request.id] = progress
+        self._waiting.add(progress)
 
     def remove(self, request_id: int) -> None:
         """Drop a request and free what it holds, even while a step with it is in flight."""
         if progress := self._requests.pop(request_id, None):
-            self._waiting.pop(request_id, None)
+            self._waiting.forget(progress)
             self._release(progress)
 
     # Planning
 
     def plan(self, only: Collection[int] | None = None) -> StepPlan | None:
         """The next step, or None if nothing can run. `only` confines it to those requests."""
-        draft = _Draft(self._capacity.step_tokens)
+        draft = _Draft(self.step_size.tokens)
+        if only is not None and len(only) == 1:
+            self._force_admission(*only)
         running = [p for p in self._running.values() if only is None or p.request.id in only]
         prefilling = [progress for progress in running if progress.unplanned > 1]
         for progress in [progress for progress in running if progress.unplanned == 1]:
@@ -78,9 +78,10 @@ class Scheduler:
                 self._advance(progress, draft)
         if only is None:
             self._admit_waiting(draft)
-            self.pieces.start_job()
+            self.pieces.start_job(self.step_size.piece_cost)
         else:
-            self.pieces.start_job({key for progress in running for key in _held_keys(progress)})
+            held = {key for progress in running for key in _held_keys(progress)}
+            self.pieces.start_job(self.step_size.piece_cost, held)
         if not (draft.chunks or draft.cross_write or self.pieces.job):
             return None
         dropped = self.pieces.take_dropped()
@@ -101,8 +102,7 @@ class Scheduler:
 
     def _requeue(self, progress: Progress) -> None:
         self._release(progress)
-        self._waiting[progress.request.id] = progress
-        self._waiting.move_to_end(progress.request.id, last=False)
+        self._waiting.put_first(progress)
 
     def _advance(self, progress: Progress, draft: _Draft) -> None:
         """Plan as many tokens as the budget allows, up to the first image that is not encoded."""
@@ -135,9 +135,7 @@ class Scheduler:
         return not progress.cross or index < progress.writing
 
     def _admit_waiting(self, draft: _Draft) -> None:
-        if draft.preempted or not self._waiting:
-            return
-        for progress in list(islice(self._waiting.values(), self._capacity.sequences)):
+        for progress in [] if draft.preempted else self._waiting.first_few():
             if not draft.budget or len(self._running) == self._capacity.sequences:
                 return
             cached, being_computed = self._cached_prefix(progress)
@@ -146,6 +144,13 @@ class Scheduler:
             if not self._admit(progress, cached):
                 return
             self._advance(progress, draft)
+
+    def _force_admission(self, request_id: int) -> None:
+        """For a request that is to run alone: the others give way."""
+        while progress := self._waiting.get(request_id):
+            has_slot = len(self._running) < self._capacity.sequences
+            if not (has_slot and self._admit(progress, self._cached_prefix(progress)[0])):
+                self._requeue(next(reversed(self._running.values())))
 
     def _cached_prefix(self, progress: Progress) -> tuple[list[int], bool]:
         """Cached leading blocks, and whether a running request is about to add the next one."""
@@ -176,12 +181,14 @@ class Scheduler:
         self.blocks.share(cached)
         blocks = [self.blocks.allocate() for _ in range(fresh + cross)]
         progress.begin(next(self._tickets), cached, blocks[:fresh], blocks[fresh:])
-        self._running[progress.ticket] = self._waiting.pop(progress.request.id)
+        self._running[progress.ticket] = progress
+        self._waiting.take(progress)
         return True
 
     # Results
 
     def commit(self, plan: StepPlan, result: StepResult) -> list[Update]:
+        self.step_size.note_success()
         if plan.job and result.job_done:
             self.pieces.finish_job(plan.job)
         if plan.cross_write and (writer := self._running.get(plan.cross_write.ticket)):
@@ -191,9 +198,6 @@ class Scheduler:
         for chunk, outcome in zip(plan.chunks, result.chunks, strict=True):
             progress = self._running.get(chunk.ticket)
             if progress is None:  # finished, aborted or preempted while the step was in flight
-                continue
-            if not outcome.finite:
-                updates.append(self.fail(progress.request.id, _NOT_FINITE))
                 continue
             self._note_computed(progress, chunk.stop)
             progress.prompt_scores += outcome.target_scores
@@ -230,27 +234,29 @@ class Scheduler:
             self.remove(request.id)
         return update
 
-    def roll_back(self, plans: Iterable[StepPlan]) -> list[int]:
-        """Abandon `plans`, which are all those not committed. Returns the requests in them."""
+    def involved_in(self, plans: Iterable[StepPlan]) -> list[int]:
+        """The requests whose tokens or pieces are in `plans`."""
         tickets: set[int] = set()
         keys: set[bytes] = set()
         for plan in plans:
-            self.pieces.drop_again(plan.dropped)
             tickets.update(chunk.ticket for chunk in plan.chunks)
             tickets.update([plan.cross_write.ticket] if plan.cross_write else ())
             keys.update(piece.key for piece in (plan.job.pieces if plan.job else ()))
-        self.pieces.cancel_job()
-        for progress in self._running.values():
-            progress.planned, progress.in_flight, progress.writing = progress.computed, 0, 0
         return [
             progress.request.id
             for ticket, progress in self._running.items()
-            if ticket in tickets or not keys.isdisjoint(_held_keys(progress))
+            if ticket in tickets or (keys and not keys.isdisjoint(_held_keys(progress)))
         ]
 
+    def roll_back(self, plans: Iterable[StepPlan]) -> None:
+        """Abandon `plans`, which are all those not committed."""
+        for plan in plans:
+            self.pieces.drop_again(plan.dropped)
+        self.pieces.cancel_job()
+        for progress in self._running.values():
+            progress.planned, progress.in_flight, progress.writing = progress.computed, 0, 0
+
     def fail(self, request_id: int, why: str) -> Update:
-        for block in self._requests[request_id].blocks:  # they cannot be trusted
-            self.blocks.forget(block)
         self.remove(request_id)
         return Update(request_id, finish_reason="error", error=why)
 

@@ -10,17 +10,24 @@ from mmcore.args import EngineArgs
 from mmcore.engine.request import Request, with_spans
 from mmcore.errors import InvalidRequest
 from mmcore.family import Family
-from mmcore.inputs.cutter import ImageCutter
+from mmcore.inputs.budget import Budget, Holdings
+from mmcore.inputs.image_pipeline import ImagePipeline
 from mmcore.inputs.prompts import Prompt, check_unicode
 from mmcore.sampling_params import SamplingParams
+from mmcore.worker.host import available_memory
 from mmcore.worker.step import WorkerInfo
+
+_WAITING_PIXELS_SHARE = 0.1  # of free memory; requests beyond it wait with their files undecoded
 
 
 class Admission:
-    def __init__(self, args: EngineArgs, family: Family, worker: WorkerInfo) -> None:
+    def __init__(
+        self, args: EngineArgs, family: Family, worker: WorkerInfo, images: ImagePipeline
+    ) -> None:
         self._family, self._worker = family, worker
         self._max_logprobs = args.max_logprobs
-        self._cutter = ImageCutter(family)
+        self._images = images
+        self._pixels = Budget(int(available_memory() * _WAITING_PIXELS_SHARE))
         self._seeds = random.Random(args.seed)
         self._ids = count()
 
@@ -39,10 +46,23 @@ class Admission:
                 name,
             )
 
-    def admit(self, prompt: Prompt, params: SamplingParams) -> list[Request]:
-        """One request for each of the `n` answers. Decodes the images, so it may take a while."""
+    def admit(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        holdings: Holdings | None = None,
+        group: int | None = None,
+    ) -> list[Request]:
+        """One request for each of the `n` answers. Decodes the images, so it may take a while.
+
+        A caller that gives `holdings` waits while too many pixels are held, and must close them.
+        """
         self.check(prompt, params)
-        images = [self._cutter.place(image.raw, image.plan, image.start) for image in prompt.images]
+        patches = sum(piece.cost for image in prompt.images for piece in image.plan.pieces)
+        if holdings and patches:
+            holdings.wait_for(self._pixels, int(patches * self._worker.pixel_bytes_per_patch))
+        images = [self._images.place(image, holdings or Holdings()) for image in prompt.images]
+        group = next(self._ids) if group is None else group
         images, room = with_spans(images), self._room(prompt)
         seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
         return [
@@ -55,6 +75,7 @@ class Admission:
                 max_tokens=min(params.max_tokens or room, room),
                 stop_token_ids=self._stop_token_ids(params),
                 cache_salt=prompt.cache_salt,
+                group=group,
             )
             for index in range(params.n)
         ]
@@ -102,7 +123,7 @@ class Admission:
             too_costly = max(piece.cost for piece in pieces) > capacity.piece_budget
             if too_costly or sum(piece.rows for piece in pieces) > capacity.piece_rows:
                 raise InvalidRequest(
-                    f"{image.raw.name} needs more memory than was set aside at start-up. Give "
+                    f"Image {image.number} needs more memory than was set aside at start-up. Give "
                     f"these settings to the engine, with --mm-processor-kwargs.",
                     "mm_processor_kwargs",
                 )

@@ -3,18 +3,22 @@
 from __future__ import annotations
 
 import io
+import struct
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
-from hashlib import sha256
+from contextlib import contextmanager, suppress
+from functools import cache
 from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from mmcore.errors import InvalidRequest
+from mmcore.inputs.colour import to_srgb
 
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+# Pillow has many more, some of which start other programs. JPEG includes MPO.
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
+_LONGEST_SIDE = 1 << 18  # resizing needs memory in proportion to a side, however thin the image
 _TURN = Image.Transpose
 _TO_UPRIGHT = {
     2: _TURN.FLIP_LEFT_RIGHT,
@@ -32,60 +36,81 @@ _callers_images = threading.Lock()  # a lazily opened image must not be loaded b
 class RawImage:
     """`source` is a file's bytes, a PIL image or an array; `number` counts from 1."""
 
-    def __init__(self, source: Any, number: int) -> None:
-        self.name = f"Image {number}"
-        self.digest: bytes | None = None
+    def __init__(self, source: Any, number: int, max_pixels: int) -> None:
+        self._name, self._max_pixels = f"Image {number}", max_pixels
+        if Image.MAX_IMAGE_PIXELS and max_pixels > Image.MAX_IMAGE_PIXELS:
+            Image.MAX_IMAGE_PIXELS = max_pixels  # Pillow's own limit is below a phone's photos
         with self._explaining_failure():
-            if isinstance(source, bytes):
-                self.digest = sha256(source).digest()
-            elif hasattr(source, "__array__") and not isinstance(source, Image.Image):
+            if hasattr(source, "__array__") and not isinstance(source, Image.Image):
                 source = _from_array(np.asarray(source))
-            elif not isinstance(source, Image.Image):
+            if not isinstance(source, bytes | Image.Image):
                 raise InvalidRequest(
-                    f"{self.name} is a {type(source).__name__}. Give a PIL image, as from "
+                    f"{self._name} is a {type(source).__name__}. Give a PIL image, as from "
                     f"PIL.Image.open(path), a uint8 array or a file's bytes."
                 )
-            self._source: bytes | Image.Image = source
+            self._source = source
+            image = self._open()
+            self._check_size(*image.size)
             with _callers_images:
-                image = self._open()
-                turned = _orientation(image) in _SIDEWAYS
-            self.size = (image.height, image.width) if turned else image.size
-        if not all(self.size):
-            raise InvalidRequest(f"{self.name} has no pixels.")
+                self._orientation = _orientation(image, source)
+        self.size = image.size[::-1] if self._orientation in _SIDEWAYS else image.size
 
     def decode(self) -> Image.Image:
-        """Upright RGB, with transparency flattened onto white."""
+        """Upright sRGB; the first frame of an animation."""
         with self._explaining_failure():
             image = self._open()
             if image is self._source:
                 with _callers_images:
                     image.load()
             image.load()
-            turn = _TO_UPRIGHT.get(_orientation(image))
-            image = _to_rgb(image)
-            return image if turn is None else image.transpose(turn)
+            image = to_srgb(image)
+            if self._orientation in _TO_UPRIGHT:
+                image = image.transpose(_TO_UPRIGHT[self._orientation])
+            if image.size != self.size:
+                raise ValueError("its pixels do not have the size that its header states")
+            return image
 
     def _open(self) -> Image.Image:
         if isinstance(self._source, Image.Image):
             return self._source
-        Image.init()
-        return Image.open(
-            io.BytesIO(self._source), formats=[f for f in _FORMATS if f in Image.OPEN]
-        )
+        return Image.open(io.BytesIO(self._source), formats=_readable_formats())
+
+    def _check_size(self, width: int, height: int) -> None:
+        if not (width and height):
+            raise InvalidRequest(f"{self._name} has no pixels.")
+        if width * height > self._max_pixels:
+            raise Image.DecompressionBombError
+        if max(width, height) > _LONGEST_SIDE:
+            raise InvalidRequest(f"{self._name} has a side over {_LONGEST_SIDE} pixels. Crop it.")
 
     @contextmanager
     def _explaining_failure(self) -> Iterator[None]:
         try:
             yield
-        except InvalidRequest:
+        except (InvalidRequest, MemoryError):
             raise
-        except UnidentifiedImageError:
-            formats = ", ".join(_FORMATS)
+        except Image.DecompressionBombError:
             raise InvalidRequest(
-                f"{self.name} is not an image file. Send one of: {formats}."
+                f"{self._name} has more than {self._max_pixels:,} pixels. Scale it down, or "
+                f"restart with a larger --max-image-pixels."
+            ) from None
+        except UnidentifiedImageError:
+            raise InvalidRequest(
+                f"{self._name} is not an image file, or its header is damaged. Send one of: "
+                f"{', '.join(_readable_formats())}."
             ) from None
         except Exception as error:  # decoders raise many kinds on damaged files
-            raise InvalidRequest(f"{self.name} is damaged or cannot be read: {error}") from error
+            raise InvalidRequest(f"{self._name} is damaged or cannot be read: {error}") from error
+
+
+@cache
+def _readable_formats() -> tuple[str, ...]:
+    Image.init()
+    with suppress(ImportError):
+        from pillow_heif import register_heif_opener
+
+        register_heif_opener()
+    return tuple(name for name in _FORMATS if name in Image.OPEN)
 
 
 def _from_array(array: np.ndarray[Any, Any]) -> Image.Image:
@@ -94,19 +119,28 @@ def _from_array(array: np.ndarray[Any, Any]) -> Image.Image:
     return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
 
 
-def _orientation(image: Image.Image) -> int:
+def _orientation(image: Image.Image, source: bytes | Image.Image) -> int:
     if image.format == "TIFF":  # Pillow turns these itself
         return 1
     try:
-        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+        if image.format == "PNG" and isinstance(source, bytes):
+            # Pillow would decode the pixels to see whether the tag comes after them.
+            image.info.setdefault("exif", _png_chunk(source, b"eXIf"))
+            if not image.info["exif"]:
+                del image.info["exif"]
+            exif = Image.Image.getexif(image)
+        else:
+            exif = image.getexif()
+        return int(exif.get(ExifTags.Base.Orientation, 1))
     except Exception:  # viewers ignore a broken tag too
         return 1
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith("I;16"):  # converting would clip, not scale
-        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    if image.has_transparency_data:
-        white = Image.new("RGBA", image.size, "white")
-        image = Image.alpha_composite(white, image.convert("RGBA"))
-    return image if image.mode == "RGB" else image.convert("RGB")
+def _png_chunk(data: bytes, wanted: bytes) -> bytes:
+    offset = 8
+    while offset + 8 <= len(data):
+        length, kind = struct.unpack_from(">I4s", data, offset)
+        if kind == wanted:
+            return data[offset + 8 : offset + 8 + length]
+        offset += length + 12
+    return b""

@@ -7,20 +7,23 @@ import base64
 import binascii
 import ipaddress
 import socket
+import ssl
+import zlib
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 from mmcore.args import EngineArgs
-from mmcore.errors import InvalidRequest
+from mmcore.errors import InvalidRequest, Overloaded
+from mmcore.inputs.budget import Abandoned, Budget, Holdings
 from mmcore.version import __version__
 
 if TYPE_CHECKING:
     import httpx
 
-_TIMEOUT_SECONDS = 10.0
-_LARGEST_FILE = 128 << 20
-_MOST_REDIRECTS = 5
+_MOST_REDIRECTS = 10
+_NAT64 = ipaddress.ip_network("64:ff9b::/96")
 _URL_SAFE_BASE64 = bytes.maketrans(b"-_", b"+/")
 
 
@@ -30,11 +33,16 @@ class _Refused(Exception):
 
 class MediaLoader:
     def __init__(self, args: EngineArgs) -> None:
-        self._trusted_hosts = {host.lower() for host in args.allowed_media_domains or ()}
+        self._listed_hosts = {
+            host.lower().strip("[]") for host in args.allowed_media_domains or "*"
+        }
+        self._seconds, self._largest = args.media_fetch_timeout, args.max_media_bytes
+        self._too_large = f"is larger than {self._largest:,} bytes; see --max-media-bytes"
+        self._fetched = Budget(max(1 << 30, 4 * self._largest))
         folder = args.allowed_local_media_path
         self._folder = Path(folder).expanduser().resolve() if folder else None
 
-    def load(self, url: str, number: int) -> bytes:
+    def load(self, url: str, number: int, holdings: Holdings) -> bytes:
         """Blocks, so call it in a thread that runs no event loop."""
         url = url.strip()
         scheme = url[:8].partition(":")[0].lower()
@@ -42,84 +50,129 @@ class MediaLoader:
             if scheme == "data":
                 return _decode_data_url(url)
             if scheme == "file":
-                return self._read_file(url)
+                return self._read_file(url, holdings)
             if scheme in ("http", "https"):
-                return asyncio.run(self._download_in_time(url))
+                return self._download_in_time(url, holdings)
             raise _Refused("must be given as a data:, http:, https: or file: URL")
         except _Refused as refusal:
             raise InvalidRequest(f"Image {number} {refusal}.", "messages") from None
 
-    def _read_file(self, url: str) -> bytes:
+    def _read_file(self, url: str, holdings: Holdings) -> bytes:
         if self._folder is None:
             raise _Refused("is a local file, which needs --allowed-local-media-path")
         try:
             path = Path(unquote(urlsplit(url).path)).resolve()
             if not path.is_relative_to(self._folder):
                 raise _Refused("is outside the folder that --allowed-local-media-path names")
-            if not path.is_file() or path.stat().st_size > _LARGEST_FILE:
-                raise _Refused(f"is not a file of at most {_LARGEST_FILE >> 20} MiB")
+            if not path.is_file():
+                raise _Refused("names a file that does not exist")
+            self._count(path.stat().st_size, 0, holdings)
             return path.read_bytes()
+        except Overloaded:
+            raise
         except (OSError, ValueError, RuntimeError) as error:
             raise _Refused(f"cannot be read: {error}") from None
 
-    async def _download_in_time(self, url: str) -> bytes:
+    def _count(self, more: int, so_far: int, holdings: Holdings) -> None:
+        if so_far + more > self._largest:
+            raise _Refused(self._too_large)
+        holdings.take_or_refuse(self._fetched, more, "Too many image files are being held.")
+
+    def _download_in_time(self, url: str, holdings: Holdings) -> bytes:
         import httpx
 
+        loop = asyncio.new_event_loop()  # asyncio.run would wait for a look-up that hangs
         try:
-            async with httpx.AsyncClient(trust_env=False, timeout=None) as client:
-                return await asyncio.wait_for(
-                    self._download(client, httpx.URL(url)), _TIMEOUT_SECONDS
-                )
+            download = asyncio.wait_for(self._download(url, holdings), self._seconds)
+            return loop.run_until_complete(download)
         except asyncio.TimeoutError:
-            raise _Refused(f"did not download within {_TIMEOUT_SECONDS:g} s") from None
-        except (httpx.HTTPError, httpx.InvalidURL, OSError, ValueError) as error:
-            raise _Refused(f"could not be fetched: {error or type(error).__name__}") from None
+            raise _Refused(f"did not download within {self._seconds:g} s") from None
+        except (Overloaded, Abandoned, _Refused):
+            raise
+        except Exception as error:  # a strange URL raises many kinds, in httpx and below it
+            cause = error if isinstance(error, httpx.HTTPError | OSError) else f"bad URL ({error})"
+            raise _Refused(f"could not be fetched: {str(cause) or type(error).__name__}") from None
+        finally:
+            loop.run_until_complete(loop.shutdown_asyncgens())
+            loop.close()
 
-    async def _download(self, client: httpx.AsyncClient, url: httpx.URL) -> bytes:
+    async def _download(self, address: str, holdings: Holdings) -> bytes:
+        import httpx
+
+        url = httpx.URL(address)
         for _ in range(_MOST_REDIRECTS + 1):
-            # Connect to the address that was checked, so that a second look-up cannot differ.
-            target = url.copy_with(host=await self._permitted_address(url.host))
+            # Connect to the address that was checked, so that a second look-up cannot differ. A
+            # client for each hop keeps one host's connection and cookies from another's.
+            host = url.raw_host.decode()
+            target = url.copy_with(host=await self._permitted_address(host))
             headers = {
                 "Host": url.netloc.decode(),
                 "User-Agent": f"mmcore/{__version__}",
                 "Accept-Encoding": "identity",
             }
-            name = {"sni_hostname": url.host}
-            async with client.stream("GET", target, headers=headers, extensions=name) as response:
-                if response.has_redirect_location:
-                    url = url.join(response.headers["location"])
-                    continue
-                if not response.is_success:
-                    raise _Refused(
-                        f"could not be fetched: its server answered {response.status_code}"
-                    )
-                body = bytearray()
-                async for part in response.aiter_raw():
-                    body += part
-                    if len(body) > _LARGEST_FILE:
-                        raise _Refused(f"is larger than {_LARGEST_FILE >> 20} MiB")
-                return bytes(body)
+            async with (
+                httpx.AsyncClient(verify=_tls(), trust_env=False, timeout=None) as client,
+                client.stream(
+                    "GET", target, headers=headers, extensions={"sni_hostname": host}
+                ) as reply,
+            ):
+                if not reply.has_redirect_location:
+                    return await self._read_body(reply, holdings)
+                url = url.join(reply.headers["location"])
+            if url.scheme not in ("http", "https"):
+                raise _Refused("redirects to a URL that is not http: or https:")
         raise _Refused(f"could not be fetched: more than {_MOST_REDIRECTS} redirects")
 
+    async def _read_body(self, reply: httpx.Response, holdings: Holdings) -> bytes:
+        if not reply.is_success:
+            raise _Refused(f"could not be fetched: its server answered {reply.status_code}")
+        if int(reply.headers.get("content-length", 0)) > self._largest:
+            raise _Refused(self._too_large)
+        body = bytearray()
+        async for part in reply.aiter_raw():
+            self._count(len(part), len(body), holdings)
+            body += part
+        if reply.headers.get("content-encoding", "").lower() == "gzip":  # though none was asked for
+            unpacked = zlib.decompressobj(31).decompress(body, self._largest + 1)
+            self._count(len(unpacked), 0, holdings)
+            return unpacked
+        return bytes(body)
+
     async def _permitted_address(self, host: str) -> str:
+        listed = host.lower() in self._listed_hosts
+        remedy = "Send it as a data URL, or list that host in --allowed-media-domains"
+        if not listed and "*" not in self._listed_hosts:
+            raise _Refused(f"is on {host}, which is not allowed. {remedy}")
         found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
         addresses = [str(entry[4][0]) for entry in found]
-        if host.lower() not in self._trusted_hosts and not all(map(_is_public, addresses)):
-            raise _Refused(
-                f"is on {host}, a private address. Send it as a data URL, or list that host in "
-                f"--allowed-media-domains"
-            )
+        if not listed and not all(map(is_public, addresses)):
+            raise _Refused(f"is on {host}, a private address. {remedy}")
         return min(addresses, key=lambda address: ":" in address)  # IPv4 first
 
 
-def _is_public(address: str) -> bool:
+@cache
+def _tls() -> ssl.SSLContext:
+    import httpx
+
+    return httpx.create_ssl_context()
+
+
+def is_public(address: str) -> bool:
     parsed = ipaddress.ip_address(address)
-    parsed = getattr(parsed, "ipv4_mapped", None) or parsed
-    return parsed.is_global and not parsed.is_multicast
+    if isinstance(parsed, ipaddress.IPv6Address):  # some of these only wrap an IPv4 address
+        if parsed in _NAT64:
+            parsed = ipaddress.IPv4Address(int(parsed) % 2**32)
+        elif parsed.is_site_local:
+            return False
+        else:
+            parsed = parsed.ipv4_mapped or parsed.sixtofour or parsed
+    return parsed.is_global and not (parsed.is_multicast or parsed.is_reserved)
 
 
 def _decode_data_url(url: str) -> bytes:
     header, comma, payload = url.partition(",")
+    if payload[:5].lower() == "data:" and "," in payload[:200]:  # prefixed twice, a common slip
+        header, comma, payload = payload.partition(",")
     if not comma:
         raise _Refused("is a data URL with no comma; write data:image/jpeg;base64,<data>")
     try:

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from mmcore.errors import InvalidRequest
 from mmcore.tokenizing.base import Message
 
+_MOST_PARTS = 20_000  # messages and their parts together
+_DEEPEST_CALL = 64
 _ROLES = {
     "system": "system",
     "developer": "system",
@@ -41,7 +44,7 @@ class Conversation:
 def read_conversation(messages: Any) -> Conversation:
     if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
         raise InvalidRequest("messages must be a list of at least one message.", "messages")
-    conversation = Conversation()
+    conversation, size = Conversation(), 0
     for index, message in enumerate(messages):
         where = f"messages[{index}]"
         role = message.get("role") if isinstance(message, Mapping) else None
@@ -53,11 +56,20 @@ def read_conversation(messages: Any) -> Conversation:
             raise InvalidRequest(
                 f"{where}.content must be a string or a list of parts.", "messages"
             )
+        if (size := size + 1 + len(content)) > _MOST_PARTS:
+            raise InvalidRequest(f"messages has over {_MOST_PARTS} messages and parts.", "messages")
+        for name in ("audio", "function_call"):
+            if message.get(name):
+                raise InvalidRequest(f"{where}.{name} is not supported. Leave it out.", "messages")
+        if isinstance(message.get("refusal"), str):
+            content = [*content, message["refusal"]]
         parts = [
             _read_part(part, f"{where}.content[{position}]", conversation.images)
             for position, part in enumerate(content)
         ]
-        extras = {key: message[key] for key in ("name", "tool_call_id") if message.get(key)}
+        extras: dict[str, Any] = {
+            key: str(message[key]) for key in ("name", "tool_call_id") if message.get(key)
+        }
         if message.get("tool_calls"):
             extras["tool_calls"] = _read_tool_calls(message["tool_calls"], f"{where}.tool_calls")
         conversation.messages.append({"role": _ROLES[role], "content": parts, **extras})
@@ -97,9 +109,21 @@ def _read_tool_calls(calls: Any, where: str) -> list[dict[str, Any]]:
         read = [{**call, "function": dict(call["function"])} for call in calls]
         for function in (call["function"] for call in read):
             if isinstance(function.get("arguments"), str):
-                function["arguments"] = json.loads(function["arguments"] or "{}")
+                with suppress(ValueError):  # a model may have written broken JSON; keep it as text
+                    function["arguments"] = json.loads(function["arguments"] or "{}")
+        check_depth(read, _DEEPEST_CALL, where)
     except (TypeError, KeyError, ValueError, RecursionError):
         raise InvalidRequest(
             f"{where} must be a list of calls, each a function with JSON arguments.", "messages"
         ) from None
     return read
+
+
+def check_depth(value: Any, limit: int, name: str) -> None:
+    level = [value]
+    for _ in range(limit + 1):
+        containers = [item for item in level if isinstance(item, dict | list)]
+        if not containers:
+            return
+        level = [x for c in containers for x in (c.values() if isinstance(c, dict) else c)]
+    raise InvalidRequest(f"{name} is nested more than {limit} levels deep. Flatten it.")

@@ -4,28 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
 from mmcore.args import EngineArgs
 from mmcore.errors import InvalidRequest
 from mmcore.family import Family
-from mmcore.inputs.images import RawImage
+from mmcore.inputs.budget import Budget, Holdings
+from mmcore.inputs.image_pipeline import ImagePipeline, PlannedImage
 from mmcore.inputs.media import MediaLoader
 from mmcore.inputs.messages import ImageSource, read_conversation
-from mmcore.plugin import ImagePlan
+from mmcore.inputs.reshaping import Reshaper
 from mmcore.sampling_params import token_id_list
 from mmcore.tokenizing.base import ChatOptions, Encoded, image_slot
 from mmcore.tokenizing.literal import strings_in
 
 _PARALLEL_DOWNLOADS = 8
-
-
-@dataclass(frozen=True)
-class PlannedImage:
-    raw: RawImage
-    plan: ImagePlan
-    start: int = 0
+# Tokenizing takes about 100 bytes a character, so text that could never fit is refused unread.
+_CHARACTERS_PER_TOKEN = 32
+_LEAST_TEXT_LIMIT = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -37,13 +35,22 @@ class Prompt:
 
 
 class PromptBuilder:
-    def __init__(self, args: EngineArgs, family: Family) -> None:
+    def __init__(
+        self, args: EngineArgs, family: Family, images: ImagePipeline, context: int
+    ) -> None:
         self._family = family
         self._tokenizer = family.tokenizer
         self._image_limit = args.image_limit
         self._media = MediaLoader(args)
+        self._images = images
+        self._reshaper = Reshaper(self._tokenizer)
+        self._context = context
+        self._text_limit = max(_LEAST_TEXT_LIMIT, context * _CHARACTERS_PER_TOKEN)
+        self._tokenizing = Budget(2 * self._text_limit)
 
-    def from_input(self, prompt: Any, *, add_special_tokens: bool = True) -> Prompt:
+    def from_input(
+        self, prompt: Any, holdings: Holdings | None = None, *, add_special_tokens: bool = True
+    ) -> Prompt:
         """Text, token ids, or vLLM's dictionary with `prompt` or `prompt_token_ids`."""
         if isinstance(prompt, Prompt):
             return prompt
@@ -54,8 +61,8 @@ class PromptBuilder:
             encoded = Encoded(self._tokenizer.mark_images(ids), prompt.get("prompt"))
         elif isinstance(prompt.get("prompt"), str):
             ids = None
-            check_unicode(prompt["prompt"], "prompt")
-            encoded = self._tokenizer.encode_prompt(prompt["prompt"], add_special_tokens)
+            with self._room_to_tokenize(prompt["prompt"], "prompt", holdings or Holdings()):
+                encoded = self._tokenizer.encode_prompt(prompt["prompt"], add_special_tokens)
         else:
             raise InvalidRequest(
                 'A prompt is a string, or a dict with "prompt" (a string) or "prompt_token_ids".',
@@ -76,33 +83,52 @@ class PromptBuilder:
         return replace(_expand(encoded, images), cache_salt=salt)
 
     def from_messages(
-        self, messages: Any, options: ChatOptions, image_settings: Mapping[str, Any] | None = None
+        self,
+        messages: Any,
+        options: ChatOptions,
+        image_settings: Mapping[str, Any] | None = None,
+        holdings: Holdings | None = None,
     ) -> Prompt:
         if options.add_generation_prompt and options.continue_final_message:
             raise InvalidRequest(
                 "continue_final_message needs add_generation_prompt to be false.",
                 "continue_final_message",
             )
-        conversation = read_conversation(messages)
-        check_unicode(conversation.messages, "messages")
-        check_unicode(dict(options.template_kwargs), "chat_template_kwargs")
+        conversation, holdings = read_conversation(messages), holdings or Holdings()
+        variables = dict(options.template_kwargs)
+        check_unicode(variables, "chat_template_kwargs")
         self._check_image_count(len(conversation.images))
         options = replace(options, template=options.template or self._family.chat_template)
-        encoded = self._tokenizer.encode_chat(conversation.messages, options)
+        with self._room_to_tokenize([conversation.messages, variables], "messages", holdings):
+            fitted = self._reshaper.fit(conversation.messages, options)
+            encoded = self._tokenizer.encode_chat(fitted, options)
         if not _slots_match(encoded, len(conversation.images)):
             raise InvalidRequest(
                 f"The chat template placed {sum(token < 0 for token in encoded.token_ids)} of the "
                 f"{len(conversation.images)} image(s). Put images in user messages.",
                 "messages",
             )
-        images = self._plan_images(self._loaded(conversation.images), image_settings)
+        images = self._plan_images(self._loaded(conversation.images, holdings), image_settings)
         return _expand(encoded, images)
 
-    def _loaded(self, sources: list[ImageSource]) -> list[ImageSource]:
+    def _room_to_tokenize(
+        self, text: Any, name: str, holdings: Holdings
+    ) -> AbstractContextManager[None]:
+        characters = sum(map(len, strings_in(text)))
+        if characters > self._text_limit:
+            raise InvalidRequest(
+                f"{name} has {characters:,} characters, far beyond the maximum context length of "
+                f"{self._context} tokens. Shorten it.",
+                name,
+            )
+        check_unicode(text, name)
+        return holdings.using(self._tokenizing, characters)
+
+    def _loaded(self, sources: list[ImageSource], holdings: Holdings) -> list[ImageSource]:
         def load(source: ImageSource, number: int) -> ImageSource:
             if not isinstance(source.content, str):
                 return source
-            return replace(source, content=self._media.load(source.content, number))
+            return replace(source, content=self._media.load(source.content, number, holdings))
 
         with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
             return list(pool.map(load, sources, range(1, len(sources) + 1)))
@@ -123,12 +149,11 @@ class PromptBuilder:
         self, sources: list[ImageSource], settings: Mapping[str, Any] | None
     ) -> list[PlannedImage]:
         self._check_image_count(len(sources))
-        images = []
-        for number, source in enumerate(sources, 1):
-            raw = RawImage(source.content, number)
-            options = self._family.image_options(source.low_detail, settings)
-            images.append(PlannedImage(raw, self._family.plan_image(*raw.size, options)))
-        return images
+        options = [self._family.image_options(low, settings) for low in (False, True)]
+        return [
+            self._images.plan(source.content, number, options[source.low_detail])
+            for number, source in enumerate(sources, 1)
+        ]
 
 
 def check_unicode(value: Any, name: str) -> None:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from dataclasses import asdict
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
@@ -12,10 +12,13 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from mmcore.api.client import EngineClient
+from mmcore.args import ServerArgs
 from mmcore.errors import InvalidRequest
+from mmcore.inputs.budget import Holdings
 from mmcore.server.chat import ChatGeneration
 from mmcore.server.completions import CompletionGeneration
-from mmcore.server.generation import Generation
+from mmcore.server.generation import Call, Generation
+from mmcore.server.guard import Gate, Limits
 from mmcore.server.protocol import ChatBody, CompletionBody, DetokenizeBody, ModelBody, TokenizeBody
 from mmcore.server.transport import (
     ApiError,
@@ -23,52 +26,63 @@ from mmcore.server.transport import (
     error_response,
     json_response,
     parse_body,
-    respond,
+    unless_disconnected,
 )
 from mmcore.version import __version__
 
 B = TypeVar("B", bound=ModelBody)
 
+_GONE = 499  # nobody reads it
+
 
 class Routes:
-    def __init__(self, client: EngineClient, names: Sequence[str]) -> None:
-        self._client, self._front, self._names = client, client.front, names
+    def __init__(self, client: EngineClient, args: ServerArgs) -> None:
+        self._client, self._front, self._args = client, client.front, args
+        self._names = args.served_model_name or [client.front.family.checkpoint.name]
+        self._limits = Limits(args)
         self._started = int(time.time())
 
-    def endpoint(self, shape: type[B], handle: Callable[[B], Generation | Response]) -> Any:
+    def endpoint(self, shape: type[B], handle: Callable[[Call, B], Generation | Response]) -> Any:
         """Parsing and `handle` run in a thread, so that a large request holds no stream up."""
 
-        def prepare(raw: bytes) -> Generation | Response:
-            body = parse_body(raw, shape)
+        def prepare(raw: bytes, holdings: Holdings) -> Generation | Response:
+            body = parse_body(raw, shape, self._args.max_json_depth)
             self._check_model(body.model)
             body.refuse_unsupported()
-            return handle(body)
+            return handle(
+                Call(self._client, self._limits, holdings, body.model or self._names[0]), body
+            )
 
-        async def answer(raw: bytes) -> Response:
-            self._check_health()
-            prepared = await asyncio.to_thread(prepare, raw)
+        async def answer(raw: bytes, holdings: Holdings) -> Response:
+            if self._client.failure:
+                raise ApiError(503, self._client.failure, "engine_unavailable")
+            self._limits.join_queue(holdings)
+            prepared = await self._client.in_thread(prepare, raw, holdings)
             return await prepared.respond() if isinstance(prepared, Generation) else prepared
 
         async def route(request: Request) -> Response:
-            return await respond(request, answer(await request.body()))
+            holdings = request.state.holdings
+            try:
+                work = answer(await self._limits.read_body(request, holdings), holdings)
+                return await unless_disconnected(request.receive, work) or Response(None, _GONE)
+            except ClientDisconnect:
+                return Response(None, _GONE)
+            except Exception as error:
+                return error_response(error)
 
         return route
 
-    def chat(self, body: ChatBody) -> Generation:
-        return ChatGeneration(self._client, body, body.model or self._names[0])
-
-    def complete(self, body: CompletionBody) -> Generation:
-        return CompletionGeneration(self._client, body, body.model or self._names[0])
-
-    def tokenize(self, body: TokenizeBody) -> Response:
+    def tokenize(self, call: Call, body: TokenizeBody) -> Response:
         prompts, tokenizer = self._front.prompts, self._front.family.tokenizer
         if (body.prompt is None) == (body.messages is None):
             raise InvalidRequest("Give either prompt or messages.", "prompt")
         if body.messages is None:
-            prompt = prompts.from_input(body.prompt, add_special_tokens=body.add_special_tokens)
+            prompt = prompts.from_input(
+                body.prompt, call.holdings, add_special_tokens=body.add_special_tokens
+            )
         else:
             prompt = prompts.from_messages(
-                body.messages, body.chat_options(), body.mm_processor_kwargs
+                body.messages, body.chat_options(), body.mm_processor_kwargs, call.holdings
             )
         ids = prompt.token_ids
         texts = (tokenizer.token_bytes(token).decode(errors="replace") for token in ids)
@@ -81,7 +95,7 @@ class Routes:
             }
         )
 
-    def detokenize(self, body: DetokenizeBody) -> Response:
+    def detokenize(self, _: Call, body: DetokenizeBody) -> Response:
         self._front.admission.check_token_ids("tokens", body.tokens)
         return json_response({"prompt": self._front.family.tokenizer.decode(body.tokens)})
 
@@ -93,8 +107,13 @@ class Routes:
         return json_response(self._card(name))
 
     async def health(self) -> Response:
-        self._check_health()
+        if trouble := self._client.trouble:
+            raise ApiError(503, trouble, "engine_unavailable")
         return Response()
+
+    async def load(self) -> Response:
+        """The engine's figures are up to half a second old."""
+        return json_response({"server_load": self._limits.queue.used, **asdict(self._client.load)})
 
     async def version(self) -> Response:
         worker = self._front.worker
@@ -105,6 +124,7 @@ class Routes:
                 "dtype": worker.dtype,
                 "backend": worker.backend,
                 "graphs": worker.graphs,
+                "restarts": self._client.restarts,
             }
         )
 
@@ -123,18 +143,15 @@ class Routes:
             message = f"The model {name!r:.200} does not exist here. Use {self._names[0]!r}."
             raise ApiError(404, message, "model_not_found", "model")
 
-    def _check_health(self) -> None:
-        if self._client.failure:
-            raise ApiError(503, self._client.failure, "engine_unavailable")
 
-
-def build_app(client: EngineClient, names: Sequence[str]) -> FastAPI:
+def build_app(client: EngineClient, args: ServerArgs) -> FastAPI:
     # FastAPI's documentation pages load their scripts from elsewhere.
     app = FastAPI(title="mmcore", version=__version__, docs_url=None, redoc_url=None)
-    routes = Routes(client, names)
+    app.add_middleware(Gate, keys=args.api_key or ())
+    routes = Routes(client, args)
     posts: list[tuple[str, type[ModelBody], Any]] = [
-        ("/v1/chat/completions", ChatBody, routes.chat),
-        ("/v1/completions", CompletionBody, routes.complete),
+        ("/v1/chat/completions", ChatBody, ChatGeneration),
+        ("/v1/completions", CompletionBody, CompletionGeneration),
         ("/tokenize", TokenizeBody, routes.tokenize),
         ("/detokenize", DetokenizeBody, routes.detokenize),
     ]
@@ -147,16 +164,13 @@ def build_app(client: EngineClient, names: Sequence[str]) -> FastAPI:
     app.get("/v1/models")(routes.models)
     app.get("/v1/models/{name:path}")(routes.model)
     app.get("/health")(routes.health)
+    app.get("/load")(routes.load)
     app.get("/version")(routes.version)
 
     async def on_error(_: Request, error: Exception) -> Response:
-        return (
-            Response(status_code=499)
-            if isinstance(error, ClientDisconnect)
-            else error_response(error)
-        )
+        return error_response(error)
 
-    for kind in (HTTPException, ApiError, ClientDisconnect):
+    for kind in (HTTPException, ApiError):
         app.add_exception_handler(kind, on_error)
     return app
 

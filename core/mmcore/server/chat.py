@@ -4,10 +4,9 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from mmcore.api.client import EngineClient
 from mmcore.errors import InvalidRequest
 from mmcore.outputs import CompletionOutput, Logprob, RequestOutput
-from mmcore.server.generation import Generation, alternatives, finite, prompt_logprobs
+from mmcore.server.generation import Call, Generation, alternatives, finite, prompt_logprobs
 from mmcore.server.protocol import ChatBody
 from mmcore.server.transport import Json
 
@@ -18,23 +17,20 @@ class ChatGeneration(Generation):
     chunk_object = "chat.completion.chunk"
     _body: ChatBody
 
-    def __init__(self, client: EngineClient, body: ChatBody, model: str) -> None:
-        super().__init__(client, body, model)
+    def __init__(self, call: Call, body: ChatBody) -> None:
+        super().__init__(call, body)
         if body.top_logprobs and not body.logprobs:
             raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
-        for name in ("echo", "add_special_tokens"):
-            if (body.model_extra or {}).get(name):
-                raise InvalidRequest(f"{name} is supported only on /v1/completions.", name)
-        front = client.front
+        front = call.client.front
         front.admission.check_alternatives("top_logprobs", body.top_logprobs)
-        max_tokens = body.max_completion_tokens or body.max_tokens
         params = body.sampling_params(
             front.sampling_defaults,
-            max_tokens=max_tokens,
+            max_tokens=body.token_limit,
             logprobs=body.top_logprobs if body.logprobs else None,
         )
+        call.limits.check_request(1, params.n, params.stop or ())
         prompt = front.prompts.from_messages(
-            body.messages, body.chat_options(), body.mm_processor_kwargs
+            body.messages, body.chat_options(), body.mm_processor_kwargs, call.holdings
         )
         self.admit(replace(prompt, cache_salt=body.cache_salt), params, limit_given=True)
         self._choices = params.n

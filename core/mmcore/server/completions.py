@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from mmcore.api.client import EngineClient
 from mmcore.errors import InvalidRequest
 from mmcore.outputs import CompletionOutput, Logprob, RequestOutput
-from mmcore.server.generation import Generation, finite, prompt_logprobs
+from mmcore.server.generation import Call, Generation, finite, prompt_logprobs
 from mmcore.server.protocol import CompletionBody
 from mmcore.server.transport import Json
 
@@ -21,13 +20,14 @@ class CompletionGeneration(Generation):
     whole_object = chunk_object = "text_completion"
     _body: CompletionBody
 
-    def __init__(self, client: EngineClient, body: CompletionBody, model: str) -> None:
-        super().__init__(client, body, model)
+    def __init__(self, call: Call, body: CompletionBody) -> None:
+        super().__init__(call, body)
+        front = call.client.front
         self._echo_only = body.echo and body.max_tokens == 0  # how evaluation tools score a text
-        max_tokens = 1 if self._echo_only else body.max_tokens
+        max_tokens = 1 if self._echo_only else body.token_limit
         scores_prompt = body.echo and body.prompt_logprobs is None
         params = body.sampling_params(
-            client.front.sampling_defaults,
+            front.sampling_defaults,
             max_tokens=max(_DEFAULT_MAX_TOKENS, body.min_tokens or 0)
             if max_tokens is None
             else max_tokens,
@@ -38,9 +38,11 @@ class CompletionGeneration(Generation):
             raise InvalidRequest("prompt is an empty list. Give at least one prompt.", "prompt")
         single = isinstance(body.prompt, str) or isinstance(body.prompt[0], int)
         prompts: Sequence[Any] = [body.prompt] if single else body.prompt
+        call.limits.check_request(len(prompts), params.n, params.stop or ())
+        call.limits.join_queue(call.holdings, len(prompts) - 1)
         for one in prompts:
-            prompt = client.front.prompts.from_input(
-                one, add_special_tokens=body.add_special_tokens
+            prompt = front.prompts.from_input(
+                one, call.holdings, add_special_tokens=body.add_special_tokens
             )
             prompt = replace(prompt, cache_salt=body.cache_salt)
             self.admit(prompt, params, limit_given=max_tokens is not None)

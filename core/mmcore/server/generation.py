@@ -8,16 +8,18 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
-from dataclasses import asdict
+from dataclasses import asdict, dataclass, replace
 
 from starlette.responses import Response
 
 from mmcore.api.client import EngineClient
 from mmcore.engine.request import Request
 from mmcore.errors import InvalidRequest
+from mmcore.inputs.budget import Holdings
 from mmcore.inputs.prompts import Prompt
 from mmcore.outputs import CompletionOutput, Logprob, RequestOutput
 from mmcore.sampling_params import SamplingParams
+from mmcore.server.guard import Limits
 from mmcore.server.protocol import GenerationBody
 from mmcore.server.transport import EventStream, Json, json_response
 
@@ -41,6 +43,16 @@ def alternatives(scores: dict[int, Logprob], count: int) -> list[tuple[int, Logp
     return sorted(scores.items(), key=lambda item: -item[1].logprob)[:count]
 
 
+@dataclass(frozen=True)
+class Call:
+    """What a route has beside the body."""
+
+    client: EngineClient
+    limits: Limits
+    holdings: Holdings
+    model: str
+
+
 class Generation(ABC):
     """One HTTP request. Build it in a thread: it tokenizes, and decodes images."""
 
@@ -48,12 +60,12 @@ class Generation(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, client: EngineClient, body: GenerationBody, model: str) -> None:
-        self._client, self._body = client, body
+    def __init__(self, call: Call, body: GenerationBody) -> None:
+        self._client, self._holdings, self._body = call.client, call.holdings, body
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
-            "model": model,
+            "model": call.model,
         }
         self._jobs: list[tuple[Prompt, list[Request]]] = []
         self._cached: dict[int, int] = {}
@@ -81,7 +93,9 @@ class Generation(ABC):
                 f"or leave max_tokens out.",
                 "max_tokens",
             )
-        self._jobs.append((prompt, front.admission.admit(prompt, params)))
+        group = self._jobs[0][1][0].group if self._jobs else None
+        requests = front.admission.admit(prompt, params, self._holdings, group)
+        self._jobs.append((replace(prompt, images=()), requests))  # the files are no longer needed
 
     def token_text(self, token_id: int) -> str:
         if self._body.return_tokens_as_token_ids:
@@ -98,7 +112,9 @@ class Generation(ABC):
                 extras = self.extras(output)
         choices.sort(key=lambda choice: choice["index"])
         whole = {**self._head, "object": self.whole_object, "choices": choices}
-        return json_response({**whole, "usage": self._usage(), **extras})
+        return await self._client.in_thread(
+            json_response, {**whole, "usage": self._usage(), **extras}
+        )
 
     async def _events(self) -> AsyncGenerator[Json, None]:
         head, options, first = (

@@ -11,38 +11,38 @@ from mmcore.errors import InvalidRequest
 from mmcore.sampling_params import RequestOutputKind, SamplingParams
 from mmcore.tokenizing.base import ChatOptions
 
-# Fields that would change the answer but are not implemented, with the values that ask for nothing.
-_UNSUPPORTED: dict[str, list[Any]] = {
-    "audio": [],
-    "bad_words": [[]],
-    "best_of": [1],
-    "chat_template": [],
-    "documents": [[]],
+# Fields of OpenAI's, vLLM's and other servers' that would change the answer, with the values that
+# ask for nothing. One is refused on any route that does not implement it.
+_ANSWER_CHANGING: dict[str, list[Any]] = {
+    **{
+        name: [False, "", [], {}]
+        for name in [
+            "add_special_tokens", "audio", "bad_words", "chat_template", "chat_template_kwargs",
+            "continue_final_message", "documents", "dry_multiplier", "dynatemp_range",
+            "early_stopping", "ebnf", "echo", "encoder_repetition_penalty", "epsilon_cutoff",
+            "eta_cutoff", "functions", "grammar", "guided_choice", "guided_grammar", "guided_json",
+            "guided_regex", "guided_whitespace_pattern", "image", "image_data", "images",
+            "json_schema", "kv_transfer_params", "logits_processors", "logprob_token_ids",
+            "lora_path", "lora_request", "max_new_tokens", "max_output_tokens", "media_io_kwargs",
+            "messages", "min_new_tokens", "mirostat", "mm_processor_kwargs", "multi_modal_data",
+            "n_predict", "no_repeat_ngram_size", "no_stop_trim", "penalty_alpha", "prompt",
+            "prompt_embeds", "reasoning", "regex", "repetition_detection", "stop_regex",
+            "stop_sequences", "structural_tag", "structured_outputs", "suffix", "system",
+            "thinking", "thinking_token_budget", "tools", "top_a", "top_logprobs", "top_n_sigma",
+            "truncate_prompt_tokens", "use_beam_search", "vllm_xargs", "xtc_probability",
+        ]
+    },
+    **{name: [1] for name in ("best_of", "length_penalty", "num_beams", "repeat_penalty")},
+    **{name: [1] for name in ("tfs_z", "typical_p")},
     "function_call": ["none", "auto"],
-    "functions": [[]],
-    "guided_choice": [],
-    "guided_grammar": [],
-    "guided_json": [],
-    "guided_regex": [],
-    "length_penalty": [1],
-    "logits_processors": [[]],
-    "media_io_kwargs": [{}],
     "modalities": [["text"]],
-    "multi_modal_data": [{}],
-    "priority": [0],
-    "prompt_embeds": [],
     "reasoning_effort": ["none"],
     "response_format": [{"type": "text"}],
     "spaces_between_special_tokens": [True],
-    "structured_outputs": [{}],
-    "suffix": [""],
     "tool_choice": ["none", "auto"],
-    "tools": [[]],
-    "truncate_prompt_tokens": [],
-    "use_beam_search": [False],
-    "vllm_xargs": [{}],
+    "verbosity": ["medium"],
     "web_search_options": [],
-}
+}  # fmt: skip
 
 
 class Body(BaseModel):
@@ -61,10 +61,11 @@ class ModelBody(Body):
 
     def refuse_unsupported(self) -> None:
         extra = self.model_extra or {}
+        idle = {"tools"} if extra.get("tool_choice") == "none" else set()
+        idle |= {"best_of"} if extra.get("best_of") == getattr(self, "n", 1) else set()
         for name, value in extra.items():
-            unused_tools = name == "tools" and extra.get("tool_choice") == "none"
-            if name in _UNSUPPORTED and value not in _UNSUPPORTED[name] and not unused_tools:
-                raise InvalidRequest(f"{name} is not supported. Leave it out.", name)
+            if value not in _ANSWER_CHANGING.get(name, [value]) and name not in idle:
+                raise InvalidRequest(f"{name} is not supported on this route. Leave it out.", name)
 
 
 class ChatFields(Body):
@@ -109,11 +110,16 @@ class SamplingFields(Body):
 
 class GenerationBody(ModelBody, SamplingFields):
     max_tokens: int | None = None
+    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     cache_salt: str = ""
+
+    @property
+    def token_limit(self) -> int | None:
+        return self.max_completion_tokens or self.max_tokens
 
     def sampling_params(self, defaults: Mapping[str, Any], **own: Any) -> SamplingParams:
         given = {name: getattr(self, name) for name in SamplingFields.model_fields}
@@ -124,7 +130,6 @@ class GenerationBody(ModelBody, SamplingFields):
 
 class ChatBody(GenerationBody, ChatFields):
     messages: list[dict[str, Any]]
-    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0)] = 0
 

@@ -3,31 +3,54 @@
 from __future__ import annotations
 
 import gc
+import math
+import resource
+import signal
 import socket
-from collections.abc import Sequence
+import sys
+from contextlib import suppress
 
 import uvicorn
 
 from mmcore.api.client import EngineClient
-from mmcore.args import EngineArgs
+from mmcore.args import EngineArgs, ServerArgs
 from mmcore.errors import StartupError
 from mmcore.log import logger
 from mmcore.server.app import build_app
 
+_KEEP_ALIVE_SECONDS = 75  # longer than clients keep idle connections, so they close first
 
-def serve(args: EngineArgs, host: str, port: int, names: Sequence[str]) -> None:
-    with _bind(host, port) as listener:  # first, so that a taken port is reported at once
-        client = EngineClient(args)
+
+def serve(engine: EngineArgs, args: ServerArgs) -> None:
+    # uvicorn takes SIGTERM over while it serves, drains, and then raises it again.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    with _bind(args.host, args.port) as listener:  # first, so that a taken port is reported at once
+        client = EngineClient(engine, threads=args.max_queue_length + 1)
         try:
-            config = uvicorn.Config(build_app(client, names), log_level="warning", lifespan="off")
+            config = uvicorn.Config(
+                build_app(client, args),
+                log_level="warning",
+                lifespan="off",
+                ws="none",
+                timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+                timeout_graceful_shutdown=math.ceil(args.drain_timeout),
+            )
             config.load()
+            _allow_many_connections()
             gc.freeze()
             listener.listen(config.backlog)
-            address = f"[{host}]" if ":" in host else host
-            logger.info("Serving %s at http://%s:%d", names[0], address, listener.getsockname()[1])
+            host = f"[{args.host}]" if ":" in args.host else args.host
+            logger.info("Serving %s at http://%s:%d", engine.model, host, listener.getsockname()[1])
             uvicorn.Server(config).run([listener])
         finally:
             client.shutdown()
+
+
+def _allow_many_connections() -> None:
+    """The usual limit of 1,024 open files is below the length of the queue."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 1 << 16)), hard))
 
 
 def _bind(host: str, port: int) -> socket.socket:

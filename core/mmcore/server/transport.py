@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from mmcore.errors import EngineError, InvalidRequest
+from mmcore.errors import EngineError, InvalidRequest, Overloaded
+from mmcore.inputs.messages import check_depth
 from mmcore.log import logger
 
 Json = dict[str, Any]
@@ -22,6 +22,9 @@ T = TypeVar("T")
 B = TypeVar("B", bound=BaseModel)
 
 _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
+_RETRY_SECONDS = 2
+# Parsing holds the interpreter lock, and each value costs far more memory than its text.
+_MOST_JSON_VALUES = 2_000_000
 
 
 class ApiError(Exception):
@@ -40,6 +43,8 @@ def describe_error(error: Exception) -> tuple[int, Json]:
         status, code = error.status, error.code
     elif isinstance(error, InvalidRequest):
         status = 400
+    elif isinstance(error, Overloaded):
+        status, code, message = 429, "rate_limit_exceeded", f"{error} Try again shortly."
     elif isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
     elif not isinstance(error, EngineError):
@@ -54,20 +59,26 @@ def error_response(error: Exception) -> Response:
     status, content = describe_error(error)
     response = json_response(content, status)
     response.headers.update(getattr(error, "headers", None) or {})
+    if status in (429, 503):
+        response.headers["Retry-After"] = str(_RETRY_SECONDS)
     return response
 
 
-def parse_body(raw: bytes, shape: type[B]) -> B:
+def parse_body(raw: bytes, shape: type[B], max_depth: int) -> B:
+    if len(raw) > _MOST_JSON_VALUES and sum(map(raw.count, b",[{")) > _MOST_JSON_VALUES:
+        message = f"The body has more than {_MOST_JSON_VALUES:,} JSON values. Split the request."
+        raise ApiError(413, message, "request_too_large")
     try:
         data = json.loads(raw)
     except (ValueError, RecursionError) as error:
         raise InvalidRequest(f"The body is not valid JSON: {error}") from None
     if not isinstance(data, dict):
         raise InvalidRequest("The body must be a JSON object.")
+    check_depth(data, max_depth, "The body")
     try:
         return shape.model_validate(data)
     except ValidationError as error:
-        first = error.errors()[0]
+        first = error.errors(include_input=False, include_url=False)[0]
         field = str(first["loc"][0]) if first["loc"] else None
         raise InvalidRequest(f"{field or 'The body'}: {first['msg']}.", field) from None
 
@@ -86,13 +97,6 @@ async def unless_disconnected(receive: Receive, work: Coroutine[Any, Any, T]) ->
     finally:
         working.cancel()
         watching.cancel()
-
-
-async def respond(request: Request, work: Coroutine[Any, Any, Response]) -> Response:
-    try:
-        return await unless_disconnected(request.receive, work) or Response(status_code=499)
-    except Exception as error:
-        return error_response(error)
 
 
 class EventStream(Response):

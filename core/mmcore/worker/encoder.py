@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
 
 from mmcore.layers import Encoder, Stages
-from mmcore.worker.step import EncoderJob
+from mmcore.worker.step import EncoderJob, NotFiniteError
 
 
 class PieceStore:
     """Holds what the scheduler's piece cache says is there."""
 
-    def __init__(self, encoder: Encoder | None, device: torch.device) -> None:
+    def __init__(
+        self, encoder: Encoder | None, device: torch.device, on_progress: Callable[[], None]
+    ) -> None:
         self.encoded: dict[bytes, Tensor] = {}
         self._encoder = encoder
         self._device = device
+        self._on_progress = on_progress
+        self._row_format: tuple[torch.Size, torch.dtype] | None = None  # of the first piece stored
         self._number: int | None = None
         self._stages: Stages[Sequence[Tensor]] | None = None
 
@@ -41,6 +45,7 @@ class PieceStore:
         try:
             next(self._stages)
             while time.perf_counter() < deadline:
+                self._on_progress()
                 next(self._stages)
         except StopIteration as finished:
             self._stages = None
@@ -52,5 +57,14 @@ class PieceStore:
         produced, planned = [len(rows) for rows in outputs], [piece.rows for piece in job.pieces]
         if produced != planned:
             raise RuntimeError(f"The encoder gave {produced} rows, but {planned} were planned.")
+        # Other requests will take these from the cache, so nothing doubtful may enter it.
+        row_format = self._row_format or (outputs[0].shape[1:], outputs[0].dtype)
+        if any((rows.shape[1:], rows.dtype) != row_format for rows in outputs):
+            raise RuntimeError(
+                f"The encoder's rows are not all {row_format}, as earlier ones were."
+            )
+        if not all(rows.isfinite().all() for rows in outputs):
+            raise NotFiniteError
+        self._row_format = row_format
         for piece, rows in zip(job.pieces, outputs, strict=True):
             self.encoded[piece.key] = rows.clone()  # a view would keep its whole batch alive

@@ -11,6 +11,9 @@ from mmcore.worker.profile import Profile
 
 _PIECE_CACHE_BYTES = 256 << 20
 _PIECE_CACHE_SHARE = 0.1
+_PIECE_CACHE_ROWS = 1 << 17
+# Free memory drifts, and a length that an error has just suggested must still start.
+_DRIFT = 1.02
 # Cached prefixes fill whatever they are given, and a CPU's memory is not ours alone.
 _CPU_KV_BYTES = 4 << 30
 
@@ -38,10 +41,12 @@ def plan_memory(
     piece_rows = 0
     if profile.row_bytes:
         affordable = int(min(_PIECE_CACHE_BYTES, spare * _PIECE_CACHE_SHARE)) // profile.row_bytes
-        piece_rows = max(affordable, profile.image_rows)
+        piece_rows = max(min(affordable, _PIECE_CACHE_ROWS), profile.image_rows)
     blocks = (spare - piece_rows * profile.row_bytes) // profile.block_bytes
+    one_request = -(-context // block_size) + profile.image_blocks
+    if args.max_model_len and blocks < one_request <= blocks * _DRIFT:
+        blocks = one_request
     if on_cpu:
-        one_request = -(-context // block_size) + profile.image_blocks
         blocks = min(blocks, max(_CPU_KV_BYTES // profile.block_bytes, one_request))
     if args.kv_cache_memory_bytes:
         blocks = args.kv_cache_memory_bytes // profile.block_bytes
@@ -53,8 +58,8 @@ def plan_memory(
         remedy = "Enlarge the KV cache that you set"
     if fits <= 0:
         raise StartupError(
-            f"No memory is left for the KV cache: {gibibytes(max(usable, 0))} remain after the "
-            f"weights, and a step needs {gibibytes(profile.activation_bytes)}. {remedy}."
+            f"No memory is left for the KV cache: {readable(max(usable, 0))} remain after the "
+            f"weights, and a step needs {readable(profile.activation_bytes)}. {remedy}."
         )
     if fits < context and args.max_model_len:
         raise StartupError(
@@ -66,5 +71,5 @@ def plan_memory(
     return MemoryPlan(min(context, fits), blocks, piece_rows)
 
 
-def gibibytes(size: int) -> str:
-    return f"{size / 2**30:.2f} GiB"
+def readable(size: float) -> str:
+    return f"{size / 2**30:.2f} GiB" if size >= 2**30 else f"{size / 2**20:.1f} MiB"

@@ -40,6 +40,7 @@ class Profile:
     image_rows: int = 0  # the most encoded rows that one image has
     row_bytes: int = 0
     image_blocks: int = 0  # the most blocks that one image needs for cross-attention
+    pixel_bytes_per_patch: float = 0
 
 
 def profile(
@@ -88,7 +89,10 @@ def profile(
 
     activations = _peak_growth(kernels.device, worst_step)
     row_bytes = encoded[costliest.key][0].nbytes
-    return Profile(activations, cache.block_bytes, budget, _rows(largest), row_bytes, image_blocks)
+    per_patch = max(piece.pixels.nbytes / piece.cost for piece in largest.pieces)
+    return Profile(
+        activations, cache.block_bytes, budget, _rows(largest), row_bytes, image_blocks, per_patch
+    )
 
 
 def _rows(image: PlacedImage) -> int:

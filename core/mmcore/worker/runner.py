@@ -17,7 +17,15 @@ from mmcore.worker.batch import BatchBuffers
 from mmcore.worker.encoder import PieceStore
 from mmcore.worker.graphs import DecodeGraphs
 from mmcore.worker.sampler import Sampler, ScoredRows, score
-from mmcore.worker.step import IN_FLIGHT, Chunk, ChunkResult, PlacedImage, StepPlan, StepResult
+from mmcore.worker.step import (
+    IN_FLIGHT,
+    Chunk,
+    ChunkResult,
+    NotFiniteError,
+    PlacedImage,
+    StepPlan,
+    StepResult,
+)
 from mmcore_kernels import Kernels
 
 # The encoder yields to decoding this often, but keeps most of the time where decoding is slow.
@@ -34,24 +42,26 @@ class LaunchedStep:
     output_vocab_size: int
     rows: dict[int, int] = field(default_factory=dict)  # of `tokens`, by ticket
     tokens: Tensor | None = None
-    top_logits: Tensor | None = None
+    checks: list[Tensor] = field(default_factory=list)  # finite unless the model went wrong
     scores: dict[int, ScoredRows] = field(default_factory=dict)
     target_scores: dict[int, list[ScoredRows]] = field(default_factory=dict)
     job_done: bool = False
 
     def result(self) -> StepResult:
         tokens = [] if self.tokens is None else self.tokens.tolist()
-        tops = [] if self.top_logits is None else self.top_logits.tolist()
+        if not all(math.isfinite(value) for check in self.checks for value in check.tolist()):
+            raise NotFiniteError
         results = []
         for chunk in self.plan.chunks:
             result = ChunkResult()
             if (row := self.rows.get(chunk.ticket)) is not None:
-                result.token_id, result.finite = tokens[row], math.isfinite(tops[row][0])
+                result.token_id = tokens[row]
             if chunk.ticket in self.scores:
                 [result.scores] = self.scores[chunk.ticket].read()
             if chunk.targets:
                 scored = [s for part in self.target_scores[chunk.ticket] for s in part.read()]
-                result.finite &= not any(math.isnan(scores[0][1]) for scores in scored)
+                if any(math.isnan(scores[0][1]) for scores in scored):
+                    raise NotFiniteError
                 result.target_scores = [
                     scores if target < self.output_vocab_size else None
                     for target, scores in zip(chunk.targets, scored, strict=True)
@@ -69,7 +79,8 @@ class StepRunner:
         buffers: BatchBuffers,
         graphs: DecodeGraphs | None = None,
     ) -> None:
-        self.pieces = PieceStore(model.encoder, kernels.device)
+        self.pieces = PieceStore(model.encoder, kernels.device, kernels.on_progress)
+        self._kernels = kernels
         self._family, self._model, self._decoder = family, model, model.decoder
         self._buffers, self._graphs = buffers, graphs
         self._sampler = Sampler(kernels)
@@ -78,6 +89,16 @@ class StepRunner:
 
     @torch.inference_mode()
     def launch(self, plan: StepPlan) -> LaunchedStep:
+        try:
+            return self._launch(plan)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            why = str(error) or "out of memory"
+        self._kernels.release_scratch()  # here, where the traceback no longer holds the tensors
+        raise MemoryError(why)
+
+    def _launch(self, plan: StepPlan) -> LaunchedStep:
         step = LaunchedStep(plan, self._decoder.output_vocab_size)
         self.pieces.drop(plan.dropped)
         if write := plan.cross_write:
@@ -123,6 +144,8 @@ class StepRunner:
             if chunk.images:
                 self._splice_images(chunk, hidden[own])
         hidden = self._decoder.forward(hidden, batch)
+        _expect(hidden, "forward", (ends[-1], self._decoder.width))
+        step.checks.append(hidden.sum()[None])  # guards the prefix cache
         for chunk, own in zip(chunks, rows, strict=True):
             if chunk.targets:
                 step.target_scores[chunk.ticket] = self._score_targets(chunk, hidden[own])
@@ -158,10 +181,25 @@ class StepRunner:
         if not drawing:
             return
         tickets, draws, pending = zip(*drawing, strict=True)
-        tokens, step.top_logits = self._sampler.choose(logits, draws, pending)
+        _expect(logits, "logits", (len(draws), self._decoder.output_vocab_size))
+        tokens, top_logits = self._sampler.choose(logits, draws, pending)
+        step.checks.append(top_logits)
         step.tokens = tokens
         for row, (ticket, draw) in enumerate(zip(tickets, draws, strict=True)):
             step.rows[ticket] = row
             if draw.params.logprobs is not None:
                 own = slice(row, row + 1)
                 step.scores[ticket] = score(logits[own], tokens[own], draw.params.logprobs)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """torch's CPU allocator raises a plain RuntimeError."""
+    words = ("can't allocate memory", "out of memory", "not enough memory")
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
+        w in str(error) for w in words
+    )
+
+
+def _expect(tensor: Tensor, method: str, shape: tuple[int, int]) -> None:
+    if tensor.shape != shape:
+        raise RuntimeError(f"The decoder's {method} returned {tuple(tensor.shape)}, not {shape}.")

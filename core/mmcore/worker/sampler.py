@@ -54,7 +54,7 @@ class Sampler:
     ) -> tuple[Tensor, Tensor]:
         """Each row's token, and its top logit, which is finite unless the model went wrong."""
         tokens = self._kernels.argmax(logits)
-        top = logits.gather(1, tokens[:, None])
+        top = logits.gather(1, tokens[:, None])[:, 0]
         for row, draw in enumerate(draws):
             adjusted = _is_adjusted(draw)
             if adjusted or not draw.params.greedy:

@@ -115,7 +115,6 @@ class ChunkResult:
     token_id: int | None = None
     scores: Scores | None = None
     target_scores: Sequence[Scores | None] = ()
-    finite: bool = True
 
 
 @dataclass
@@ -124,9 +123,17 @@ class StepResult:
     job_done: bool = False
 
 
+class NotFiniteError(ArithmeticError):
+    def __init__(self) -> None:
+        super().__init__(
+            "its values were not finite. In float16 that usually means overflow: try --dtype "
+            "bfloat16 or float32."
+        )
+
+
 class RunningStep(Protocol):
     def result(self) -> StepResult:
-        """Wait for the device."""
+        """Wait for the device. Like `launch`, raises MemoryError if a smaller step might fit."""
 
 
 class Runner(Protocol):
@@ -146,6 +153,8 @@ class Capacity:
     piece_rows: int = 0  # the piece cache's size
     cross_block_rows: int = 0  # rows of cross-attention KV in a block
     regime_lengths: Sequence[int] = ()
+    request_cross_blocks: int = 0  # the most that one request can use for cross-attention
+    idle_blocks: int | None = None  # how many cached prefixes may hold while others are untouched
 
     def cross_blocks(self, rows: int) -> int:
         return -(-rows // self.cross_block_rows) if rows else 0
@@ -160,3 +169,4 @@ class WorkerInfo:
     input_vocab_size: int
     output_vocab_size: int
     asynchronous: bool  # whether a launched step runs while the host goes on
+    pixel_bytes_per_patch: float = 0  # what a waiting piece takes on the host

@@ -81,6 +81,7 @@ class CpuKernels(Kernels):
 
     def _call(self, call: bytes, *used: Tensor | None) -> None:
         self._library.run(call)
+        self.on_progress()
         if self._recording is not None:
             # Holding a pooled tensor would stop later layers from reusing its memory.
             keep: list[object] = [self._graph_pool]
@@ -89,6 +90,9 @@ class CpuKernels(Kernels):
                     pooled = tensor.untyped_storage().data_ptr() in self._graph_memory
                     keep += [] if pooled else [tensor]
             self._recording.add(call, keep)
+
+    def release_scratch(self) -> None:
+        self._pool = Pool()
 
     def capture(self, function: Callable[[], Tensor], rows: int) -> Graph:
         self._recording = recording = Recording(self._library, rows)
@@ -100,6 +104,7 @@ class CpuKernels(Kernels):
         return recording
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        self.on_progress()
         outputs, inputs = weight.shape[0] // (2 if gated else 1), weight.shape[1]
         ordered = _in_panel_order(weight, gated)
         if inputs % _PANEL:

@@ -1,0 +1,57 @@
+"""The queue of requests that are not running."""
+
+from __future__ import annotations
+
+from collections import Counter, OrderedDict
+from itertools import islice
+
+from mmcore.engine.progress import Progress
+
+
+class WaitingLine:
+    """First come, first served, except that one caller's answers never take every running slot."""
+
+    def __init__(self, slots: int) -> None:
+        self._slots = slots
+        self._share = max(1, slots * 3 // 4)
+        self._line: OrderedDict[int, Progress] = OrderedDict()
+        self._active: Counter[int] = Counter()  # by group: in the line or running
+        self._held: dict[int, OrderedDict[int, Progress]] = {}  # by group: beyond its share
+
+    def add(self, progress: Progress) -> None:
+        request = progress.request
+        if request.group is not None:
+            if self._active[request.group] >= self._share and not request.trial_tokens:
+                self._held.setdefault(request.group, OrderedDict())[request.id] = progress
+                return
+            self._active[request.group] += 1
+        self._line[request.id] = progress
+
+    def put_first(self, progress: Progress) -> None:
+        self._line[progress.request.id] = progress
+        self._line.move_to_end(progress.request.id, last=False)
+
+    def first_few(self) -> list[Progress]:
+        return list(islice(self._line.values(), self._slots))
+
+    def get(self, request_id: int) -> Progress | None:
+        return self._line.get(request_id)
+
+    def take(self, progress: Progress) -> None:
+        del self._line[progress.request.id]
+
+    def forget(self, progress: Progress) -> None:
+        """The request has ended, wherever it was."""
+        group = progress.request.group
+        self._line.pop(progress.request.id, None)
+        if group is None:
+            return
+        held = self._held.get(group, OrderedDict())
+        if held.pop(progress.request.id, None) is None:
+            self._active[group] -= 1
+            if held and self._active[group] < self._share:
+                self.add(held.popitem(last=False)[1])
+        if not held:
+            self._held.pop(group, None)
+        if not self._active[group]:
+            del self._active[group]

@@ -1,0 +1,84 @@
+"""Bounds on what all requests together may hold before they reach the engine."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from mmcore.errors import Overloaded
+
+
+class Abandoned(Exception):
+    """The request has ended, so the work on it stops."""
+
+
+class Budget:
+    """Whoever fits goes first, so a large request never holds small ones up."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.used = size, 0
+        self._changed = threading.Condition()
+
+    def take(self, amount: int, seconds: float = 0) -> bool:
+        with self._changed:
+            fits = self._changed.wait_for(lambda: self.used + amount <= self.size, seconds)
+            self.used += amount if fits else 0
+            return fits
+
+    def give(self, amount: int) -> None:
+        with self._changed:
+            self.used -= amount
+            self._changed.notify_all()
+
+
+class Holdings:
+    """What one request has taken from budgets. Closing it, from any thread, returns everything."""
+
+    def __init__(self) -> None:
+        self._taken: dict[Budget, int] = {}
+        self._closed = False
+        self._lock = threading.Lock()
+
+    def take_or_refuse(self, budget: Budget, amount: int, why: str) -> None:
+        if not budget.take(amount):
+            raise Overloaded(why)
+        self._note(budget, amount)
+
+    def wait_for(self, budget: Budget, amount: int) -> None:
+        self._note(budget, self._await(budget, amount))
+
+    @contextmanager
+    def using(self, budget: Budget, amount: int) -> Iterator[None]:
+        """For work that cannot be interrupted, and so holds its share even after `close`."""
+        amount = self._await(budget, amount)
+        try:
+            yield
+        finally:
+            budget.give(amount)
+
+    def check(self) -> None:
+        if self._closed:
+            raise Abandoned
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            for budget, amount in self._taken.items():
+                budget.give(amount)
+            self._taken.clear()
+
+    def _await(self, budget: Budget, amount: int) -> int:
+        """A request too large for the budget runs with most of it, and leaves the rest."""
+        amount = min(amount, budget.size * 7 // 8)
+        self.check()
+        while not budget.take(amount, seconds=0.25):
+            self.check()
+        return amount
+
+    def _note(self, budget: Budget, amount: int) -> None:
+        with self._lock:
+            if self._closed:
+                budget.give(amount)
+                raise Abandoned
+            self._taken[budget] = self._taken.get(budget, 0) + amount

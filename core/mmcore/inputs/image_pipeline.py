@@ -1,0 +1,77 @@
+"""Takes images from their sources to keyed pieces, remembering the files that it saw last."""
+
+from __future__ import annotations
+
+import threading
+from collections import OrderedDict
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import Any
+
+from mmcore.inputs.budget import Budget, Holdings
+from mmcore.inputs.image_work import ImageWork, Inspected
+from mmcore.plugin import ImageOptions, ImagePlan
+from mmcore.worker.step import Piece, PlacedImage
+
+# Each turn of a conversation brings its images again.
+_REMEMBERED_BYTES = 128 << 20
+_REMEMBERED_FILES = 256
+
+
+@dataclass(frozen=True)
+class PlannedImage:
+    source: Any
+    number: int
+    inspected: Inspected
+    file_key: bytes | None  # of the file's bytes and the options
+    start: int = 0
+
+    @property
+    def plan(self) -> ImagePlan:
+        return self.inspected.plan
+
+
+class ImagePipeline:
+    def __init__(self, work: ImageWork, max_pixels: int) -> None:
+        self._work = work
+        self._decoding = Budget(max_pixels * 5 // 4)  # one of the largest, and small ones beside it
+        self._recent: OrderedDict[bytes | None, tuple[Inspected, list[Piece]]] = OrderedDict()
+        self._recent_bytes = 0
+        self._lock = threading.Lock()
+
+    def plan(self, source: Any, number: int, options: ImageOptions) -> PlannedImage:
+        key = None
+        if isinstance(source, bytes):
+            key = sha256(source).digest() + sha256(ascii(options).encode()).digest()
+        known = self._recall(key)
+        inspected = known[0] if known else self._work.inspect(source, number, options)
+        return PlannedImage(source, number, inspected, key)
+
+    def place(self, image: PlannedImage, holdings: Holdings) -> PlacedImage:
+        if known := self._recall(image.file_key):
+            pieces = known[1]
+        else:
+            with holdings.using(self._decoding, image.inspected.pixels):
+                pieces = self._work.cut(image.source, image.number, image.inspected)
+            self._remember(image, pieces)
+        key = sha256(b"".join([repr(image.plan).encode(), *(p.key for p in pieces)])).digest()
+        return PlacedImage(key, image.start, image.plan, pieces)
+
+    def _recall(self, key: bytes | None) -> tuple[Inspected, list[Piece]] | None:
+        with self._lock:
+            if key in self._recent:
+                self._recent.move_to_end(key)
+            return self._recent.get(key)
+
+    def _remember(self, image: PlannedImage, pieces: list[Piece]) -> None:
+        with self._lock:
+            if image.file_key and image.file_key not in self._recent:
+                self._recent[image.file_key] = image.inspected, pieces
+                self._recent_bytes += _size(pieces)
+            while self._recent_bytes > _REMEMBERED_BYTES or len(self._recent) > _REMEMBERED_FILES:
+                _, (_, oldest) = self._recent.popitem(last=False)
+                self._recent_bytes -= _size(oldest)
+
+
+def _size(pieces: list[Piece]) -> int:
+    return sum(piece.pixels.nbytes for piece in pieces)

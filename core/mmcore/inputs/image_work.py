@@ -1,0 +1,49 @@
+"""The two jobs done for an image: plan it from its header, and decode and cut it into pieces."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import Any, Protocol
+
+import numpy as np
+
+from mmcore.args import EngineArgs
+from mmcore.family import Family
+from mmcore.inputs.images import RawImage
+from mmcore.plugin import ImageOptions, ImagePlan
+from mmcore.worker.step import Piece
+
+
+@dataclass(frozen=True)
+class Inspected:
+    pixels: int
+    plan: ImagePlan
+
+
+class ImageWork(Protocol):
+    def inspect(self, source: Any, number: int, options: ImageOptions) -> Inspected: ...
+
+    def cut(self, source: Any, number: int, inspected: Inspected) -> list[Piece]: ...
+
+
+class LocalImageWork:
+    def __init__(self, args: EngineArgs, family: Family) -> None:
+        self._family, self._max_pixels = family, args.max_image_pixels
+
+    def inspect(self, source: Any, number: int, options: ImageOptions) -> Inspected:
+        width, height = RawImage(source, number, self._max_pixels).size
+        return Inspected(width * height, self._family.plan_image(width, height, options))
+
+    def cut(self, source: Any, number: int, inspected: Inspected) -> list[Piece]:
+        image, plan, pieces = (
+            RawImage(source, number, self._max_pixels).decode(),
+            inspected.plan,
+            [],
+        )
+        cut = map(np.ascontiguousarray, self._family.cut_image(image, plan))
+        for pixels, planned in zip(cut, plan.pieces, strict=True):
+            digest = sha256(repr((pixels.shape, pixels.dtype.str, planned)).encode())
+            digest.update(pixels.data)
+            pieces.append(Piece(digest.digest(), pixels, planned.cost, planned.rows))
+        return pieces

@@ -1,0 +1,177 @@
+"""Fits a conversation to what a chat template can hold, so that nothing in it is dropped.
+
+Templates refuse some shapes and skip others without a word. So a conversation's outline, with a
+unique word in place of each text, is encoded first. If that fails or loses a word or an image, the
+conversation is simplified a step further and tried again.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from hashlib import sha256
+from typing import Any
+
+from mmcore.errors import InvalidRequest
+from mmcore.tokenizing.base import ChatOptions, Message, Tokenizer
+
+Messages = list[Message]
+Parts = list[dict[str, str]]
+
+_REMEMBERED_OUTLINES = 1024
+_WORD = re.compile(r"q\d+z")
+
+
+def _text(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
+
+
+def _joined(parts: Parts, separator: str) -> Parts:
+    joined: Parts = []
+    for part in parts:
+        if joined and joined[-1]["type"] == part["type"] == "text":
+            part = _text(joined.pop()["text"] + separator + part["text"])
+        joined.append(part)
+    return joined
+
+
+def _followed_by(first: Parts, second: Parts) -> Parts:
+    if first and second and first[-1]["type"] == "text":
+        first = [*first[:-1], _text(first[-1]["text"] + "\n\n")]
+    return _joined([*first, *second], "")
+
+
+def _tool_calls_as_text(messages: Messages) -> Messages:
+    def plain(message: Message) -> Message:
+        calls = (
+            json.dumps(c["function"], ensure_ascii=False) for c in message.get("tool_calls", ())
+        )
+        content = _joined([*message["content"], *map(_text, calls)], "\n")
+        return {key: message[key] for key in message if key != "tool_calls"} | {"content": content}
+
+    return [plain(message) if "tool_calls" in message else message for message in messages]
+
+
+def _tools_as_users(messages: Messages) -> Messages:
+    return [
+        {"role": "user", "content": m["content"]} if m["role"] == "tool" else m for m in messages
+    ]
+
+
+def _images_to_users(messages: Messages) -> Messages:
+    """Other roles' images open the next user message, which is added if need be."""
+    moved: Messages = []
+    images: Parts = []
+    for message in messages:
+        if message["role"] == "user":
+            moved.append({**message, "content": [*images, *message["content"]]})
+            images = []
+            continue
+        if images and message["role"] == "assistant":
+            moved.append({"role": "user", "content": images})
+            images = []
+        images += [part for part in message["content"] if part["type"] == "image"]
+        texts = [part for part in message["content"] if part["type"] == "text"]
+        moved.append({**message, "content": _joined(texts, "\n")})
+    return [*moved, {"role": "user", "content": images}] if images else moved
+
+
+def _in_turns(messages: Messages) -> Messages:
+    """Joins neighbours of one role, and lets the user speak before the assistant."""
+    turns: Messages = []
+    for message in messages:
+        previous = turns[-1]["role"] if turns else "system"
+        if turns and previous == message["role"]:
+            turns[-1] = {
+                **turns[-1],
+                "content": _followed_by(turns[-1]["content"], message["content"]),
+            }
+            continue
+        if message["role"] == "assistant" and previous == "system":
+            turns.append({"role": "user", "content": []})
+        turns.append(message)
+    return turns
+
+
+def _system_as_user(messages: Messages) -> Messages:
+    return _in_turns([{**m, "role": "user"} if m["role"] == "system" else m for m in messages])
+
+
+def _one_text_each(messages: Messages) -> Messages:
+    def simple(parts: Parts) -> Parts:
+        return _joined(sorted(parts, key=lambda part: part["type"] == "text"), "\n")
+
+    return [{**message, "content": simple(message["content"])} for message in messages]
+
+
+_STEPS: list[Callable[[Messages], Messages]] = [
+    list,
+    _tool_calls_as_text,
+    _tools_as_users,
+    _images_to_users,
+    _in_turns,
+    _system_as_user,
+    _one_text_each,
+]
+
+
+def _outline(messages: Messages) -> tuple[Messages, list[str]]:
+    words: list[str] = []
+
+    def word() -> str:
+        words.append(f"q{len(words)}z")
+        return words[-1]
+
+    def call(original: dict[str, Any]) -> dict[str, Any]:
+        return {**original, "function": {"name": word(), "arguments": {"a": word()}}}
+
+    outline = []
+    for message in messages:
+        parts = [_text(word()) if part.get("text") else part for part in message["content"]]
+        calls = (
+            {"tool_calls": [*map(call, message["tool_calls"])]} if "tool_calls" in message else {}
+        )
+        outline.append({**message, "content": parts, **calls})
+    return outline, words
+
+
+class Reshaper:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._steps_needed: OrderedDict[bytes, int] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def fit(self, messages: Messages, options: ChatOptions) -> Messages:
+        outline, words = _outline(messages)
+        key = sha256(ascii((outline, options)).encode()).digest()
+        needed = self._steps_needed.get(key) or self._search(outline, words, options)
+        with self._lock:
+            self._steps_needed[key] = needed
+            if len(self._steps_needed) > _REMEMBERED_OUTLINES:
+                self._steps_needed.popitem(last=False)
+        for step in _STEPS[:needed]:
+            messages = step(messages)
+        return messages
+
+    def _search(self, outline: Messages, words: list[str], options: ChatOptions) -> int:
+        images = sum(part["type"] == "image" for message in outline for part in message["content"])
+        refusal, tried = None, None
+        for number, step in enumerate(_STEPS, 1):
+            if (outline := step(outline)) == tried:
+                continue
+            try:
+                ids = self._tokenizer.encode_chat(tried := outline, options).token_ids
+            except InvalidRequest as error:
+                refusal = refusal or error
+                continue
+            text = self._tokenizer.decode([token for token in ids if token >= 0])
+            if sum(token < 0 for token in ids) == images and {*_WORD.findall(text)} >= {*words}:
+                return number
+        raise refusal or InvalidRequest(
+            "The model's chat template would leave out some text or image of these messages. "
+            "Give another with --chat-template.",
+            "messages",
+        )

@@ -1,0 +1,132 @@
+"""A `python -m` child that cannot outlive its parent, and pickled messages to and from it."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import pickle
+import select
+import signal
+import socket
+import struct
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import Any
+
+from mmcore.log import logger, show_logs
+
+_HEADER = struct.Struct("<Q")
+_POLL_SECONDS = 0.1
+_SET_PARENT_DEATH_SIGNAL = 1
+
+
+class Channel:
+    """Raises EOFError once the other end is gone, and TimeoutError after `patience` of silence."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        self._socket = connection
+        self._sending = threading.Lock()
+
+    def send(self, message: Any, patience: float | None = None) -> None:
+        body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        header = _HEADER.pack(len(body))
+        with self._sending:
+            for part in [header + body] if len(body) < 1 << 16 else [header, body]:
+                self._transfer(memoryview(part), select.POLLOUT, patience)
+
+    def receive(self, patience: float | None = None) -> Any:
+        header = bytearray(_HEADER.size)
+        self._transfer(memoryview(header), select.POLLIN, patience)
+        body = bytearray(_HEADER.unpack(header)[0])
+        self._transfer(memoryview(body), select.POLLIN, patience)
+        return pickle.loads(body)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _transfer(self, rest: memoryview, direction: int, patience: float | None) -> None:
+        while rest:
+            try:
+                if direction == select.POLLIN:
+                    count = self._socket.recv_into(rest, 0, socket.MSG_DONTWAIT)
+                else:
+                    count = self._socket.send(rest, socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                self._wait(direction, patience)
+                continue
+            except OSError as error:
+                raise EOFError from error
+            if not count:
+                raise EOFError
+            rest = rest[count:]
+
+    def _wait(self, direction: int, patience: float | None) -> None:
+        """Counts short waits, not the clock, so that a suspended machine times nothing out."""
+        poller, waited = select.poll(), 0.0
+        try:
+            poller.register(self._socket, direction)
+        except ValueError as error:
+            raise EOFError from error
+        while not poller.poll(None if patience is None else _POLL_SECONDS * 1000):
+            waited += _POLL_SECONDS
+            if patience is not None and waited >= patience:
+                raise TimeoutError
+
+
+class Child:
+    def __init__(self, module: str, *setup: Any, files: Sequence[int] = ()) -> None:
+        """The child gets `setup` from `join_parent`, and `files` under the same numbers."""
+        ours, theirs = socket.socketpair()
+        started: Future[subprocess.Popen[bytes]] = Future()
+
+        def stand_by() -> None:
+            # Linux ties a child's death signal to the thread that started it, so this one stays.
+            try:
+                process = subprocess.Popen(
+                    [sys.executable, "-m", module, str(theirs.fileno())],
+                    stdin=subprocess.DEVNULL,
+                    pass_fds=[theirs.fileno(), *files],
+                    env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                    start_new_session=True,  # Ctrl-C reaches the parent only
+                )
+            except OSError as error:
+                started.set_exception(error)
+            else:
+                started.set_result(process)
+                process.wait()
+
+        with theirs:
+            threading.Thread(target=stand_by, name=f"mmcore-{module}", daemon=True).start()
+            self._process = started.result()
+        self.channel = Channel(ours)
+        with suppress(EOFError):  # the first reply will tell
+            self.channel.send((logger.getEffectiveLevel(), setup))
+
+    @property
+    def alive(self) -> bool:
+        return self._process.returncode is None
+
+    def kill(self) -> str:
+        """Returns how it ended, to follow the process's name in a sentence."""
+        self._process.kill()
+        status = self._process.wait()
+        self.channel.close()
+        if status == -signal.SIGKILL:
+            return "was killed, as happens when the machine runs out of memory"
+        return f"died of signal {-status}" if status < 0 else f"exited with status {status}"
+
+
+def join_parent() -> tuple[Channel, Any]:
+    if sys.platform == "linux":  # this works even on a child that is stopped or stuck
+        ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
+    connection = socket.socket(fileno=int(sys.argv[1]))
+    connection.set_inheritable(False)
+    channel = Channel(connection)
+    log_level, setup = channel.receive()
+    logger.setLevel(log_level)
+    show_logs()
+    return channel, setup

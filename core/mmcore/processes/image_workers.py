@@ -1,0 +1,104 @@
+"""Image work in child processes, where a crash or a hang costs one request."""
+
+from __future__ import annotations
+
+import os
+import threading
+import time
+from typing import Any
+
+from mmcore.args import EngineArgs
+from mmcore.errors import EngineError
+from mmcore.family import Family
+from mmcore.inputs.image_work import Inspected, LocalImageWork
+from mmcore.plugin import ImageOptions
+from mmcore.processes.child import Child
+from mmcore.worker.step import Piece
+
+_START_SECONDS = 60
+_LEAST_SECONDS = 10  # a plugin may import torch for its first image
+_PIXELS_PER_SECOND = 2e6  # far slower than any decoder
+_SLOW_SECONDS = 1.0
+_SPARES = 4  # started only while every worker is held up by something slow
+
+
+class _Worker:
+    def __init__(self, args: EngineArgs, family: Family) -> None:
+        self.child = Child("mmcore.processes.image_main", args, family.source)
+        self.ready = False
+
+    def call(self, method: str, arguments: tuple[Any, ...], seconds: float) -> Any:
+        if not self.ready:
+            self.ready = bool(self.child.channel.receive(_START_SECONDS))
+        self.child.channel.send((method, arguments), seconds)
+        return self.child.channel.receive(seconds)
+
+
+class ImageWorkers:
+    """Only files go to a worker. An image that the caller has opened is the caller's own."""
+
+    def __init__(self, args: EngineArgs, family: Family) -> None:
+        self._args, self._family = args, family
+        self._local = LocalImageWork(args, family)
+        self._usual = max(1, min(16, (os.cpu_count() or 1) // 2))
+        self._idle = [_Worker(args, family)] if family.takes_images else []
+        self._busy: dict[_Worker, float] = {}  # since when
+        self._changed = threading.Condition()
+        self._stopped = False
+
+    def inspect(self, source: Any, number: int, options: ImageOptions) -> Inspected:
+        inspected: Inspected = self._call("inspect", 0, source, number, options)
+        return inspected
+
+    def cut(self, source: Any, number: int, inspected: Inspected) -> list[Piece]:
+        pieces: list[Piece] = self._call("cut", inspected.pixels, source, number, inspected)
+        return pieces
+
+    def stop(self) -> None:
+        with self._changed:
+            self._stopped = True
+            for worker in [*self._idle, *self._busy]:
+                worker.child.kill()
+
+    def _call(self, method: str, pixels: int, source: Any, number: int, detail: Any) -> Any:
+        if not isinstance(source, bytes):
+            return getattr(self._local, method)(source, number, detail)
+        seconds = max(self._args.step_timeout, _LEAST_SECONDS) + pixels / _PIXELS_PER_SECOND
+        for _ in range(2):  # a worker may have been killed for reasons of its own
+            worker = self._borrow()
+            try:
+                reply = worker.call(method, (source, number, detail), seconds)
+            except EOFError:
+                why = f"the process that was reading it {worker.child.kill()}"
+                continue
+            except TimeoutError:
+                worker.child.kill()
+                why = f"it was not done after {seconds:.0f} s"
+                break
+            finally:
+                self._give_back(worker)
+            if isinstance(reply, Exception):
+                raise reply
+            return reply
+        raise EngineError(f"Image {number} could not be prepared: {why}.")
+
+    def _borrow(self) -> _Worker:
+        with self._changed:
+            while not (self._idle or self._may_start_another() or self._stopped):
+                self._changed.wait(_SLOW_SECONDS / 2)
+            if self._stopped:
+                raise EngineError("The engine has been shut down.")
+            worker = self._idle.pop() if self._idle else _Worker(self._args, self._family)
+            self._busy[worker] = time.monotonic()
+            return worker
+
+    def _may_start_another(self) -> bool:
+        all_slow = all(time.monotonic() - since > _SLOW_SECONDS for since in self._busy.values())
+        return len(self._busy) < self._usual + (_SPARES if all_slow else 0)
+
+    def _give_back(self, worker: _Worker) -> None:
+        with self._changed:
+            del self._busy[worker]
+            if worker.child.alive:
+                self._idle.append(worker)
+            self._changed.notify()

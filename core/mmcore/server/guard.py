@@ -1,0 +1,94 @@
+"""What a request passes before it is parsed: the API key, and limits on size and load."""
+
+from __future__ import annotations
+
+import asyncio
+import secrets
+from collections.abc import Sequence
+
+from starlette.requests import Request
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from mmcore.args import ServerArgs
+from mmcore.errors import InvalidRequest
+from mmcore.inputs.budget import Budget, Holdings
+from mmcore.server.transport import ApiError, error_response
+
+_BODY_SILENCE_SECONDS = 60
+_LEAST_BODY_BUDGET = 1 << 30
+_LONGEST_STOP_STRING = 4096
+
+
+class Gate:
+    """Checks the key, and gives each request holdings that are closed however it ends."""
+
+    def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
+        self._app, self._keys = app, [key.encode(errors="surrogateescape") for key in keys]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if self._keys and scope["path"] != "/health" and not self._has_key(scope):
+            message = "This server needs an API key. Send it as 'Authorization: Bearer KEY'."
+            refusal = error_response(ApiError(401, message, "invalid_api_key"))
+            refusal.headers["WWW-Authenticate"] = "Bearer"
+            return await refusal(scope, receive, send)
+        holdings = scope.setdefault("state", {})["holdings"] = Holdings()
+        try:
+            return await self._app(scope, receive, send)
+        finally:
+            holdings.close()
+
+    def _has_key(self, scope: Scope) -> bool:
+        scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+        matches = [secrets.compare_digest(given.strip(), key) for key in self._keys]
+        return scheme.lower() == b"bearer" and any(matches)
+
+
+class Limits:
+    def __init__(self, args: ServerArgs) -> None:
+        self._args = args
+        self.queue = Budget(args.max_queue_length)
+        self._bodies = Budget(max(_LEAST_BODY_BUDGET, 2 * args.max_body_bytes))
+
+    async def read_body(self, request: Request, holdings: Holdings) -> bytes:
+        self._check_size(int(request.headers.get("content-length", 0)))
+        parts, size, stream = [], 0, request.stream()
+        try:
+            while part := await asyncio.wait_for(anext(stream, b""), _BODY_SILENCE_SECONDS):
+                self._check_size(size := size + len(part))
+                holdings.take_or_refuse(
+                    self._bodies, len(part), "Too many large requests are open."
+                )
+                parts.append(part)
+        except asyncio.TimeoutError:
+            message = f"The body stopped arriving for {_BODY_SILENCE_SECONDS} s."
+            raise ApiError(408, message, "request_timeout") from None
+        return b"".join(parts)
+
+    def join_queue(self, holdings: Holdings, prompts: int = 1) -> None:
+        why = f"The queue is full, with {self.queue.used} prompts under way."
+        holdings.take_or_refuse(self.queue, prompts, why)
+
+    def check_request(self, prompts: int, n: int, stops: Sequence[str]) -> None:
+        args = self._args
+        if n > args.max_n:
+            raise InvalidRequest(f"n may be at most {args.max_n}; see --max-n.", "n")
+        if prompts > 1 and prompts * n > args.max_queue_length:
+            raise InvalidRequest(
+                f"prompt has {prompts} prompts of {n} choices each, more than the queue's "
+                f"{args.max_queue_length} places. Split the request, or raise --max-queue-length.",
+                "prompt",
+            )
+        if len(stops) > args.max_stop_strings or any(len(s) > _LONGEST_STOP_STRING for s in stops):
+            raise InvalidRequest(
+                f"stop may have at most {args.max_stop_strings} strings (see --max-stop-strings) "
+                f"of at most {_LONGEST_STOP_STRING} characters.",
+                "stop",
+            )
+
+    def _check_size(self, size: int) -> None:
+        if size > self._args.max_body_bytes:
+            message = (
+                f"The body is larger than {self._args.max_body_bytes:,} bytes. Send fewer or "
+                f"smaller images, or restart with a larger --max-body-bytes."
+            )
+            raise ApiError(413, message, "request_too_large")
