@@ -25,6 +25,8 @@ _DTYPES = {
 }
 _CHOICES = {
     "device": ("auto", "cpu", "cuda"),
+    "attention_backend": ("auto", "flash", "triton", "torch"),
+    "distributed_executor_backend": ("mp", "uni", "ray"),
     "load_format": ("auto", "safetensors", "pt", "hf", "mistral", "dummy"),
     "tokenizer_mode": ("auto", "hf", "slow", "mistral"),
     "config_format": ("auto", "hf", "mistral"),
@@ -84,7 +86,11 @@ class EngineArgs:
     num_gpu_blocks_override: int | None = _setting(None, "the KV cache's size in blocks")
     enable_prefix_caching: bool = _setting(True, "reuse the KV cache of shared prefixes")
     enforce_eager: bool = _setting(False, "capture no graphs")
-    tensor_parallel_size: int = _setting(1, "only 1 is supported")
+    attention_backend: str = _setting("auto", "on a GPU: auto, flash, triton or torch")
+    tensor_parallel_size: int = _setting(1, "devices that each copy of the model is spread over")
+    data_parallel_size: int = _setting(1, "copies of the model behind one address")
+    distributed_executor_backend: str = _setting("mp", "mp (this machine) or ray (a Ray cluster)")
+    disable_custom_all_reduce: bool | None = _without_effect("there is no custom all-reduce")
     enable_chunked_prefill: bool | None = _without_effect("prefill is always chunked")
     trust_remote_code: bool | None = _without_effect("a checkpoint's code is never run")
     block_size: int | None = _without_effect("the back end chooses the block size")
@@ -104,6 +110,9 @@ class EngineArgs:
             self.max_model_len = None
         if isinstance(self.allowed_media_domains, str):
             self.allowed_media_domains = [self.allowed_media_domains]
+        self.distributed_executor_backend = self.distributed_executor_backend or "mp"
+        backend = str(self.attention_backend or "auto").lower()  # vLLM writes FLASH_ATTN
+        self.attention_backend = backend.removesuffix("_attn").removesuffix("_sdpa")
         dtype = str(self.dtype).removeprefix("torch.")
         self.dtype = _DTYPES.get(dtype, dtype)
         self._check()
@@ -128,8 +137,6 @@ class EngineArgs:
                 raise StartupError(f"limit_mm_per_prompt names {kind!r}; write it as image=4.")
         if not isinstance(self.image_limit, int) or self.image_limit < 0:
             raise StartupError(f"The image limit must be 0 or more, not {self.image_limit!r}.")
-        if self.tensor_parallel_size != 1:
-            raise StartupError("Tensor parallelism is not supported; use tensor_parallel_size=1.")
 
     @property
     def image_limit(self) -> int:

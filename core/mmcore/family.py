@@ -92,9 +92,11 @@ class Family:
     @cached_property
     def stop_token_ids(self) -> frozenset[int]:
         config = self.checkpoint.config
-        stated = self.generation_config.get("eos_token_id", config.get("eos_token_id"))
-        ids = [*(stated if isinstance(stated, list) else [stated]), self.tokenizer.eos_token_id]
-        return frozenset(i for i in (*ids, *self.claim.stop_token_ids) if i is not None)
+        sources = (self.generation_config, config, config.get("text_config") or {})
+        stated = next((s["eos_token_id"] for s in sources if s.get("eos_token_id") is not None), [])
+        named = [self.tokenizer.eos_token_id, *map(self.tokenizer.token_id, self.claim.stop_tokens)]
+        ids = [*(stated if isinstance(stated, list) else [stated]), *named]
+        return frozenset(token for token in ids if token is not None)
 
     def image_options(
         self, low_detail: bool = False, settings: Mapping[str, Any] | None = None

@@ -17,6 +17,8 @@ _BY_NATIVE_SECTION = {"vision_encoder": "mmcore-pixtral"}  # of params.json
 
 def package_for(checkpoint: Checkpoint) -> str | None:
     config, native = checkpoint.config, checkpoint.read_json("params.json")
-    types = [str(part.get("model_type")) for part in (config, config.get("vision_config") or {})]
-    found = [*map(_BY_MODEL_TYPE.get, types), *map(_BY_NATIVE_SECTION.get, native)]
+    model_type = config.get("model_type")
+    if model_type == "llava":  # a wrapper, which the tower tells apart
+        model_type = (config.get("vision_config") or {}).get("model_type")
+    found = [_BY_MODEL_TYPE.get(str(model_type)), *map(_BY_NATIVE_SECTION.get, native)]
     return next(filter(None, found), None)

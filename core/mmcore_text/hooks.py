@@ -29,8 +29,7 @@ def mmcore_claim(checkpoint: Checkpoint) -> Claim | None:
         family=family,
         api_version=1,
         config=config,
-        max_length=config.max_length,
-        regime_lengths=config.regime_lengths,
+        decoder=config,
     )
 
 

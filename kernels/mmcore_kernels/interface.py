@@ -128,6 +128,10 @@ class Kernels(ABC):
         """Like `new_cache`, for keys that live no longer than one layer."""
         return self.new_cache(pages, heads, head_dim, dtype)
 
+    def collective(self, run: Callable[[], None]) -> None:
+        """Run an in-place exchange between ranks, as part of any graph being captured."""
+        run()
+
     def release_scratch(self) -> None:
         """Give back memory that is kept for reuse."""
         if self.device.type == "cuda":

@@ -12,7 +12,7 @@ from mmcore_kernels.interface import Kernels
 from mmcore_kernels.reference import ReferenceKernels
 
 
-def select_kernels(device: torch.device) -> Kernels:
+def select_kernels(device: torch.device, attention_backend: str = "auto") -> Kernels:
     """The fastest back end, unless MMCORE_CPU_ISA names an instruction set or `reference`."""
     if device.type != "cpu":
         return ReferenceKernels(device)

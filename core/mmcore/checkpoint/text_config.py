@@ -54,7 +54,10 @@ class TextConfig:
 
     @property
     def regime_lengths(self) -> list[int]:
-        """For `Claim.regime_lengths`: long-rope changes every frequency past a length."""
+        """Lengths past which all keys are computed another way, as long-rope does.
+
+        A request that grows past one is recomputed, and cached prefixes are not shared across it.
+        """
         switches = "long_factor" in self.rope_scaling
         return [self.rope_scaling["original_max_position_embeddings"]] if switches else []
 

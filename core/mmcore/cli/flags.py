@@ -16,7 +16,7 @@ Settings = TypeVar("Settings")
 
 _TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
-_SHORT = {"tensor_parallel_size": ["-tp"]}
+_SHORT = {"tensor_parallel_size": ["-tp"], "data_parallel_size": ["-dp"]}
 _SWITCHES = {f.name.replace("_", "-") for f in fields(EngineArgs) if str(f.type).startswith("bool")}
 
 

@@ -84,6 +84,8 @@ class Admission:
         """For the answer: within the context, and within the KV cache beside the images' keys."""
         capacity = self._worker.capacity
         images = capacity.cross_blocks(sum(image.plan.cross_rows for image in prompt.images))
+        if images > capacity.request_cross_blocks:
+            return 0
         return min(capacity.context, (capacity.blocks - images) * capacity.block_size) - len(
             prompt.token_ids
         )
@@ -103,7 +105,7 @@ class Admission:
             from_images = sum(len(image.plan.token_ids) for image in prompt.images)
             share = f", {from_images} of them from images" if from_images else ""
             remedy = "Send fewer images or set detail to 'low'" if from_images else "Shorten it"
-            if capacity.context < self._family.claim.max_length:
+            if capacity.context < self._family.claim.decoder.max_length:
                 remedy += ", or restart with a larger --max-model-len"
             raise InvalidRequest(
                 f"The prompt is {length} tokens{share}, but the maximum context length is "

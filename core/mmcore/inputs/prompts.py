@@ -72,8 +72,12 @@ class PromptBuilder:
         images = self._plan_images(sources, prompt.get("mm_processor_kwargs"))
         salt = str(prompt.get("cache_salt") or "")
         if not _slots_match(encoded, len(images)):
-            if ids and images and (found := _find_runs(ids, images)):
-                return Prompt(ids, encoded.text, found, salt)
+            if ids and images:
+                # A processor writes runs with the tokenizer's id, which need not be the plan's.
+                own = images[0].plan.token_ids[min(images[0].plan.feature_positions, default=0)]
+                ids = [own if token < 0 else token for token in encoded.token_ids]
+                if found := _find_runs(ids, images):
+                    return Prompt(ids, encoded.text, found, salt)
             raise InvalidRequest(
                 f"The prompt has {sum(token < 0 for token in encoded.token_ids)} image marker(s) "
                 f"and {len(images)} image(s). Write {self._family.claim.image_marker} once for "

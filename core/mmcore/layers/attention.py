@@ -33,7 +33,7 @@ class Batch:
     slots: Tensor  # where each token's keys and values go
     seen: Visibility
     caches: Sequence[Tensor]  # one for each layer
-    regimes: Tensor  # how many of `Claim.regime_lengths` the token's request is longer than
+    regimes: Tensor  # how many of `TextConfig.regime_lengths` the token's request is longer than
     cross: Visibility | None = None  # None if no token attends to an image
 
     def attends_to_image(self) -> Tensor:

@@ -8,6 +8,8 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from mmcore.checkpoint.text_config import TextConfig
+
 API_VERSION = 1
 
 # One piece of an image, as the encoder takes it: uint8 where that is exact. Its shape and bytes are
@@ -22,14 +24,11 @@ class Claim:
     family: str
     api_version: int  # the one the plugin was written for; write the number, not the constant
     config: Any  # the plugin's own; passed back to its other hooks
-    max_length: int  # the longest context that the model supports
+    decoder: TextConfig  # gives the longest context, the cache regimes and the heads to shard
     image_marker: str | None = None  # what stands for an image in a raw prompt; None if text-only
     image_settings: Sequence[str] = ()  # the keys that mm_processor_kwargs may have
-    stop_token_ids: Sequence[int] = ()  # beside those that the checkpoint's files name
+    stop_tokens: Sequence[str] = ()  # by name, beside those that the checkpoint's files give
     weights_file: str | None = None  # if not transformers' names; its .index.json lists any shards
-    # Lengths past which all keys are computed another way (see `Batch.regimes`). A request that
-    # grows past one is recomputed, and cached prefixes are not shared across it.
-    regime_lengths: Sequence[int] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -83,7 +83,7 @@ class StepRunner:
         self._kernels = kernels
         self._family, self._model, self._decoder = family, model, model.decoder
         self._buffers, self._graphs = buffers, graphs
-        self._sampler = Sampler(kernels)
+        self.sampler = Sampler(kernels)
         self._previous = LaunchedStep(StepPlan(), 0)
         self._decode_seconds = 0.0
 
@@ -182,7 +182,7 @@ class StepRunner:
             return
         tickets, draws, pending = zip(*drawing, strict=True)
         _expect(logits, "logits", (len(draws), self._decoder.output_vocab_size))
-        tokens, top_logits = self._sampler.choose(logits, draws, pending)
+        tokens, top_logits = self.sampler.choose(logits, draws, pending)
         step.checks.append(top_logits)
         step.tokens = tokens
         for row, (ticket, draw) in enumerate(zip(tickets, draws, strict=True)):

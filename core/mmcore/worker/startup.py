@@ -39,12 +39,12 @@ def start_worker(
     on_progress: Callable[[], None] | None = None,
 ) -> tuple[StepRunner, WorkerInfo]:
     """A successor keeps its predecessor's capacity, against which requests have been checked."""
-    context = wanted_context(args, family.claim.max_length)
+    context = wanted_context(args, family.claim.decoder.max_length)
     device = _device(args)
     dtype = _dtype(args, family, device)
     dtype_name = str(dtype).removeprefix("torch.")
     try:
-        kernels = select_kernels(device)
+        kernels = select_kernels(device, args.attention_backend)
     except ValueError as error:
         raise StartupError(str(error)) from None
     logger.info(
@@ -135,7 +135,7 @@ def _measure_capacity(
         sequences=min(sequences, memory.blocks - measured.image_blocks),
         piece_budget=measured.piece_budget,
         piece_rows=memory.piece_rows,
-        regime_lengths=tuple(family.claim.regime_lengths),
+        regime_lengths=tuple(family.claim.decoder.regime_lengths),
         request_cross_blocks=min(args.image_limit * measured.image_blocks, memory.blocks),
         idle_blocks=_CPU_CACHED_TOKENS // page if kind == "cpu" else None,
     )

@@ -63,16 +63,6 @@ def read_config(checkpoint: Checkpoint) -> Config:
     )
 
 
-def stop_token_ids(checkpoint: Checkpoint) -> list[int]:
-    """The 34b ends its turns with <|im_end|>, which need not be its end-of-sequence token."""
-    added = checkpoint.read_json("tokenizer.json").get("added_tokens") or ()
-    ids = [token["id"] for token in added if token["content"] == "<|im_end|>"]
-    if checkpoint.read_json("generation_config.json").get("eos_token_id") is None:
-        stated = (checkpoint.config.get("text_config") or {}).get("eos_token_id")
-        ids += [stated] if isinstance(stated, int) else stated or []
-    return ids
-
-
 def _require(key: str, value: str | None, *supported: str) -> None:
     if value is not None and value not in supported:
         raise StartupError(

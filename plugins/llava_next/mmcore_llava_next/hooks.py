@@ -7,7 +7,7 @@ from PIL.Image import Image
 
 from mmcore.plugin import Checkpoint, Claim, Graphs, ImageOptions, ImagePlan, Pixels, hookimpl
 from mmcore_llava_next import images
-from mmcore_llava_next.config import Config, read_config, stop_token_ids
+from mmcore_llava_next.config import Config, read_config
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -31,9 +31,9 @@ def mmcore_claim(checkpoint: Checkpoint) -> Claim | None:
         family="llava_next",
         api_version=1,
         config=config,
-        max_length=config.text.max_length,
+        decoder=config.text,
         image_marker=config.marker,
-        stop_token_ids=stop_token_ids(checkpoint),
+        stop_tokens=("<|im_end|>",),
     )
 
 

@@ -39,7 +39,6 @@ _VISION_DEFAULTS = {
 class Config:
     text: TextConfig
     cross_layers: frozenset[int]
-    stop_token_ids: Sequence[int]
     vision: VisionConfig
     global_layers: int
     taps: Sequence[int]  # the encoder layers whose inputs join the final features
@@ -97,7 +96,6 @@ def read_config(checkpoint: Checkpoint) -> Config:
     return Config(
         text=decoder,
         cross_layers=cross_layers,
-        stop_token_ids=np.ravel(text.get("eos_token_id", [])).tolist(),
         vision=replace(tower, attention_bias=False),
         global_layers=vision["num_global_layers"],
         taps=[tap % (depth + 1) for tap in taps],

@@ -1,22 +1,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import takewhile
 from typing import TYPE_CHECKING
 
 from PIL.Image import Image
 
 from mmcore.plugin import (
-    ChatOptions,
     Checkpoint,
     Claim,
-    Encoded,
     Graphs,
-    HubTokenizer,
     ImageOptions,
     ImagePlan,
-    InvalidRequest,
-    Message,
     Pixels,
     Tokenizer,
     hookimpl,
@@ -28,23 +22,6 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from mmcore.layers import Model, Weights
-
-
-class _Tokenizer(HubTokenizer):
-    def encode_chat(self, messages: Sequence[Message], options: ChatOptions) -> Encoded:
-        """Early templates refuse system text beside an image; it then opens the user's turn."""
-        try:
-            return super().encode_chat(messages, options)
-        except InvalidRequest:
-            has_image = any(part["type"] == "image" for m in messages for part in m["content"])
-            if not (has_image and messages[0]["role"] == "system"):
-                raise
-        opening = list(takewhile(lambda message: message["role"] == "system", messages))
-        rest, gap = list(messages[len(opening) :]), {"type": "text", "text": "\n\n"}
-        if rest and rest[0]["role"] == "user":
-            opening.append(rest.pop(0))
-        parts = [part for message in opening for part in (gap, *message["content"])][1:]
-        return super().encode_chat([{"role": "user", "content": parts}, *rest], options)
 
 
 @hookimpl
@@ -61,15 +38,10 @@ def mmcore_claim(checkpoint: Checkpoint) -> Claim | None:
         family="mllama",
         api_version=1,
         config=config,
-        max_length=config.text.max_length,
+        decoder=config.text,
         image_marker=images.MARKER,
-        stop_token_ids=config.stop_token_ids,
+        stop_tokens=("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),
     )
-
-
-@hookimpl
-def mmcore_load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
-    return _Tokenizer(checkpoint, images.MARKER)
 
 
 @hookimpl

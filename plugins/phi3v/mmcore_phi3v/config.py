@@ -20,7 +20,6 @@ _TEXT_DEFAULTS = {
 _TOWER = {"num_hidden_layers": 24, "num_attention_heads": 16, "image_size": 336, "patch_size": 14}
 _CLIP_MEAN = (0.48145466, 0.4578275, 0.40821073)
 _CLIP_STD = (0.26862954, 0.26130258, 0.27577711)
-_STOP_TOKENS = ("<|end|>", "<|endoftext|>")
 
 
 @dataclass(frozen=True)
@@ -98,13 +97,3 @@ def _require(section: Mapping[str, Any], **supported: Any) -> None:
                 f"The config sets {key} to {section[key]!r}, but mmcore-phi3v implements only "
                 f"{value!r}. Use a checkpoint that is built like the published ones."
             )
-
-
-def stop_token_ids(checkpoint: Checkpoint) -> list[int]:
-    """The published configs name only </s>, which the chat format never uses."""
-    declared = checkpoint.read_json("tokenizer_config.json").get("added_tokens_decoder") or {}
-    stored = checkpoint.read_json("tokenizer.json").get("added_tokens") or ()
-    ids = checkpoint.read_json("added_tokens.json")
-    ids |= {token["content"]: int(token_id) for token_id, token in declared.items()}
-    ids |= {token["content"]: token["id"] for token in stored}
-    return [ids[name] for name in _STOP_TOKENS if name in ids]

@@ -16,7 +16,7 @@ from mmcore.plugin import (
     hookimpl,
 )
 from mmcore_phi3v import images
-from mmcore_phi3v.config import Config, read_config, stop_token_ids
+from mmcore_phi3v.config import Config, read_config
 from mmcore_phi3v.tokenizer import FIRST_MARKER, NumberedTokenizer
 
 if TYPE_CHECKING:
@@ -41,11 +41,10 @@ def mmcore_claim(checkpoint: Checkpoint) -> Claim | None:
         family="phi3v",
         api_version=1,
         config=config,
-        max_length=config.text.max_length,
+        decoder=config.text,
         image_marker=FIRST_MARKER,
         image_settings=("num_crops",),
-        stop_token_ids=stop_token_ids(checkpoint),
-        regime_lengths=config.text.regime_lengths,
+        stop_tokens=("<|end|>", "<|endoftext|>"),
     )
 
 

@@ -39,11 +39,10 @@ def mmcore_claim(checkpoint: Checkpoint) -> Claim | None:
         family="pixtral",
         api_version=1,
         config=config,
-        max_length=config.text.max_length,
+        decoder=config.text,
         image_marker=config.markers[0],
         image_settings=("size",),
         weights_file=NATIVE_WEIGHTS if config.native else None,
-        regime_lengths=config.text.regime_lengths,
     )
 
 

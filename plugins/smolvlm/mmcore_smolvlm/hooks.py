@@ -38,7 +38,7 @@ def mmcore_claim(checkpoint: Checkpoint) -> Claim | None:
         family="smolvlm",
         api_version=1,
         config=config,
-        max_length=config.text.max_length,
+        decoder=config.text,
         image_marker=images.MARKER,
         image_settings=tuple(IMAGE_DEFAULTS),
     )
