@@ -14,8 +14,8 @@ from torch import Tensor
 from mmcore.family import Family
 from mmcore.layers import Model
 from mmcore.worker.batch import BatchBuffers
+from mmcore.worker.capture import CapturedGraphs
 from mmcore.worker.encoder import PieceStore
-from mmcore.worker.graphs import DecodeGraphs
 from mmcore.worker.sampler import Sampler, ScoredRows, score
 from mmcore.worker.step import (
     IN_FLIGHT,
@@ -77,12 +77,14 @@ class StepRunner:
         model: Model,
         kernels: Kernels,
         buffers: BatchBuffers,
-        graphs: DecodeGraphs | None = None,
+        graphs: CapturedGraphs | None = None,
     ) -> None:
-        self.pieces = PieceStore(model.encoder, kernels.device, kernels.on_progress)
+        graphs = graphs or CapturedGraphs()
+        encoder = graphs.encoder or model.encoder
+        self.pieces = PieceStore(encoder, kernels.device, kernels.on_progress)
         self._kernels = kernels
         self._family, self._model, self._decoder = family, model, model.decoder
-        self._buffers, self._graphs = buffers, graphs
+        self._buffers, self._graphs = buffers, graphs.decode
         self.sampler = Sampler(kernels)
         self._previous = LaunchedStep(StepPlan(), 0)
         self._decode_seconds = 0.0

@@ -18,12 +18,12 @@ from mmcore.log import logger
 from mmcore.worker import host
 from mmcore.worker.batch import BatchBuffers
 from mmcore.worker.cache import KVCache
-from mmcore.worker.graphs import DecodeGraphs, batch_sizes
+from mmcore.worker.capture import capture_graphs
 from mmcore.worker.memory import plan_memory, readable, wanted_context
 from mmcore.worker.profile import Profile, profile
 from mmcore.worker.runner import StepRunner
 from mmcore.worker.step import Capacity, WorkerInfo
-from mmcore_kernels import CaptureError, Kernels, select_kernels
+from mmcore_kernels import Kernels, select_kernels
 
 # A CPU reaches its peak speed on short chunks, which hold running streams up for less time.
 _STEP_TOKENS = {"cpu": 512, "cuda": 8192}
@@ -71,12 +71,12 @@ def start_worker(
         capacity.context,
         capacity.request_cross_blocks,
     )
-    graphs = None if args.enforce_eager else _capture(family, model, kernels, buffers, capacity)
+    graphs = capture_graphs(family, model, kernels, buffers, capacity, eager=args.enforce_eager)
     info = WorkerInfo(
         capacity=capacity,
         backend=kernels.name,
         dtype=dtype_name,
-        graphs={"decode": "captured" if graphs else "eager", "encoder": "eager"},
+        graphs=graphs.statuses,
         input_vocab_size=model.decoder.input_vocab_size,
         output_vocab_size=model.decoder.output_vocab_size,
         asynchronous=device.type != "cpu",
@@ -191,22 +191,3 @@ def _usable_memory(device: torch.device, share: float) -> int:
     torch.cuda.empty_cache()
     free, total = torch.cuda.mem_get_info(device)
     return int(min(free * 0.95, total * share - torch.cuda.memory_reserved(device)))
-
-
-def _capture(
-    family: Family,
-    model: Model,
-    kernels: Kernels,
-    buffers: BatchBuffers,
-    capacity: Capacity,
-) -> DecodeGraphs | None:
-    declared = family.graphs()
-    sizes = batch_sizes(declared.decode_batch_sizes, capacity.sequences)
-    if not (declared.decode and sizes and kernels.can_capture):
-        return None
-    try:
-        return DecodeGraphs(kernels, model.decoder, buffers, sizes, capacity)
-    except Exception as error:
-        cause = error if isinstance(error, CaptureError) else repr(error)
-        logger.warning("The decode step runs eagerly, because its capture failed: %s", cause)
-        return None
