@@ -1,5 +1,6 @@
 from collections import defaultdict
 from dataclasses import replace
+from math import inf
 
 import pytest
 from hypothesis import given, settings
@@ -9,7 +10,7 @@ from mmcore import SamplingParams
 from mmcore.engine.core import EngineCore
 from mmcore.engine.scheduler import Scheduler
 from mmcore.worker.step import Capacity
-from support.simulation import POISON, SimulatedWorker, expected_tokens, request
+from support.simulation import GLUTTON, POISON, SimulatedWorker, expected_tokens, request
 
 ROOMY = Capacity(
     context=64,
@@ -37,7 +38,7 @@ class Rig:
 
     def run(self, *requests):
         for one in requests:
-            self.scheduler.add(one)
+            self.core.add(one)
         for _ in range(5000):
             if not self.core.busy:
                 return
@@ -51,6 +52,8 @@ class Rig:
         assert self.scheduler.blocks.available == self.capacity.blocks
         assert self.scheduler.pieces.pinned_rows == 0
         assert self.scheduler.pieces.job is None
+        line = self.scheduler._waiting
+        assert not (line._line or line._active or line._held)
 
 
 pieces = st.lists(st.sampled_from("abcde"), min_size=1, max_size=3)
@@ -65,7 +68,9 @@ jobs = st.fixed_dictionaries(
         "scored": st.sampled_from([None, None, 0]),
         "arrives": st.integers(0, 12),
         "aborts_after": st.one_of(st.none(), st.none(), st.integers(0, 12)),
-        "poison": st.sampled_from([None] * 10 + [POISON, ["poison"]]),
+        "poison": st.sampled_from([None] * 16 + [POISON, ["poison"], GLUTTON, ["glutton"]]),
+        "group": st.sampled_from([None, 0, 0, 1]),
+        "trial_tokens": st.sampled_from([0, 0, 0, 2, 4]),
     }
 )
 
@@ -84,14 +89,16 @@ jobs = st.fixed_dictionaries(
             "sequences": st.sampled_from([1, 3, 8]),
             "piece_budget": st.integers(1, 4),
             "piece_rows": st.sampled_from([6, 8, 64]),
+            "idle_blocks": st.sampled_from([None, 1, 3]),
         }
     ),
     spare_blocks=st.sampled_from([0, 1, 4, 100]),
     cross=st.booleans(),
     fault=st.tuples(st.integers(0, 30), st.sampled_from(["launch", "result"])),
+    memory=st.tuples(st.sampled_from([inf, inf, 1, 3]), st.sampled_from([inf, inf, 1, 2])),
 )
 def test_every_request_finishes_right_and_everything_is_released(
-    jobs, shape, spare_blocks, cross, fault
+    jobs, shape, spare_blocks, cross, fault, memory
 ):
     requests = [
         request(
@@ -102,6 +109,8 @@ def test_every_request_finishes_right_and_everything_is_released(
             stop_token_ids=job["stops"],
             seed=number % 2,
             cross=cross,
+            group=job["group"],
+            trial_tokens=job["trial_tokens"],
             params=SamplingParams(prompt_logprobs=job["scored"]),
         )
         for number, job in enumerate(jobs)
@@ -112,16 +121,17 @@ def test_every_request_finishes_right_and_everything_is_released(
         for r in requests
     )
     rig = Rig(blocks=needed + spare_blocks, **shape)
-    poisoned = any(job["poison"] for job in jobs)
+    rig.worker.memory = memory
+    runs_alone = any(job["poison"] or job["trial_tokens"] for job in jobs)
 
     for now in range(31):
         for job, asked in zip(jobs, requests, strict=True):
             if now == job["arrives"]:
-                rig.scheduler.add(asked)
+                rig.core.add(asked)
             if now - job["arrives"] == job["aborts_after"]:
                 rig.scheduler.remove(asked.id)
-        # A second fault while a suspect runs alone would rightly be blamed on it.
-        rig.worker.fail_next = fault[1] if now == fault[0] and not poisoned else None
+        # A passing fault while a suspect runs alone would rightly be blamed on it.
+        rig.worker.fail_next = fault[1] if now == fault[0] and not runs_alone else None
         rig.step()
     rig.worker.fail_next = None
     rig.run()
@@ -234,3 +244,53 @@ def test_a_failed_step_publishes_nothing():
 
     assert "poisoned token" in rig.updates[0][0].error
     assert rig.updates[1][0].cached_tokens == 0
+
+
+def test_a_step_that_runs_out_of_memory_shrinks_and_later_grows_back():
+    rig, asked = Rig(), request(0, *[2] * 20)
+    rig.worker.memory = (6, inf)
+    rig.run(asked)
+    assert (rig.tokens(0), rig.scheduler.step_size.tokens) == (expected_tokens(asked), 5)
+
+    for number in range(1, 20):
+        rig.run(request(number, 2, max_tokens=50))
+
+    assert rig.scheduler.step_size.tokens == ROOMY.step_tokens
+
+
+@pytest.mark.parametrize("glutton", [GLUTTON, ["glutton"]])
+def test_a_request_that_never_fits_in_memory_does_not_hold_the_others_to_a_crawl(glutton):
+    rig = Rig()
+    for number in range(4):
+        rig.core.add(request(number, number, max_tokens=50))
+    rig.step()
+    rig.core.add(request(4, 2, 2, glutton))
+
+    for _ in range(70):
+        rig.step()
+
+    assert "MemoryError" in rig.updates[4][0].error
+    assert [len(rig.tokens(number)) for number in range(4)] == [50] * 4
+
+
+def test_one_callers_answers_leave_room_for_another_caller():
+    rig = Rig(sequences=4)
+    rig.run(*(request(number, 2, group=0) for number in range(20)), request(20, 3))
+
+    assert [3] in [chunk.token_ids for chunk in rig.worker.plans[0].chunks]
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_a_trial_is_alone_even_on_a_busy_engine(overlap):
+    rig, launches = Rig(overlap=overlap, stages=5), []
+    rig.core.before_launch = lambda *launch: launches.append(launch)
+    rig.core.add(request(0, 2, ["a"]))
+    rig.step()
+    before = len(launches)
+
+    rig.run(request(1, 3, trial_tokens=2))
+
+    assert launches[before : before + 2] == [([1], True)] * 2
+    assert [plan.job for plan in rig.worker.plans[before : before + 2]] == [None] * 2
+    assert rig.tokens(0) == expected_tokens(request(0, 2, ["a"]))
+    assert rig.tokens(1) == expected_tokens(request(1, 3))

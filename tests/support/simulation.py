@@ -4,6 +4,7 @@ It reads earlier tokens back through the chunk's blocks, so a wrong block, a sta
 missing piece changes the answer.
 """
 
+from math import inf
 from zlib import crc32
 
 from mmcore import SamplingParams
@@ -13,6 +14,7 @@ from mmcore.worker.step import IN_FLIGHT, ChunkResult, Piece, PlacedImage, StepR
 
 VOCABULARY = 5
 POISON = 99  # a step that holds this token raises, as does one that encodes the piece "poison"
+GLUTTON = 98  # the same, with the piece "glutton", but they run out of memory
 
 
 def image(start, names, cost=1, cross=False):
@@ -104,6 +106,7 @@ class SimulatedWorker:
         self.cache, self.encoded, self.sampled = {}, {}, {}
         self.plans, self.encodings = [], []
         self.fail_next = None  # "launch" or "result"
+        self.memory = (inf, inf)  # the most tokens, and pieces, that a step has room for
         self._job, self._stages_left = None, 0
 
     def launch(self, plan):
@@ -119,6 +122,9 @@ class SimulatedWorker:
             require(all(piece.key in self.encoded for piece in write.image.pieces), "encoded")
             slots = [self._cross_slot(write.blocks, row) for row in write.rows]
             self.cache |= zip(slots, cross_rows(write.image), strict=True)
+        tokens = [token for chunk in plan.chunks for token in chunk.token_ids]
+        if len(tokens) > self.memory[0] or GLUTTON in tokens:
+            raise MemoryError("too many tokens")
         results = [self._run(chunk) for chunk in plan.chunks]
         self.sampled = {c.ticket: r.token_id for c, r in zip(plan.chunks, results, strict=True)}
         return Launched(StepResult(results, self._encode(plan)), failure == "result")
@@ -156,6 +162,9 @@ class SimulatedWorker:
         require(sum(p.cost for p in plan.job.pieces) <= self.capacity.piece_budget, "piece budget")
         if any(piece.key == b"poison" for piece in plan.job.pieces):
             raise RuntimeError("poisoned piece")
+        keys = [piece.key for piece in plan.job.pieces]
+        if len(keys) > self.memory[1] or b"glutton" in keys:
+            raise MemoryError("too many pieces")
         if plan.job.number != self._job:
             self._job, self._stages_left = plan.job.number, 1 if plan.finish_job else self.stages
         self._stages_left -= 1

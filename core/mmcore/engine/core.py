@@ -32,6 +32,7 @@ class EngineCore:
     def add(self, request: Request) -> None:
         self.scheduler.add(request)
         if request.trial_tokens:
+            self._roll_back()  # or it could be blamed for a step or a job that is under way
             self._trials[request.id] = request.trial_tokens
 
     def step(self) -> list[Update]:
@@ -83,7 +84,8 @@ class EngineCore:
 
     def _recover(self, group: list[int] | None, error: BaseException) -> list[Update]:
         """Shrink the step if memory ran out. Otherwise halve it until the culprit fails alone."""
-        involved, failed = self._involved(group), self._plans[-1]
+        involved = self._involved(group)
+        failed = self._plans[0 if len(self._launched) == len(self._plans) else -1]
         self._roll_back()
         if isinstance(error, MemoryError) and self.scheduler.step_size.shrink_below(failed):
             logger.warning("A step ran out of memory; retrying with a smaller one.")

@@ -17,15 +17,22 @@ class StepSize:
         self.tokens, self.piece_cost = self._capacity.step_tokens, self._capacity.piece_budget
 
     def shrink_below(self, plan: StepPlan) -> bool:
-        """Returns False if the plan was as small as a step can be."""
+        """Returns False if no step with the same requests is smaller; the next takes fewer.
+
+        Chunks and jobs shrink first, so that a request that can never fit stays in the step until
+        it is found out, instead of waiting behind others that it has slowed to a crawl.
+        """
         tokens = sum(len(chunk.token_ids) for chunk in plan.chunks)
         pieces = plan.job.pieces if plan.job else ()
-        if tokens > 1:
-            self.tokens = tokens // 2
+        has_slack = tokens > len(plan.chunks) or len(pieces) > 1
+        if tokens > len(plan.chunks):
+            self.tokens = max(tokens // 2, len(plan.chunks))
+        elif tokens > 1 and not has_slack:
+            self.tokens = (tokens + 1) // 2
         if len(pieces) > 1:
             self.piece_cost = sum(piece.cost for piece in pieces) // 2
         self._good_steps = 0
-        return tokens > 1 or len(pieces) > 1
+        return has_slack
 
     def note_success(self) -> None:
         self._good_steps += 1
