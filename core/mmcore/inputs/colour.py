@@ -7,12 +7,15 @@ import io
 import numpy as np
 from PIL import Image, ImageCms
 
+Colour = tuple[int, int, int]
+WHITE: Colour = (255, 255, 255)
+
 _TIFF_BITS, _TIFF_PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0
 _PROFILE_MODES = {"RGB": "RGB", "GRAY": "L", "CMYK": "CMYK"}
 
 
-def to_srgb(image: Image.Image) -> Image.Image:
-    """Transparent parts become white. Never changes `image`, though it may return it."""
+def to_srgb(image: Image.Image, background: Colour = WHITE) -> Image.Image:
+    """Flattens onto `background`. Never changes `image`, though it may return it."""
     profile = image.info.get("icc_profile")
     if image.mode in ("I", "F") or image.mode.startswith("I;"):
         image = _to_eight_bits(image)
@@ -21,13 +24,13 @@ def to_srgb(image: Image.Image) -> Image.Image:
         return ImageCms.buildTransform(lab, srgb, "LAB", "RGB").apply(image)
     alpha = None
     if image.has_transparency_data:
-        straight = "LA" if image.mode in ("La", "LA") else "RGBA"
+        straight = "LA" if image.mode in ("1", "L", "La", "LA") else "RGBA"
         image = image if image.mode == straight else image.convert(straight)
         alpha = image.getchannel("A")
     colour = (profile and _through_profile(image, profile)) or image
     colour = colour if colour.mode == "RGB" else colour.convert("RGB")
     if alpha is not None:
-        colour.paste("white", mask=alpha.point(lambda value: 255 - value))
+        colour.paste(background, mask=alpha.point(lambda value: 255 - value))
     return colour
 
 
@@ -47,7 +50,7 @@ def _to_eight_bits(image: Image.Image) -> Image.Image:
     if tags.get(_TIFF_PHOTOMETRIC) == _WHITE_IS_ZERO:
         grey = 255 - grey
     if clear is not None:
-        grey[clear] = 255
+        return Image.fromarray(np.dstack([grey, np.where(clear, 0, 255).astype(np.uint8)]))
     return Image.fromarray(grey)
 
 

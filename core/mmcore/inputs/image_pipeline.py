@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import Any
 
 from mmcore.inputs.budget import Budget, Holdings
+from mmcore.inputs.colour import WHITE, Colour
 from mmcore.inputs.image_work import ImageWork, Inspected
 from mmcore.plugin import ImageOptions, ImagePlan
 from mmcore.worker.step import Piece, PlacedImage
@@ -39,13 +40,15 @@ class ImagePipeline:
         self._recent_bytes = 0
         self._lock = threading.Lock()
 
-    def plan(self, source: Any, number: int, options: ImageOptions) -> PlannedImage:
+    def plan(
+        self, source: Any, number: int, options: ImageOptions, background: Colour = WHITE
+    ) -> PlannedImage:
         key = None
         if isinstance(source, bytes):
-            key = sha256(source).digest() + sha256(ascii(options).encode()).digest()
+            key = sha256(source).digest() + sha256(ascii((options, background)).encode()).digest()
         known = self._recall(key)
         inspected = known[0] if known else self._work.inspect(source, number, options)
-        return PlannedImage(source, number, inspected, key)
+        return PlannedImage(source, number, replace(inspected, background=background), key)
 
     def place(self, image: PlannedImage, holdings: Holdings) -> PlacedImage:
         if known := self._recall(image.file_key):

@@ -10,6 +10,7 @@ import numpy as np
 
 from mmcore.args import EngineArgs
 from mmcore.family import Family
+from mmcore.inputs.colour import WHITE, Colour
 from mmcore.inputs.images import RawImage
 from mmcore.plugin import ImageOptions, ImagePlan
 from mmcore.worker.step import Piece
@@ -19,6 +20,7 @@ from mmcore.worker.step import Piece
 class Inspected:
     pixels: int
     plan: ImagePlan
+    background: Colour = WHITE
 
 
 class ImageWork(Protocol):
@@ -36,11 +38,8 @@ class LocalImageWork:
         return Inspected(width * height, self._family.plan_image(width, height, options))
 
     def cut(self, source: Any, number: int, inspected: Inspected) -> list[Piece]:
-        image, plan, pieces = (
-            RawImage(source, number, self._max_pixels).decode(),
-            inspected.plan,
-            [],
-        )
+        image = RawImage(source, number, self._max_pixels).decode(inspected.background)
+        plan, pieces = inspected.plan, []
         cut = map(np.ascontiguousarray, self._family.cut_image(image, plan))
         for pixels, planned in zip(cut, plan.pieces, strict=True):
             digest = sha256(repr((pixels.shape, pixels.dtype.str, planned)).encode())

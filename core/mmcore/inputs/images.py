@@ -6,7 +6,7 @@ import io
 import struct
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from typing import Any
 
@@ -14,11 +14,12 @@ import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from mmcore.errors import InvalidRequest
-from mmcore.inputs.colour import to_srgb
+from mmcore.inputs.colour import WHITE, Colour, to_srgb
 
 # Pillow has many more, some of which start other programs. JPEG includes MPO.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 _LONGEST_SIDE = 1 << 18  # resizing needs memory in proportion to a side, however thin the image
+_PNG_DEPTH_OFFSET = 24
 _TURN = Image.Transpose
 _TO_UPRIGHT = {
     2: _TURN.FLIP_LEFT_RIGHT,
@@ -30,6 +31,12 @@ _TO_UPRIGHT = {
     8: _TURN.ROTATE_90,
 }
 _SIDEWAYS = (5, 6, 7, 8)
+_NOT_IMAGES = {
+    b"<html": "an HTML page",
+    b"<!doctype html": "an HTML page",
+    b"<svg": "an SVG drawing",
+    b"%pdf-": "a PDF document",
+}
 _callers_images = threading.Lock()  # a lazily opened image must not be loaded by two threads
 
 
@@ -51,11 +58,14 @@ class RawImage:
             self._source = source
             image = self._open()
             self._check_size(*image.size)
-            with _callers_images:
+            if image is source and image.format == "PNG":
+                with _callers_images:  # reading its tag would load it, and swallow any damage
+                    image.load()
+            with _callers_images if image is source else nullcontext():
                 self._orientation = _orientation(image, source)
         self.size = image.size[::-1] if self._orientation in _SIDEWAYS else image.size
 
-    def decode(self) -> Image.Image:
+    def decode(self, background: Colour = WHITE) -> Image.Image:
         """Upright sRGB; the first frame of an animation."""
         with self._explaining_failure():
             image = self._open()
@@ -63,7 +73,9 @@ class RawImage:
                 with _callers_images:
                     image.load()
             image.load()
-            image = to_srgb(image)
+            if image.format == "PNG" and isinstance(self._source, bytes):
+                _scale_colour_key(image, depth=self._source[_PNG_DEPTH_OFFSET])
+            image = to_srgb(image, background)
             if self._orientation in _TO_UPRIGHT:
                 image = image.transpose(_TO_UPRIGHT[self._orientation])
             if image.size != self.size:
@@ -96,7 +108,7 @@ class RawImage:
             ) from None
         except UnidentifiedImageError:
             raise InvalidRequest(
-                f"{self._name} is not an image file, or its header is damaged. Send one of: "
+                f"{self._name} is not an image file{_what_instead(self._source)}. Send one of: "
                 f"{', '.join(_readable_formats())}."
             ) from None
         except Exception as error:  # decoders raise many kinds on damaged files
@@ -111,6 +123,14 @@ def _readable_formats() -> tuple[str, ...]:
 
         register_heif_opener()
     return tuple(name for name in _FORMATS if name in Image.OPEN)
+
+
+def _what_instead(data: Any) -> str:
+    start = data[:1024].lower()
+    if not start:
+        return ": it is empty"
+    found = next((name for mark, name in _NOT_IMAGES.items() if mark in start), None)
+    return f" but {found}" if found else ", or its header is damaged"
 
 
 def _from_array(array: np.ndarray[Any, Any]) -> Image.Image:
@@ -136,10 +156,21 @@ def _orientation(image: Image.Image, source: bytes | Image.Image) -> int:
         return 1
 
 
+def _scale_colour_key(image: Image.Image, depth: int) -> None:
+    """Pillow scales a PNG's pixels to 8 bits, but not the colour that stands for transparent."""
+    key = image.info.get("transparency")
+    if key and image.mode == "L" and depth in (2, 4) and key < 2**depth:
+        image.info["transparency"] = key * 255 // (2**depth - 1)
+    elif key and image.mode == "RGB" and depth == 16:
+        image.info["transparency"] = tuple(level >> 8 for level in key)
+
+
 def _png_chunk(data: bytes, wanted: bytes) -> bytes:
     offset = 8
     while offset + 8 <= len(data):
         length, kind = struct.unpack_from(">I4s", data, offset)
+        if kind == b"IEND" or not kind.isalpha():
+            break
         if kind == wanted:
             return data[offset + 8 : offset + 8 + length]
         offset += length + 12

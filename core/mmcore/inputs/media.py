@@ -9,6 +9,7 @@ import ipaddress
 import socket
 import ssl
 import zlib
+from contextlib import aclosing, suppress
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -101,20 +102,10 @@ class MediaLoader:
 
         url = httpx.URL(address)
         for _ in range(_MOST_REDIRECTS + 1):
-            # Connect to the address that was checked, so that a second look-up cannot differ. A
-            # client for each hop keeps one host's connection and cookies from another's.
-            host = url.raw_host.decode()
-            target = url.copy_with(host=await self._permitted_address(host))
-            headers = {
-                "Host": url.netloc.decode(),
-                "User-Agent": f"mmcore/{__version__}",
-                "Accept-Encoding": "identity",
-            }
+            # A client for each hop keeps one host's connection and cookies from another's.
             async with (
                 httpx.AsyncClient(verify=_tls(), trust_env=False, timeout=None) as client,
-                client.stream(
-                    "GET", target, headers=headers, extensions={"sni_hostname": host}
-                ) as reply,
+                aclosing(await self._get(client, url)) as reply,
             ):
                 if not reply.has_redirect_location:
                     return await self._read_body(reply, holdings)
@@ -122,6 +113,28 @@ class MediaLoader:
             if url.scheme not in ("http", "https"):
                 raise _Refused("redirects to a URL that is not http: or https:")
         raise _Refused(f"could not be fetched: more than {_MOST_REDIRECTS} redirects")
+
+    async def _get(self, client: httpx.AsyncClient, url: httpx.URL) -> httpx.Response:
+        """Connects to an address that was checked, so that a second look-up cannot differ."""
+        import httpx
+
+        host = url.raw_host.decode()
+        headers = {
+            "Host": url.netloc.decode(),
+            "User-Agent": f"mmcore/{__version__}",
+            "Accept-Encoding": "identity",
+        }
+
+        async def get(address: str) -> httpx.Response:
+            target, tls_name = url.copy_with(host=address), {"sni_hostname": host}
+            request = client.build_request("GET", target, headers=headers, extensions=tls_name)
+            return await client.send(request, stream=True)
+
+        *others, last = await self._permitted_addresses(host)
+        for address in others:
+            with suppress(httpx.ConnectError):
+                return await get(address)
+        return await get(last)
 
     async def _read_body(self, reply: httpx.Response, holdings: Holdings) -> bytes:
         if not reply.is_success:
@@ -138,7 +151,7 @@ class MediaLoader:
             return unpacked
         return bytes(body)
 
-    async def _permitted_address(self, host: str) -> str:
+    async def _permitted_addresses(self, host: str) -> list[str]:
         listed = host.lower() in self._listed_hosts
         remedy = "Send it as a data URL, or list that host in --allowed-media-domains"
         if not listed and "*" not in self._listed_hosts:
@@ -147,7 +160,7 @@ class MediaLoader:
         addresses = [str(entry[4][0]) for entry in found]
         if not listed and not all(map(is_public, addresses)):
             raise _Refused(f"is on {host}, a private address. {remedy}")
-        return min(addresses, key=lambda address: ":" in address)  # IPv4 first
+        return sorted(addresses, key=lambda address: ":" in address)  # IPv4 first
 
 
 @cache

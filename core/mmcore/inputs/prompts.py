@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +12,7 @@ from mmcore.args import EngineArgs
 from mmcore.errors import InvalidRequest
 from mmcore.family import Family
 from mmcore.inputs.budget import Budget, Holdings
+from mmcore.inputs.colour import WHITE, Colour
 from mmcore.inputs.image_pipeline import ImagePipeline, PlannedImage
 from mmcore.inputs.media import MediaLoader
 from mmcore.inputs.messages import ImageSource, read_conversation
@@ -54,10 +55,11 @@ class PromptBuilder:
         """Text, token ids, or vLLM's dictionary with `prompt` or `prompt_token_ids`."""
         if isinstance(prompt, Prompt):
             return prompt
+        ids_field = "prompt_token_ids" if isinstance(prompt, Mapping) else "prompt"
         if not isinstance(prompt, Mapping):
             prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
         if prompt.get("prompt_token_ids") is not None:
-            ids = token_id_list("prompt_token_ids", prompt["prompt_token_ids"])
+            ids = token_id_list(ids_field, prompt["prompt_token_ids"])
             encoded = Encoded(self._tokenizer.mark_images(ids), prompt.get("prompt"))
         elif isinstance(prompt.get("prompt"), str):
             ids = None
@@ -92,6 +94,7 @@ class PromptBuilder:
         options: ChatOptions,
         image_settings: Mapping[str, Any] | None = None,
         holdings: Holdings | None = None,
+        background: Colour = WHITE,
     ) -> Prompt:
         if options.add_generation_prompt and options.continue_final_message:
             raise InvalidRequest(
@@ -104,16 +107,15 @@ class PromptBuilder:
         self._check_image_count(len(conversation.images))
         options = replace(options, template=options.template or self._family.chat_template)
         with self._room_to_tokenize([conversation.messages, variables], "messages", holdings):
-            fitted = self._reshaper.fit(conversation.messages, options)
-            encoded = self._tokenizer.encode_chat(fitted, options)
+            encoded = self._reshaper.encode(conversation.messages, options)
         if not _slots_match(encoded, len(conversation.images)):
             raise InvalidRequest(
                 f"The chat template placed {sum(token < 0 for token in encoded.token_ids)} of the "
                 f"{len(conversation.images)} image(s). Put images in user messages.",
                 "messages",
             )
-        images = self._plan_images(self._loaded(conversation.images, holdings), image_settings)
-        return _expand(encoded, images)
+        sources = self._loaded(conversation.images, holdings)
+        return _expand(encoded, self._plan_images(sources, image_settings, background))
 
     def _room_to_tokenize(
         self, text: Any, name: str, holdings: Holdings
@@ -134,8 +136,14 @@ class PromptBuilder:
                 return source
             return replace(source, content=self._media.load(source.content, number, holdings))
 
-        with ThreadPoolExecutor(_PARALLEL_DOWNLOADS) as pool:
-            return list(pool.map(load, sources, range(1, len(sources) + 1)))
+        pool = ThreadPoolExecutor(_PARALLEL_DOWNLOADS)
+        try:
+            loads = [pool.submit(load, source, number) for number, source in enumerate(sources, 1)]
+            done, _ = wait(loads, return_when=FIRST_EXCEPTION)
+            # A refusal is raised at once; it does not wait for other images' deadlines.
+            return [future.result() for future in loads if future in done]
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
 
     def _check_image_count(self, count: int) -> None:
         if count and self._family.claim.image_marker is None:
@@ -150,12 +158,15 @@ class PromptBuilder:
             )
 
     def _plan_images(
-        self, sources: list[ImageSource], settings: Mapping[str, Any] | None
+        self,
+        sources: list[ImageSource],
+        settings: Mapping[str, Any] | None,
+        background: Colour = WHITE,
     ) -> list[PlannedImage]:
         self._check_image_count(len(sources))
         options = [self._family.image_options(low, settings) for low in (False, True)]
         return [
-            self._images.plan(source.content, number, options[source.low_detail])
+            self._images.plan(source.content, number, options[source.low_detail], background)
             for number, source in enumerate(sources, 1)
         ]
 

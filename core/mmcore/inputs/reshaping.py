@@ -11,12 +11,12 @@ import json
 import re
 import threading
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from hashlib import sha256
 from typing import Any
 
 from mmcore.errors import InvalidRequest
-from mmcore.tokenizing.base import ChatOptions, Message, Tokenizer
+from mmcore.tokenizing.base import ChatOptions, Encoded, Message, Tokenizer
 
 Messages = list[Message]
 Parts = list[dict[str, str]]
@@ -138,40 +138,47 @@ def _outline(messages: Messages) -> tuple[Messages, list[str]]:
     return outline, words
 
 
+def _simplifications(messages: Messages) -> Iterator[Messages]:
+    for step in _STEPS:
+        yield (messages := step(messages))
+
+
 class Reshaper:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
-        self._steps_needed: OrderedDict[bytes, int] = OrderedDict()
+        self._whole: OrderedDict[bytes, None] = OrderedDict()  # outlines that lose nothing
         self._lock = threading.Lock()
 
-    def fit(self, messages: Messages, options: ChatOptions) -> Messages:
+    def encode(self, messages: Messages, options: ChatOptions) -> Encoded:
         outline, words = _outline(messages)
-        key = sha256(ascii((outline, options)).encode()).digest()
-        needed = self._steps_needed.get(key) or self._search(outline, words, options)
-        with self._lock:
-            self._steps_needed[key] = needed
-            if len(self._steps_needed) > _REMEMBERED_OUTLINES:
-                self._steps_needed.popitem(last=False)
-        for step in _STEPS[:needed]:
-            messages = step(messages)
-        return messages
-
-    def _search(self, outline: Messages, words: list[str], options: ChatOptions) -> int:
-        images = sum(part["type"] == "image" for message in outline for part in message["content"])
         refusal, tried = None, None
-        for number, step in enumerate(_STEPS, 1):
-            if (outline := step(outline)) == tried:
+        for real, sketch in zip(_simplifications(messages), _simplifications(outline), strict=True):
+            if sketch == tried:
                 continue
             try:
-                ids = self._tokenizer.encode_chat(tried := outline, options).token_ids
+                if self._loses_nothing(tried := sketch, words, options):
+                    # This may still be refused for what it says, such as a call's arguments.
+                    return self._tokenizer.encode_chat(real, options)
             except InvalidRequest as error:
                 refusal = refusal or error
-                continue
-            text = self._tokenizer.decode([token for token in ids if token >= 0])
-            if sum(token < 0 for token in ids) == images and {*_WORD.findall(text)} >= {*words}:
-                return number
         raise refusal or InvalidRequest(
             "The model's chat template would leave out some text or image of these messages. "
             "Give another with --chat-template.",
             "messages",
         )
+
+    def _loses_nothing(self, outline: Messages, words: list[str], options: ChatOptions) -> bool:
+        key = sha256(ascii((outline, options)).encode()).digest()
+        if key in self._whole:
+            return True
+        encoded = self._tokenizer.encode_chat(outline, options)
+        ids = [token for token in encoded.token_ids if token >= 0]
+        found = _WORD.findall(encoded.text or self._tokenizer.decode(ids))
+        images = sum(part["type"] == "image" for message in outline for part in message["content"])
+        if len(encoded.token_ids) - len(ids) != images or not {*found} >= {*words}:
+            return False
+        with self._lock:
+            self._whole[key] = None
+            if len(self._whole) > _REMEMBERED_OUTLINES:
+                self._whole.popitem(last=False)
+        return True

@@ -30,7 +30,11 @@ class ChatGeneration(Generation):
         )
         call.limits.check_request(1, params.n, params.stop or ())
         prompt = front.prompts.from_messages(
-            body.messages, body.chat_options(), body.mm_processor_kwargs, call.holdings
+            body.messages,
+            body.chat_options(),
+            body.mm_processor_kwargs,
+            call.holdings,
+            body.background,
         )
         self.admit(replace(prompt, cache_salt=body.cache_salt), params, limit_given=True)
         self._choices = params.n

@@ -87,11 +87,12 @@ class Generation(ABC):
         front.admission.check(prompt, params)
         context, length = front.worker.capacity.context, len(prompt.token_ids)
         if limit_given and length + (params.max_tokens or 0) > context:
+            name = "max_completion_tokens" if self._body.max_completion_tokens else "max_tokens"
             raise InvalidRequest(
-                f"max_tokens is {params.max_tokens} and the prompt is {length} tokens, but the "
+                f"{name} is {params.max_tokens} and the prompt is {length} tokens, but the "
                 f"maximum context length is {context} tokens. Ask for at most {context - length}, "
-                f"or leave max_tokens out.",
-                "max_tokens",
+                f"or leave {name} out.",
+                name,
             )
         group = self._jobs[0][1][0].group if self._jobs else None
         requests = front.admission.admit(prompt, params, self._holdings, group)

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, StrictStr, model_validator
 
 from mmcore.errors import InvalidRequest
+from mmcore.inputs.colour import WHITE, Colour
 from mmcore.sampling_params import RequestOutputKind, SamplingParams
 from mmcore.tokenizing.base import ChatOptions
 
@@ -44,6 +45,11 @@ _ANSWER_CHANGING: dict[str, list[Any]] = {
     "web_search_options": [],
 }  # fmt: skip
 
+_Messages = Annotated[
+    list[dict[str, Any]],
+    Field(examples=[[{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]]),
+]
+
 
 class Body(BaseModel):
     model_config = ConfigDict(extra="allow", protected_namespaces=())
@@ -68,11 +74,27 @@ class ModelBody(Body):
                 raise InvalidRequest(f"{name} is not supported on this route. Leave it out.", name)
 
 
+_Level = Annotated[int, Field(ge=0, le=255)]
+
+
+class ImageDecoding(BaseModel, extra="forbid"):
+    rgba_background_color: tuple[_Level, _Level, _Level] = WHITE
+
+
+class MediaDecoding(BaseModel, extra="forbid"):
+    image: ImageDecoding = ImageDecoding()
+
+
 class ChatFields(Body):
     add_generation_prompt: bool = True
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     mm_processor_kwargs: dict[str, Any] | None = None
+    media_io_kwargs: MediaDecoding = MediaDecoding()
+
+    @property
+    def background(self) -> Colour:
+        return self.media_io_kwargs.image.rgba_background_color
 
     def chat_options(self) -> ChatOptions:
         return ChatOptions(
@@ -129,7 +151,7 @@ class GenerationBody(ModelBody, SamplingFields):
 
 
 class ChatBody(GenerationBody, ChatFields):
-    messages: list[dict[str, Any]]
+    messages: _Messages
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0)] = 0
 
@@ -143,7 +165,7 @@ class CompletionBody(GenerationBody):
 
 class TokenizeBody(ModelBody, ChatFields):
     prompt: str | None = None
-    messages: list[dict[str, Any]] | None = None
+    messages: _Messages | None = None
     add_special_tokens: bool = True
     return_token_strs: bool = False
 

@@ -119,13 +119,13 @@ class TekkenTokenizer(Tokenizer):
                 "chat_template",
             )
         shaped = [_shaped(m) for m in _system_images_to_user(messages)]
-        if options.continue_final_message:
-            if shaped[-1]["role"] != "assistant":
-                raise InvalidRequest(
-                    "continue_final_message needs a last message from the assistant, of text only.",
-                    "continue_final_message",
-                )
-            shaped[-1]["prefix"] = True
+        if assistant_is_last := shaped[-1]["role"] == "assistant":
+            shaped[-1]["prefix"] = True  # the only way that mistral-common takes it
+        elif options.continue_final_message:
+            raise InvalidRequest(
+                "continue_final_message needs a last message from the assistant, of text only.",
+                "continue_final_message",
+            )
         try:
             request = {"messages": shaped, "tools": options.template_kwargs.get("tools")}
             ids = self._chat.encode_chat_completion(
@@ -135,6 +135,8 @@ class TekkenTokenizer(Tokenizer):
             raise InvalidRequest(
                 f"Mistral's chat format cannot hold these messages: {error!s:.300}", "messages"
             ) from error
+        if assistant_is_last and not options.continue_final_message:
+            ids = [*ids, self._text.eos_id]
         return Encoded(self.mark_images(ids), self.decode(ids))
 
     def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:

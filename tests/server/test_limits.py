@@ -1,0 +1,153 @@
+"""The API key, and each limit just within and just beyond its value."""
+
+import json
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+from support.chats import encoded, image_part, picture, user
+from support.loopback import loopback_server
+from support.serving import serving, wait_until
+
+FLAGS = (
+    "--api-key first second --max-body-bytes 50000 --max-json-depth 8 --max-n 2 "
+    "--max-stop-strings 2 --max-queue-length 3 --max-image-pixels 5400 --max-media-bytes 30000 "
+    "--limit-mm-per-prompt image=2 --allowed-media-domains 127.0.0.1 --media-fetch-timeout 60"
+)
+
+
+@pytest.fixture(scope="module")
+def strict(vision_model):
+    with serving(vision_model, *FLAGS.split()) as server:
+        server.http.headers["Authorization"] = "Bearer first"
+        yield server
+
+
+def test_every_route_but_health_needs_the_key(strict):
+    paths = strict.http.get("/openapi.json").json()["paths"]
+    routes = [(method, path) for path in paths for method in paths[path] if path != "/health"]
+    routes += [("get", path) for path in ("/openapi.json", "/nowhere", "/health/", "/healthy")]
+
+    with httpx.Client(base_url=strict.url, trust_env=False) as stranger:
+        for method, path in routes:
+            for given in (None, "Bearer", "Bearer firs", "first", "Basic first", b"Bearer \xff"):
+                headers = {"Authorization": given} if given else {}
+                assert stranger.request(method, path, headers=headers).status_code == 401, path
+        assert stranger.get("/health").is_success
+        assert stranger.get("/version", headers={"Authorization": "bearer second"}).is_success
+    assert ("post", "/tokenize") in routes
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_a_body_beyond_the_limit_gets_413(strict, chunked):
+    for size, status in [(50_001, 413), (20_000_000, 413), (50_000, 200)]:
+        body = b'{"prompt": "a"}'.ljust(size)
+
+        response = strict.http.post("/tokenize", content=iter([body]) if chunked else body)
+
+        assert response.status_code == status
+        assert ("--max-body-bytes" in response.text) == (status == 413)
+
+
+def test_a_declared_size_is_refused_before_the_body_comes(strict):
+    address = httpx.URL(strict.url)
+    with socket.create_connection((address.host, address.port), timeout=30) as connection:
+        connection.sendall(
+            b"POST /tokenize HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer first\r\n"
+            b"Content-Length: 50001\r\n\r\n"
+        )
+
+        assert connection.recv(100).startswith(b"HTTP/1.1 413")
+
+
+def nested(depth):
+    return json.loads("[" * depth + "]" * depth)
+
+
+@pytest.mark.parametrize(
+    ("within", "beyond", "why"),
+    [
+        ({"n": 2}, {"n": 3}, "--max-n"),
+        ({"stop": ["a", "b"]}, {"stop": ["a", "b", "c"]}, "--max-stop-strings"),
+        ({"stop": "a" * 4096}, {"stop": "a" * 4097}, "4096 characters"),
+        ({"metadata": nested(7)}, {"metadata": nested(8)}, "8 levels"),
+        ({"prompt_logprobs": 20}, {"prompt_logprobs": 21}, "--max-logprobs"),
+        ({"max_completion_tokens": 9}, {"max_completion_tokens": 1024}, "max_completion_tokens is"),
+        (
+            {"messages": [user(picture(), picture())]},
+            {"messages": [user(*[picture()] * 3)]},
+            "--limit-mm-per-prompt",
+        ),
+        (
+            {"messages": [user(picture())]},
+            {"messages": [user(picture(size=(91, 60)))]},
+            "--max-image-pixels",
+        ),
+        ({"media_io_kwargs": {}}, {"media_io_kwargs": {"image": {"mode": "L"}}}, "media_io_kwargs"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_request_beyond_a_limit_gets_400(strict, within, beyond, why):
+    refused = strict.chat(**{"messages": [user("a")], "stream": True, **beyond})
+
+    assert (refused.status_code, why in refused.text) == (400, True)
+    assert strict.chat(**{"messages": [user("a")], **within}).is_success
+
+
+def test_more_prompts_than_the_queue_holds_get_400(strict):
+    assert strict.post("/v1/completions", prompt=["a"] * 3).is_success
+    assert strict.post("/v1/completions", prompt=["a"] * 4).status_code == 400
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "why"),
+    [
+        ("[" * 100_000, 400, "not valid JSON"),
+        ('{"a": [' + "0," * 2_000_000 + "0]}", 413, "JSON values"),
+        (json.dumps({"prompt": "a" * (2**20 + 1)}), 400, "characters"),
+        (json.dumps({"messages": [user("a")] * 10_001}), 400, "messages and parts"),
+    ],
+    ids=["depth", "values", "text", "parts"],
+)
+def test_the_fixed_limits(server, body, status, why):
+    response = server.http.post("/tokenize", content=body)
+
+    assert (response.status_code, why in response.text) == (status, True)
+
+
+def test_a_full_queue_gets_429_until_it_drains(strict):
+    release = threading.Event()
+
+    def answer(_):
+        release.wait(60)
+        return 200, {}, encoded(picture())
+
+    def waiting():
+        return strict.http.get("/load").json()["server_load"]
+
+    with loopback_server(answer) as url, ThreadPoolExecutor(3) as pool:
+        wait_until(lambda: waiting() == 0)
+        held = [pool.submit(strict.chat, [user(image_part(url))]) for _ in range(3)]
+        wait_until(lambda: waiting() == 3)
+        refused, health = strict.chat([user("a")], stream=True), strict.http.get("/health")
+        release.set()
+
+        assert (refused.status_code, health.status_code) == (429, 200)
+        assert int(refused.headers["Retry-After"]) > 0
+        assert all(request.result().is_success for request in held)
+    assert strict.chat([user("a")]).is_success
+
+
+@pytest.mark.parametrize(
+    ("reply", "why"),
+    [((404, {}, b""), "404"), ((200, {}, b"<html>"), "HTML"), ((200, {}, bytes(30_001)), "30,000")],
+    ids=["missing", "html", "large"],
+)
+def test_a_bad_download_gets_400_with_the_reason(strict, reply, why):
+    with loopback_server(lambda _: reply) as url:
+        response = strict.chat([user(image_part(url))])
+
+    assert (response.status_code, why in response.text) == (400, True)
