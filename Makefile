@@ -1,4 +1,4 @@
-# Every target sets up what it needs in .venv.
+# Every target but gpu-check sets up what it needs in .venv.
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
@@ -6,7 +6,7 @@ PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 NATIVE := setup.py $(wildcard kernels/mmcore_kernels/cpu/src/*)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: serve test test-all lint format bench clean
+.PHONY: serve test test-all lint format bench gpu-check clean
 
 # make serve MODEL=HuggingFaceTB/SmolVLM-256M-Instruct ARGS="--port 8001"
 serve: $(VENV)/.product
@@ -31,6 +31,10 @@ format: $(VENV)/.tools
 # make bench ARGS="--peer name='command that serves on port {port}'"; see docs/performance.md
 bench: $(VENV)/.tools
 	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+# Installs nothing; ARGS=--dry-run rehearses on the CPU. See docs/gpu.md.
+gpu-check:
+	$(PYTHON) tests/gpu/check.py $(ARGS)
 
 clean:
 	rm -rf $(VENV) build dist plugins/*/build kernels/mmcore_kernels/cpu/*.so

@@ -1,20 +1,26 @@
-"""Fixtures for the core's tests and the plugins'."""
+"""Fixtures for the core's tests and the plugins'.
+
+`make gpu-check` runs without the development tools, so none of them may be needed up here.
+"""
+
+from importlib.util import find_spec
 
 import pytest
-from hypothesis import HealthCheck, settings
 
 from mmcore import LLM
 from support import checkpoints
-from support.serving import serving
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
+if find_spec("hypothesis"):
+    from hypothesis import HealthCheck, settings
+
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
@@ -34,5 +40,7 @@ def llm(vision_model):
 
 @pytest.fixture(scope="session")
 def server(vision_model):
+    from support.serving import serving
+
     with serving(vision_model, "--dtype", "float32", "--served-model-name", "tiny") as running:
         yield running

@@ -17,14 +17,16 @@ class _Layers:
     def __init__(self, weights: Weights, config: VisionConfig, count: int) -> None:
         self._weights = weights
         self._layers = [VisionLayer(weights.at(index), config) for index in range(count)]
+        self._attend: dict[int, PackedAttention] = {}  # by tiles; graphs point into these
         for index in range(count, config.layers):
             weights.skip(str(index))
 
     def __call__(self, hidden: Tensor) -> Stages[None]:
         tiles, rows, width = hidden.shape
-        attend = PackedAttention(self._weights, [rows] * tiles)
+        if tiles not in self._attend:
+            self._attend[tiles] = PackedAttention(self._weights, [rows] * tiles)
         for layer in self._layers:
-            yield from layer(hidden.view(-1, width), attend)
+            yield from layer(hidden.view(-1, width), self._attend[tiles])
 
 
 class SiglipTower:

@@ -100,5 +100,6 @@ def mmcore_graphs(config: Any) -> Graphs:
     """Graph-capture compatibility. Without this hook everything runs eagerly.
 
     Start-up replays each declared stage on other inputs and compares it with an eager run. A stage
-    that fails runs eagerly, with one log line that names the cause.
+    that fails runs eagerly, with one log line that names the cause. On a CPU the encoder stays
+    eager, so that it can yield to decoding between its stages.
     """

@@ -67,3 +67,7 @@ class Graphs:
 
     decode: bool = False
     decode_batch_sizes: Sequence[int] | None = None  # by default, powers of two
+    # An example of each shape and dtype of piece to capture the encoder for; values are ignored.
+    # The encoder runs once before it is captured, and must keep any constants that it makes then.
+    encoder_pieces: Sequence[Pixels] = ()
+    encoder_batch_sizes: Sequence[int] = (1, 2, 4, 8)  # a job is split into these, never padded

@@ -12,6 +12,7 @@ from mmcore.layers import Batch
 from mmcore.worker.cache import KVCache
 from mmcore.worker.step import Chunk, CrossKeys
 from mmcore_kernels import Visibility
+from mmcore_kernels.capture_safety import upload
 
 _FIELDS = 9
 _TOKEN, _POSITION, _SLOT, _SEQUENCE, _REGIME, _START, _STOP, _CROSS_START, _CROSS_STOP = range(
@@ -65,9 +66,22 @@ class BatchBuffers:
             fields[:, row:padded_rows] = 0
             fields[_SLOT, row:padded_rows] = -1
         if self.cache.device.type != "cpu":
-            used = (_FIELDS, len(chunks), len(chunks) if any(c.cross for c in chunks) else 0)
-            for host, device, rows in zip(self._host, self._device, used, strict=True):
-                device[:rows].copy_(torch.from_numpy(host[:rows]))
+            self._send(chunks, max(row, padded_rows))
+
+    def _send(self, chunks: Sequence[Chunk], rows: int) -> None:
+        """One copy, of only what this step reads: a page table is as wide as the context."""
+        pages = max(len(chunk.blocks) for chunk in chunks)
+        cross_blocks = max(len(chunk.cross.blocks) if chunk.cross else 0 for chunk in chunks)
+        cross_pages = cross_blocks * self.cache.cross_block_rows // self.cache.page_size
+        used = (_FIELDS, rows), (len(chunks), pages), (len(chunks), cross_pages)
+        parts = [
+            host[:down, :across] for host, (down, across) in zip(self._host, used, strict=True)
+        ]
+        packed = upload(np.concatenate([part.ravel() for part in parts]), self.cache.device)
+        arrived = packed.split([part.size for part in parts])
+        for device, values, (down, across) in zip(self._device, arrived, used, strict=True):
+            if across:
+                device[:down, :across] = values.view(down, across)
 
     def _fill_cross(self, index: int, chunk: Chunk, cross: CrossKeys, first: int) -> None:
         fields, _, table = self._host
@@ -80,17 +94,24 @@ class BatchBuffers:
                 own[_CROSS_START, own[_CROSS_STOP] == 0] = rows.start  # the first of a group
                 own[_CROSS_STOP] = rows.stop
 
-    def batch(self, rows: int, longest_run: int, *, cross: bool) -> tuple[Tensor, Batch]:
-        """Views of the first `rows` rows: the token ids, and the rest."""
+    def batch(
+        self, rows: int, longest_run: int, *, cross: bool, runs: int = 0
+    ) -> tuple[Tensor, Batch]:
+        """Views of the first `rows` rows: the token ids, and the rest.
+
+        `runs` counts the chunks, unless rows are padded or their number is to change.
+        """
         fields, table, cross_table = self._device
         own = fields[:, :rows].unbind()
         images = Visibility(
-            cross_table, own[_SEQUENCE], own[_CROSS_START], own[_CROSS_STOP], longest_run
+            cross_table, own[_SEQUENCE], own[_CROSS_START], own[_CROSS_STOP], longest_run, runs
         )
         return own[_TOKEN], Batch(
             positions=own[_POSITION],
             slots=own[_SLOT],
-            seen=Visibility(table, own[_SEQUENCE], own[_START], own[_STOP], longest_run),
+            seen=Visibility(
+                table, own[_SEQUENCE], own[_START], own[_STOP], longest_run, runs, causal=runs > 0
+            ),
             caches=self.cache.layers,
             regimes=own[_REGIME],
             cross=images if cross else None,
@@ -99,4 +120,4 @@ class BatchBuffers:
     def cross_slots(self, blocks: Sequence[int], rows: range) -> Tensor:
         numbers, size = np.arange(rows.start, rows.stop), self.cache.page_size
         slots = self.cache.cross_pages(blocks)[numbers // size] * size + numbers % size
-        return torch.from_numpy(slots).to(self.cache.device, torch.int32)
+        return upload(slots.astype(np.int32), self.cache.device)

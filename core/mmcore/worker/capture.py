@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -9,7 +10,10 @@ from typing import TypeVar
 from mmcore.family import Family
 from mmcore.layers import Encoder, Model
 from mmcore.log import logger
+from mmcore.plugin import Graphs
 from mmcore.worker.batch import BatchBuffers
+from mmcore.worker.encoder_graphs import EncoderGraphs
+from mmcore.worker.faults import stop_if_device_is_lost
 from mmcore.worker.graphs import DecodeGraphs, batch_sizes
 from mmcore.worker.step import Capacity
 from mmcore_kernels import CaptureError, Kernels
@@ -42,24 +46,44 @@ def capture_graphs(
     captured = CapturedGraphs()
     if eager or not kernels.can_capture:
         return captured
-    declared = family.graphs()
-    sizes = batch_sizes(declared.decode_batch_sizes, capacity.sequences)
-    if declared.decode and sizes:
-        captured.decode = _attempt(
-            "decode step",
-            lambda: DecodeGraphs(kernels, model.decoder, buffers, sizes, capacity),
-            agree,
+
+    def attempt(stage: str, capture: Callable[[], T]) -> T | None:
+        graphs, cause = None, "it failed on another rank"
+        try:
+            graphs = capture()
+        except Exception as error:
+            stop_if_device_is_lost(kernels.device)
+            cause = str(error) if isinstance(error, CaptureError) else repr(error)
+        if agree(graphs is not None) and graphs is not None:
+            return graphs
+        logger.warning("The %s runs eagerly, because its capture failed: %s", stage, cause)
+        return None
+
+    declared, encoder = family.graphs(), model.encoder
+    if declared.decode and (sizes := batch_sizes(declared.decode_batch_sizes, capacity.sequences)):
+        captured.decode = attempt(
+            "decode step", lambda: DecodeGraphs(kernels, model.decoder, buffers, sizes, capacity)
         )
+    if encoder and (
+        counts := encoder_batch_sizes(family, declared, kernels, capacity.piece_budget)
+    ):
+        captured.encoder = attempt(
+            "encoder", lambda: EncoderGraphs(kernels, encoder, declared.encoder_pieces, counts)
+        )
+    if kernels.device.type == "cuda":
+        kernels.release_scratch()
     return captured
 
 
-def _attempt(stage: str, capture: Callable[[], T], agree: Callable[[bool], bool]) -> T | None:
-    graphs, cause = None, "it failed on another rank"
-    try:
-        graphs = capture()
-    except Exception as error:
-        cause = str(error) if isinstance(error, CaptureError) else repr(error)
-    if agree(graphs is not None) and graphs is not None:
-        return graphs
-    logger.warning("The %s runs eagerly, because its capture failed: %s", stage, cause)
-    return None
+def encoder_batch_sizes(
+    family: Family, declared: Graphs, kernels: Kernels, budget: int
+) -> list[int]:
+    """Those to capture: none beyond the job that was profiled."""
+    # A graph cannot yield to decoding, and on a CPU one tile takes as long as many decode steps.
+    wanted = kernels.device.type != "cpu" or os.environ.get("MMCORE_CPU_ENCODER_GRAPHS") == "1"
+    if not (wanted and family.takes_images and len(declared.encoder_pieces)):
+        return []
+    options = family.image_options()
+    plans = [family.plan_image(*image.size, options) for image in family.dummy_images()]
+    costs = [piece.cost for plan in plans for piece in plan.pieces]
+    return batch_sizes(declared.encoder_batch_sizes, budget // max(costs) if costs else 0)

@@ -10,10 +10,15 @@ from torch import Tensor
 
 from mmcore.layers import Encoder, Stages
 from mmcore.worker.step import EncoderJob, NotFiniteError
+from mmcore_kernels.capture_safety import upload
 
 
 class PieceStore:
-    """Holds what the scheduler's piece cache says is there."""
+    """Holds what the scheduler's piece cache says is there.
+
+    On a GPU, values cannot be checked without waiting. The runner checks them with the step's
+    results, and only a step that passes lets the scheduler count its pieces as encoded.
+    """
 
     def __init__(
         self, encoder: Encoder | None, device: torch.device, on_progress: Callable[[], None]
@@ -37,7 +42,7 @@ class PieceStore:
             return False
         if job.number != self._number:
             self._number, self._stages = job.number, None
-            pixels = [torch.tensor(piece.pixels, device=self._device) for piece in job.pieces]
+            pixels = [upload(torch.tensor(piece.pixels), self._device) for piece in job.pieces]
             self._stages = self._encoder(pixels)
         if self._stages is None:  # finished by the step before, which was in flight at planning
             return False
@@ -63,7 +68,7 @@ class PieceStore:
             raise RuntimeError(
                 f"The encoder's rows are not all {row_format}, as earlier ones were."
             )
-        if not all(rows.isfinite().all() for rows in outputs):
+        if self._device.type == "cpu" and not all(rows.isfinite().all() for rows in outputs):
             raise NotFiniteError
         self._row_format = row_format
         for piece, rows in zip(job.pieces, outputs, strict=True):

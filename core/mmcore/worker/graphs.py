@@ -22,6 +22,13 @@ def batch_sizes(declared: Sequence[int] | None, most: int) -> list[int]:
     return sorted({size for size in declared if 0 < size <= most})
 
 
+def check_replay(replayed: Tensor, eager: Tensor, what: str) -> None:
+    if not torch.allclose(replayed, eager, rtol=1e-3, atol=1e-3, equal_nan=True):
+        raise CaptureError(
+            f"{what} differ from eager by {float((replayed - eager).abs().max()):.3g}"
+        )
+
+
 class DecodeGraphs:
     """Raises if any size fails to be captured or to replay as it runs eagerly.
 
@@ -86,9 +93,6 @@ class DecodeGraphs:
     def _prove(self, size: int, live: int, cross: bool) -> None:
         self._buffers.fill(self._made_up(live, cross), size)
         replayed = self.replay(size, live, cross=cross).clone()
-        eager = self._eager(live, cross)
-        if not torch.allclose(replayed, eager, rtol=1e-3, atol=1e-3, equal_nan=True):
-            gap = (replayed - eager).abs().max()
-            raise CaptureError(
-                f"at batch size {size}, replayed logits differ from eager by {gap:.3g}"
-            )
+        # A GPU picks its kernels by the number of rows, and each rounds in its own way.
+        eager = self._eager(live if replayed.is_cpu else size, cross)[:live]
+        check_replay(replayed, eager, f"at batch size {size}, replayed logits")

@@ -14,6 +14,8 @@ from mmcore.sampling_params import SamplingParams
 from mmcore.worker import host
 from mmcore.worker.batch import BatchBuffers
 from mmcore.worker.cache import KVCache, cross_pages_per_block
+from mmcore.worker.capture import encoder_batch_sizes
+from mmcore.worker.graphs import batch_sizes
 from mmcore.worker.runner import StepRunner
 from mmcore.worker.step import (
     UNENDING,
@@ -30,11 +32,12 @@ from mmcore_kernels import Kernels
 
 # A CPU is saturated by one piece; a GPU wants many at once.
 _GPU_PIECE_BUDGET = 16384
+_DRIVER_BYTES_PER_GRAPH = 8 << 20  # an allowance: torch does not see what the driver holds
 
 
 @dataclass(frozen=True)
 class Profile:
-    activation_bytes: int
+    activation_bytes: int  # on a GPU, with the graphs' memory
     block_bytes: int
     piece_budget: int = 0
     image_rows: int = 0  # the most encoded rows that one image has
@@ -44,7 +47,14 @@ class Profile:
 
 
 def profile(
-    family: Family, model: Model, kernels: Kernels, dtype: torch.dtype, tokens: int, sequences: int
+    family: Family,
+    model: Model,
+    kernels: Kernels,
+    dtype: torch.dtype,
+    tokens: int,
+    sequences: int,
+    *,
+    eager: bool = False,
 ) -> Profile:
     images, layout = _dummy_images(family) if family.takes_images else [], model.decoder.kv_layout
     blocks = -(-tokens // kernels.page_size)
@@ -61,15 +71,20 @@ def profile(
     length = tokens - sequences + 1
     prefill = Chunk(0, 0, [0] * length, range(blocks), draw=Draw(params, 0, 0, [0], 1))
     prefill.targets = [0] * min(length, 64)
-    greedy = Draw(SamplingParams(temperature=0), 0, 0, [0], 1)
-    plan = StepPlan(
-        [prefill, *(Chunk(i, 0, [0], [blocks], draw=greedy) for i in range(1, sequences))]
-    )
+    # A CPU samples row by row, so there one costly row is the worst case.
+    on_cpu = kernels.device.type == "cpu"
+    draw = Draw(SamplingParams(temperature=0) if on_cpu else params, 0, 0, [0], 1)
+    decodes = [Chunk(i, 0, [0], [blocks], draw=draw) for i in range(sequences)]
+    plan = StepPlan([prefill, *decodes[1:]])
+    # Graphs have a pool of their own, which eager steps cannot borrow from.
+    pooled = kernels.can_capture and not (eager or on_cpu)
+    graph_bytes = _decode_graph_bytes(family, model, kernels, runner, decodes) if pooled else 0
     if not images:
-        return Profile(_peak_growth(kernels.device, lambda: runner.launch(plan)), cache.block_bytes)
+        activations = _peak_growth(kernels.device, lambda: runner.launch(plan))
+        return Profile(activations + graph_bytes, cache.block_bytes)
 
     costliest = max((piece for image in images for piece in image.pieces), key=lambda p: p.cost)
-    budget = max(costliest.cost, 0 if kernels.device.type == "cpu" else _GPU_PIECE_BUDGET)
+    budget = max(costliest.cost, 0 if on_cpu else _GPU_PIECE_BUDGET)
     largest = max(images, key=_rows)
     encoded = runner.pieces.encoded
 
@@ -87,12 +102,43 @@ def profile(
             prefill.images = [replace(largest, start=-largest.span.start)]
         runner.launch(plan)
 
-    activations = _peak_growth(kernels.device, worst_step)
+    if pooled:
+        graph_bytes += _encoder_graph_bytes(family, kernels, runner, costliest, budget)
+    activations = _peak_growth(kernels.device, worst_step) + graph_bytes
     row_bytes = encoded[costliest.key][0].nbytes
     per_patch = max(piece.pixels.nbytes / piece.cost for piece in largest.pieces)
     return Profile(
         activations, cache.block_bytes, budget, _rows(largest), row_bytes, image_blocks, per_patch
     )
+
+
+def _decode_graph_bytes(
+    family: Family, model: Model, kernels: Kernels, runner: StepRunner, decodes: list[Chunk]
+) -> int:
+    """The largest graph's activations, and the logits that each graph keeps."""
+    declared, decoder = family.graphs(), model.decoder
+    sizes = batch_sizes(declared.decode_batch_sizes, len(decodes))
+    if not (declared.decode and sizes):
+        return 0
+    greedy = Draw(SamplingParams(temperature=0), 0, 0, [0], 1)
+    plan = StepPlan([replace(chunk, draw=greedy) for chunk in decodes[: sizes[-1]]])
+    kept = sum(size * decoder.output_vocab_size * 4 + _DRIVER_BYTES_PER_GRAPH for size in sizes)
+    variants = 2 if "cross" in decoder.kv_layout.kinds else 1
+    return _peak_growth(kernels.device, lambda: runner.launch(plan)) + variants * kept
+
+
+def _encoder_graph_bytes(
+    family: Family, kernels: Kernels, runner: StepRunner, piece: Piece, budget: int
+) -> int:
+    """The largest graph's activations, and the pixels and rows that each graph keeps."""
+    declared = family.graphs()
+    if not (sizes := encoder_batch_sizes(family, declared, kernels, budget)):
+        return 0
+    plan = StepPlan(job=EncoderJob(1, [piece] * sizes[-1]), finish_job=True)
+    activations = _peak_growth(kernels.device, lambda: runner.launch(plan))
+    rows = runner.pieces.encoded[piece.key].nbytes
+    kept = sum(size * rows + _DRIVER_BYTES_PER_GRAPH for size in sizes)
+    return activations + sum(kept + sizes[-1] * one.nbytes for one in declared.encoder_pieces)
 
 
 def _rows(image: PlacedImage) -> int:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import time
 from bisect import bisect_left
-from dataclasses import dataclass, field
+from functools import partial
 from itertools import accumulate
 
 import torch
@@ -14,63 +14,25 @@ from torch import Tensor
 from mmcore.family import Family
 from mmcore.layers import Model
 from mmcore.worker.batch import BatchBuffers
+from mmcore.worker.batched_sampler import BatchedSampler
 from mmcore.worker.capture import CapturedGraphs
 from mmcore.worker.encoder import PieceStore
-from mmcore.worker.sampler import Sampler, ScoredRows, score
-from mmcore.worker.step import (
-    IN_FLIGHT,
-    Chunk,
-    ChunkResult,
-    NotFiniteError,
-    PlacedImage,
-    StepPlan,
-    StepResult,
-)
+from mmcore.worker.faults import is_out_of_memory, stop_if_device_is_lost
+from mmcore.worker.launched import LaunchedStep
+from mmcore.worker.sampler import Sampler, ScoredRows, is_penalised, score
+from mmcore.worker.step import IN_FLIGHT, Chunk, EncoderJob, PlacedImage, StepPlan
+from mmcore.worker.transfers import indices, put, take
 from mmcore_kernels import Kernels
 
 # The encoder yields to decoding this often, but keeps most of the time where decoding is slow.
 _SLICE_SECONDS = 0.08
 _SLICE_DECODE_STEPS = 4
-_SCORED_ROWS = 64  # prompt logits are computed this many rows at a time, to bound their memory
-
-
-@dataclass
-class LaunchedStep:
-    """A step's results, left on the device until they are asked for."""
-
-    plan: StepPlan
-    output_vocab_size: int
-    rows: dict[int, int] = field(default_factory=dict)  # of `tokens`, by ticket
-    tokens: Tensor | None = None
-    checks: list[Tensor] = field(default_factory=list)  # finite unless the model went wrong
-    scores: dict[int, ScoredRows] = field(default_factory=dict)
-    target_scores: dict[int, list[ScoredRows]] = field(default_factory=dict)
-    job_done: bool = False
-
-    def result(self) -> StepResult:
-        tokens = [] if self.tokens is None else self.tokens.tolist()
-        if not all(math.isfinite(value) for check in self.checks for value in check.tolist()):
-            raise NotFiniteError
-        results = []
-        for chunk in self.plan.chunks:
-            result = ChunkResult()
-            if (row := self.rows.get(chunk.ticket)) is not None:
-                result.token_id = tokens[row]
-            if chunk.ticket in self.scores:
-                [result.scores] = self.scores[chunk.ticket].read()
-            if chunk.targets:
-                scored = [s for part in self.target_scores[chunk.ticket] for s in part.read()]
-                if any(math.isnan(scores[0][1]) for scores in scored):
-                    raise NotFiniteError
-                result.target_scores = [
-                    scores if target < self.output_vocab_size else None
-                    for target, scores in zip(chunk.targets, scored, strict=True)
-                ]
-            results.append(result)
-        return StepResult(results, self.job_done)
+_SCORED_ROWS = 64  # logprobs are computed this many rows at a time, to bound their memory
 
 
 class StepRunner:
+    """On a GPU, `launch` only queues work: nothing in it may wait for the device."""
+
     def __init__(
         self,
         family: Family,
@@ -85,8 +47,10 @@ class StepRunner:
         self._kernels = kernels
         self._family, self._model, self._decoder = family, model, model.decoder
         self._buffers, self._graphs = buffers, graphs.decode
-        self.sampler = Sampler(kernels)
-        self._previous = LaunchedStep(StepPlan(), 0)
+        self._asynchronous = kernels.device.type != "cpu"
+        self.sampler = (BatchedSampler if self._asynchronous else Sampler)(kernels)
+        # The last step's tokens, on the device, and their rows by ticket.
+        self._previous: tuple[Tensor | None, dict[int, int]] = None, {}
         self._decode_seconds = 0.0
 
     @torch.inference_mode()
@@ -94,6 +58,7 @@ class StepRunner:
         try:
             return self._launch(plan)
         except Exception as error:
+            stop_if_device_is_lost(self._kernels.device)
             if not is_out_of_memory(error):
                 raise
             why = str(error) or "out of memory"
@@ -110,8 +75,17 @@ class StepRunner:
             self._run_decoder(step)
         seconds = max(_SLICE_SECONDS, _SLICE_DECODE_STEPS * self._decode_seconds)
         step.job_done = self.pieces.advance(plan.job, math.inf if plan.finish_job else seconds)
-        self._previous = step
+        self._previous = step.tokens, step.rows
+        if self._asynchronous:
+            if plan.job and step.job_done:
+                self._check_pieces(step, plan.job)
+            step.send_to_host(self._kernels.device)
         return step
+
+    def _check_pieces(self, step: LaunchedStep, job: EncoderJob) -> None:
+        keys = [piece.key for piece in job.pieces]
+        step.checks.append(torch.cat([self.pieces.encoded[key] for key in keys]).abs_().max()[None])
+        step.discard = partial(self.pieces.drop, keys)
 
     def _run_decoder(self, step: LaunchedStep) -> None:
         chunks, began = step.plan.chunks, time.perf_counter()
@@ -119,10 +93,7 @@ class StepRunner:
         size = self._graphs.size_for(len(chunks)) if self._graphs and decoding else None
         self._buffers.fill(chunks, size or 0)
         ends = list(accumulate(len(chunk.token_ids) for chunk in chunks))
-        in_flight = [self._in_flight(chunk) for chunk in chunks]
-        for end, token in zip(ends, in_flight, strict=True):
-            if token is not None:
-                self._buffers.token_ids[end - 1] = token
+        in_flight = self._feed_tokens_in_flight(chunks, ends)
         if self._graphs and size:
             logits = self._graphs.replay(size, len(chunks), cross=any(c.cross for c in chunks))
         else:
@@ -131,15 +102,23 @@ class StepRunner:
         if decoding:
             self._decode_seconds = time.perf_counter() - began
 
-    def _in_flight(self, chunk: Chunk) -> Tensor | None:
-        if chunk.token_ids[-1] != IN_FLIGHT or self._previous.tokens is None:
-            return None
-        return self._previous.tokens[self._previous.rows[chunk.ticket]]
+    def _feed_tokens_in_flight(self, chunks: list[Chunk], ends: list[int]) -> dict[int, Tensor]:
+        """Returns, by ticket, those that a penalty must count."""
+        tokens, rows = self._previous
+        fed = [
+            (c, end) for c, end in zip(chunks, ends, strict=True) if c.token_ids[-1] == IN_FLIGHT
+        ]
+        if not fed or tokens is None:
+            return {}
+        values = take(tokens, [rows[chunk.ticket] for chunk, _ in fed])
+        put(self._buffers.token_ids, [end - 1 for _, end in fed], values)
+        penalised = (c.ticket for c, _ in fed if c.draw and is_penalised(c.draw.params))
+        return {ticket: tokens[rows[ticket]] for ticket in penalised}
 
     def _run_eagerly(self, step: LaunchedStep, ends: list[int]) -> Tensor:
         chunks = step.plan.chunks
         longest_run, cross = max(len(c.token_ids) for c in chunks), any(c.cross for c in chunks)
-        token_ids, batch = self._buffers.batch(ends[-1], longest_run, cross=cross)
+        token_ids, batch = self._buffers.batch(ends[-1], longest_run, cross=cross, runs=len(chunks))
         rows = [slice(end - len(c.token_ids), end) for c, end in zip(chunks, ends, strict=True)]
         hidden = self._decoder.embed(token_ids)
         for chunk, own in zip(chunks, rows, strict=True):
@@ -152,7 +131,7 @@ class StepRunner:
             if chunk.targets:
                 step.target_scores[chunk.ticket] = self._score_targets(chunk, hidden[own])
         return self._decoder.logits(
-            hidden[[e - 1 for c, e in zip(chunks, ends, strict=True) if c.draw]]
+            take(hidden, [e - 1 for c, e in zip(chunks, ends, strict=True) if c.draw])
         )
 
     def _merged(self, image: PlacedImage) -> Tensor:
@@ -167,19 +146,18 @@ class StepRunner:
                 bisect_left(positions, p - image.start) for p in (chunk.start, chunk.stop)
             )
             rows = [image.start + offset - chunk.start for offset in positions[first:stop]]
-            hidden[rows] = merged[first:stop].to(hidden.dtype)
+            put(hidden, rows, merged[first:stop])
 
     def _score_targets(self, chunk: Chunk, hidden: Tensor) -> list[ScoredRows]:
-        targets = torch.tensor(chunk.targets, device=hidden.device)
+        targets = indices(chunk.targets, hidden.device)
         targets.clamp_(max=self._decoder.output_vocab_size - 1)
         parts = zip(
             hidden[: len(targets)].split(_SCORED_ROWS), targets.split(_SCORED_ROWS), strict=True
         )
         return [score(self._decoder.logits(rows), ids, chunk.alternatives) for rows, ids in parts]
 
-    def _sample(self, step: LaunchedStep, logits: Tensor, in_flight: list[Tensor | None]) -> None:
-        chunks = step.plan.chunks
-        drawing = [(c.ticket, c.draw, t) for c, t in zip(chunks, in_flight, strict=True) if c.draw]
+    def _sample(self, step: LaunchedStep, logits: Tensor, in_flight: dict[int, Tensor]) -> None:
+        drawing = [(c.ticket, c.draw, in_flight.get(c.ticket)) for c in step.plan.chunks if c.draw]
         if not drawing:
             return
         tickets, draws, pending = zip(*drawing, strict=True)
@@ -187,19 +165,16 @@ class StepRunner:
         tokens, top_logits = self.sampler.choose(logits, draws, pending)
         step.checks.append(top_logits)
         step.tokens = tokens
+        scored: dict[int, list[int]] = {}  # rows, by how many alternatives they ask for
         for row, (ticket, draw) in enumerate(zip(tickets, draws, strict=True)):
             step.rows[ticket] = row
             if draw.params.logprobs is not None:
-                own = slice(row, row + 1)
-                step.scores[ticket] = score(logits[own], tokens[own], draw.params.logprobs)
-
-
-def is_out_of_memory(error: Exception) -> bool:
-    """torch's CPU allocator raises a plain RuntimeError."""
-    words = ("can't allocate memory", "out of memory", "not enough memory")
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
-        w in str(error) for w in words
-    )
+                scored.setdefault(draw.params.logprobs, []).append(row)
+        for alternatives, rows in scored.items():
+            for start in range(0, len(rows), _SCORED_ROWS):
+                own = rows[start : start + _SCORED_ROWS]
+                scores = score(take(logits, own), take(tokens, own), alternatives)
+                step.scores.append(([tickets[row] for row in own], scores))
 
 
 def _expect(tensor: Tensor, method: str, shape: tuple[int, int]) -> None:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -14,8 +15,8 @@ from mmcore.sampling_params import SamplingParams
 from mmcore.worker.step import Draw, Scores
 from mmcore_kernels import Kernels
 
-_GROUP = 256
-_LARGEST = 1e30  # keeps extreme penalties and biases finite, even at the lowest temperature
+GROUP = 256
+LARGEST = 1e30  # keeps extreme penalties and biases finite, even at the lowest temperature
 
 
 @dataclass
@@ -56,7 +57,7 @@ class Sampler:
         tokens = self._kernels.argmax(logits)
         top = logits.gather(1, tokens[:, None])[:, 0]
         for row, draw in enumerate(draws):
-            adjusted = _is_adjusted(draw)
+            adjusted = is_adjusted(draw)
             if adjusted or not draw.params.greedy:
                 own = _adjust(logits[row], draw, in_flight[row]) if adjusted else logits[row]
                 tokens[row] = (
@@ -68,21 +69,18 @@ class Sampler:
 
     def _sample(self, logits: Tensor, draw: Draw) -> Tensor:
         params = draw.params
-        weights = ((logits - logits.max()) / min(params.temperature, _LARGEST)).exp_()
+        weights = ((logits - logits.max()) / min(params.temperature, LARGEST)).exp_()
         if params.min_p:
             weights.masked_fill_(weights < params.min_p, 0)
-        if params.top_p < 1 or 0 < params.top_k < len(weights):
+        if is_truncated(params, len(weights)):
             weights.masked_fill_(weights < self._smallest_kept(weights, params), 0)
         # A race of exponential clocks, first among groups of tokens and then inside the winner. It
         # is exact, needs few random numbers, and a rounding error changes it only in a near tie.
-        groups = functional.pad(weights, (0, -len(weights) % _GROUP)).view(-1, _GROUP)
-        random = np.random.default_rng([draw.seed % 2**64, draw.index])
-        clocks = random.standard_exponential(len(groups) + _GROUP, np.float32).clip(min=1e-30)
-        group_clocks, token_clocks = (
-            torch.from_numpy(clocks).to(logits.device).split([len(groups), _GROUP])
-        )
+        groups = functional.pad(weights, (0, -len(weights) % GROUP)).view(-1, GROUP)
+        noise = torch.from_numpy(clocks(draw, len(groups))).to(logits.device)
+        group_clocks, token_clocks = noise.split([len(groups), GROUP])
         group = (groups.sum(dim=1) / group_clocks).argmax(keepdim=True, dim=0)
-        token: Tensor = group[0] * _GROUP + (groups[group][0] / token_clocks).argmax()
+        token: Tensor = group[0] * GROUP + (groups[group][0] / token_clocks).argmax()
         return token.clamp(max=len(weights) - 1)
 
     def _smallest_kept(self, weights: Tensor, params: SamplingParams) -> Tensor:
@@ -95,16 +93,26 @@ class Sampler:
         return ordered[(mass < params.top_p * mass[-1]).sum(dim=0, keepdim=True)]
 
 
-def _is_penalised(params: SamplingParams) -> bool:
+def clocks(draw: Draw, groups: int) -> NDArray[np.float32]:
+    """A draw's random numbers, made on the host so that they are the same on every device."""
+    random = np.random.default_rng([draw.seed % 2**64, draw.index])
+    return random.standard_exponential(groups + GROUP, np.float32).clip(min=1e-30)
+
+
+def is_truncated(params: SamplingParams, vocabulary: int) -> bool:
+    return params.top_p < 1 or 0 < params.top_k < vocabulary
+
+
+def is_penalised(params: SamplingParams) -> bool:
     return bool(
         params.presence_penalty or params.frequency_penalty or params.repetition_penalty != 1
     )
 
 
-def _is_adjusted(draw: Draw) -> bool:
+def is_adjusted(draw: Draw) -> bool:
     params = draw.params
     return bool(
-        draw.banned or params.logit_bias or params.allowed_token_ids or _is_penalised(params)
+        draw.banned or params.logit_bias or params.allowed_token_ids or is_penalised(params)
     )
 
 
@@ -114,19 +122,19 @@ def _adjust(logits: Tensor, draw: Draw, in_flight: Tensor | None) -> Tensor:
 
     params, logits = draw.params, logits.clone()
     if params.logit_bias:
-        biases = logits.new_tensor([*params.logit_bias.values()]).clamp(-_LARGEST, _LARGEST)
+        biases = logits.new_tensor([*params.logit_bias.values()]).clamp(-LARGEST, LARGEST)
         logits.index_add_(0, ids([*params.logit_bias]), biases)
-    if _is_penalised(params):
+    if is_penalised(params):
         tokens = ids(draw.tokens)
         if in_flight is not None:
             tokens = torch.cat([tokens, in_flight[None]])
         if params.repetition_penalty != 1:
-            penalty = min(max(params.repetition_penalty, 1 / _LARGEST), _LARGEST)
+            penalty = min(max(params.repetition_penalty, 1 / LARGEST), LARGEST)
             penalised = torch.where(logits > 0, logits / penalty, logits * penalty)
             logits = torch.where(_counts(tokens, logits) > 0, penalised, logits)
         counts = _counts(tokens[draw.prompt_length :], logits)
         logits -= params.frequency_penalty * counts + params.presence_penalty * counts.clamp(max=1)
-    logits.clamp_(-_LARGEST, _LARGEST)
+    logits.clamp_(-LARGEST, LARGEST)
     if params.allowed_token_ids:
         allowed = ids(params.allowed_token_ids)
         logits = torch.full_like(logits, -torch.inf).index_copy_(0, allowed, logits[allowed])

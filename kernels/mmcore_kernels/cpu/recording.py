@@ -2,21 +2,15 @@
 
 from __future__ import annotations
 
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
+from mmcore_kernels.capture_safety import CaptureSafety, tensors_in
 from mmcore_kernels.cpu.library import Library
-from mmcore_kernels.interface import CaptureError
-
-_HOST_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
 @dataclass(frozen=True)
@@ -28,7 +22,7 @@ class _TorchCall:
     kwargs: dict[str, Any]
     results: list[Tensor]  # empty if it works in place
 
-    def replay(self) -> None:
+    def __call__(self) -> None:
         fresh = self.operation(*self.args, **self.kwargs)
         if isinstance(fresh, Tensor):
             fresh = [fresh]
@@ -36,21 +30,17 @@ class _TorchCall:
             result.copy_(fresh[index])
 
 
-class Recording(TorchDispatchMode):
+class Recording(CaptureSafety):
     """Collects kernel calls and, as a dispatch mode, the torch operations that split them."""
 
     output: Tensor
 
     def __init__(self, library: Library, rows: int) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__(torch.device("cpu"))
         self._library = library
         self._rows = rows
-        self._parts: list[bytes | _TorchCall] = []
+        self._parts: list[bytes | Callable[[], object]] = []
         self._kept: list[object] = []
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # the default imports torch's compiler, which takes seconds
 
     def add(self, call: bytes, keep: list[object]) -> None:
         """`keep` owns memory that the call points to."""
@@ -60,47 +50,27 @@ class Recording(TorchDispatchMode):
         else:
             self._parts.append(call)
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        if _reads_on_host(func, args):
-            raise CaptureError(f"{_caller()} reads a tensor's values on the host ({func})")
-        result = func(*args, **kwargs)
-        inputs = {_memory(x) for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)}
-        outputs = [x for x in tree_leaves(result) if isinstance(x, Tensor)]
+    def add_python(self, function: Callable[[], object]) -> None:
+        """Call `function` at this point of every replay, between native calls; but not now."""
+        self._parts.append(function)
+
+    def passed(self, func: Any, args: tuple[Any, ...], kwargs: Any, result: Any) -> None:
+        inputs, outputs = {_memory(x) for x in tensors_in((args, kwargs))}, tensors_in(result)
         if func._schema.is_mutable:
             self._parts.append(_TorchCall(func, args, kwargs, []))
         elif func is torch.ops.aten.lift_fresh.default:  # torch.tensor(...), perhaps changed later
             self._parts.append(_TorchCall(torch.clone, (result.clone(),), {}, outputs))
         elif any(_memory(x) not in inputs for x in outputs):  # a view needs no replay
             self._parts.append(_TorchCall(func, args, kwargs, outputs))
-        return result
 
     def replay(self, rows: int) -> Tensor:
         for part in self._parts:
             if isinstance(part, bytes):
                 self._library.run(part, self._rows, rows)
             else:
-                part.replay()
+                part()
         return self.output
 
 
 def _memory(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()
-
-
-def _reads_on_host(func: Any, args: tuple[Any, ...]) -> bool:
-    if func is torch.ops.aten.index.Tensor:  # only a mask makes its shape depend on values
-        return any(index is not None and index.dtype == torch.bool for index in args[1])
-    aten = torch.ops.aten
-    return func in (aten.item.default, aten.is_nonzero.default) or bool(_HOST_READS & {*func.tags})
-
-
-def _caller() -> str:
-    """The innermost line that is neither torch's nor ours."""
-    skipped = (str(Path(torch.__file__).parent), __file__)
-    frame = next(
-        f for f in reversed(traceback.extract_stack()) if not f.filename.startswith(skipped)
-    )
-    return f"{frame.filename}:{frame.lineno}"

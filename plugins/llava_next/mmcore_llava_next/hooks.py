@@ -3,6 +3,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
 from PIL.Image import Image
 
 from mmcore.plugin import Checkpoint, Claim, Graphs, ImageOptions, ImagePlan, Pixels, hookimpl
@@ -69,5 +70,6 @@ def mmcore_merge(
 
 
 @hookimpl
-def mmcore_graphs() -> Graphs:
-    return Graphs(decode=True)
+def mmcore_graphs(config: Config) -> Graphs:
+    size = config.vision.image_size
+    return Graphs(decode=True, encoder_pieces=[np.zeros((size, size, 3), np.uint8)])

@@ -3,6 +3,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
 from PIL.Image import Image
 
 from mmcore.plugin import (
@@ -76,5 +77,8 @@ def mmcore_merge(pieces: Sequence[Tensor]) -> Tensor:
 
 
 @hookimpl
-def mmcore_graphs() -> Graphs:
-    return Graphs(decode=True)
+def mmcore_graphs(config: Config) -> Graphs:
+    size = config.vision.image_size
+    # The grid decides what attends to what, so each has a graph. Images are encoded singly.
+    grids = [np.zeros((*grid, size, size, 3), np.uint8) for grid in config.grids]
+    return Graphs(decode=True, encoder_pieces=grids, encoder_batch_sizes=[1])

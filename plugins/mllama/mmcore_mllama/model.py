@@ -106,6 +106,7 @@ class ImageEncoder:
         ]
         features = width * (1 + len(config.taps))
         self._project = Linear.load(projector, features, config.text.width, bias=True)
+        self._attend: dict[int, PackedAttention] = {}  # by real rows; graphs point into these
 
     def __call__(self, images: Sequence[Tensor]) -> Stages[Sequence[Tensor]]:
         encoded = []
@@ -118,8 +119,10 @@ class ImageEncoder:
         rows, columns = image.shape[:2]
         grid_id, real = config.grids.index((rows, columns)) + 1, rows * columns * config.tile_rows
         hidden = self._embed(image.flatten(0, 1), grid_id)
-        key_counts = torch.where(torch.arange(len(hidden)) < real, len(hidden), real)
-        attend = PackedAttention(self._weights, [len(hidden)], key_counts)
+        if real not in self._attend:
+            key_counts = torch.where(torch.arange(len(hidden)) < real, len(hidden), real)
+            self._attend[real] = PackedAttention(self._weights, [len(hidden)], key_counts)
+        attend = self._attend[real]
 
         # Taps go straight into the projector's input, where they alternate channel by channel.
         features = hidden.new_empty(real, width * (1 + len(config.taps)), dtype=self._weights.dtype)

@@ -3,6 +3,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+import numpy as np
 from PIL.Image import Image
 
 from mmcore.plugin import (
@@ -87,5 +88,8 @@ def mmcore_merge(
 
 
 @hookimpl
-def mmcore_graphs() -> Graphs:
-    return Graphs(decode=True)
+def mmcore_graphs(config: Config) -> Graphs:
+    size = config.vision.image_size
+    # The overview is resized in floating point; the other crops are exact.
+    crops = [np.zeros((size, size, 3), dtype) for dtype in (np.uint8, np.float32)]
+    return Graphs(decode=True, encoder_pieces=crops)

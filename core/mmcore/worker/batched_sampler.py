@@ -1,0 +1,139 @@
+"""Chooses the tokens that `Sampler` does, many rows at a time, since a GPU pays for each launch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+from torch.nn import functional
+
+from mmcore.worker.sampler import (
+    GROUP,
+    LARGEST,
+    Sampler,
+    clocks,
+    is_adjusted,
+    is_penalised,
+    is_truncated,
+)
+from mmcore.worker.step import Draw
+from mmcore.worker.transfers import indices, put, take
+from mmcore_kernels.capture_safety import upload
+
+_BLOCK_ROWS = 64  # bounds the memory of a sort
+
+
+class BatchedSampler(Sampler):
+    def choose(
+        self, logits: Tensor, draws: Sequence[Draw], in_flight: Sequence[Tensor | None]
+    ) -> tuple[Tensor, Tensor]:
+        tokens = self._kernels.argmax(logits)
+        top = logits.gather(1, tokens[:, None])[:, 0]
+        for greedy, rows in _blocks(draws):
+            own, own_draws = take(logits, rows), [draws[row] for row in rows]
+            if any(map(is_adjusted, own_draws)):
+                own = _adjust(own, own_draws, [in_flight[row] for row in rows])
+            put(tokens, rows, self._kernels.argmax(own) if greedy else self._race(own, own_draws))
+        return tokens, top
+
+    def _race(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
+        vocabulary, device = logits.shape[1], logits.device
+        settings = [(min(d.params.temperature, LARGEST), d.params.min_p) for d in draws]
+        temperature, min_p = _floats(settings, device).split(1, dim=1)
+        weights = (logits - logits.amax(dim=1, keepdim=True)).div_(temperature).exp_()
+        if any(draw.params.min_p for draw in draws):
+            weights.masked_fill_(weights < min_p, 0)
+        if any(is_truncated(draw.params, vocabulary) for draw in draws):
+            weights.masked_fill_(weights < self._thresholds(weights, draws), 0)
+        groups = functional.pad(weights, (0, -vocabulary % GROUP)).view(len(draws), -1, GROUP)
+        count = groups.shape[1]
+        noise = upload(np.stack([clocks(draw, count) for draw in draws]), device)
+        group = (groups.sum(dim=2) / noise[:, :count]).argmax(dim=1)
+        winners = groups.gather(1, group[:, None, None].expand(-1, 1, GROUP))[:, 0]
+        inside = (winners / noise[:, count:]).argmax(dim=1)
+        return (group * GROUP + inside).clamp_(max=vocabulary - 1)
+
+    def _thresholds(self, weights: Tensor, draws: Sequence[Draw]) -> Tensor:
+        """The smallest weight that each row keeps."""
+        vocabulary, bounds = weights.shape[1], []
+        for params in (draw.params for draw in draws):
+            kept = params.top_k if 0 < params.top_k < vocabulary else vocabulary
+            bounds.append((kept - 1 if params.top_p == 1 else 0, kept - 1))
+        first, last = indices(bounds, weights.device).split(1, dim=1)
+        top_p = _floats([[draw.params.top_p] for draw in draws], weights.device)
+        ordered = self._kernels.sort_descending(weights)
+        mass = ordered.cumsum(dim=1)
+        reached = (mass < top_p * mass.gather(1, last)).sum(dim=1, keepdim=True)
+        return ordered.gather(1, reached.clamp_(first, last))
+
+
+def _blocks(draws: Sequence[Draw]) -> Iterator[tuple[bool, list[int]]]:
+    """The rows for which the plain argmax will not do, and whether they are greedy."""
+    adjusted = [row for row, d in enumerate(draws) if d.params.greedy and is_adjusted(d)]
+    sampled = [row for row, d in enumerate(draws) if not d.params.greedy]
+    for greedy, rows in ((True, adjusted), (False, sampled)):
+        for start in range(0, len(rows), _BLOCK_ROWS):
+            yield greedy, rows[start : start + _BLOCK_ROWS]
+
+
+def _floats(values: ArrayLike, device: torch.device) -> Tensor:
+    return upload(np.array(values, np.float64).clip(-LARGEST, LARGEST).astype(np.float32), device)
+
+
+def _cells(columns: Sequence[Sequence[int]], width: int, device: torch.device) -> Tensor:
+    """Each row's columns as places in a flattened table. Those past its edge land on the edge."""
+    rows = [np.array(c, np.int64).clip(max=width - 1) + r * width for r, c in enumerate(columns)]
+    return upload(np.concatenate(rows), device)
+
+
+def _adjust(logits: Tensor, draws: Sequence[Draw], in_flight: Sequence[Tensor | None]) -> Tensor:
+    logits, width, device = logits.contiguous().clone(), logits.shape[1], logits.device
+    cells, biases = logits.view(-1), [draw.params.logit_bias or {} for draw in draws]
+    if any(biases):
+        values = _floats([value for own in biases for value in own.values()], device)
+        cells.index_add_(0, _cells([[*own] for own in biases], width, device), values)
+    if any(is_penalised(draw.params) for draw in draws):
+        _penalise(logits, draws, in_flight)
+    logits.clamp_(-LARGEST, LARGEST)
+    if any(allowed := [draw.params.allowed_token_ids or () for draw in draws]):
+        places = _cells(allowed, width, device)
+        kept = cells.index_select(0, places)
+        logits.masked_fill_(upload(np.array([[bool(a)] for a in allowed]), device), -torch.inf)
+        cells.index_copy_(0, places, kept)
+    if any(banned := [draw.banned for draw in draws]):
+        cells.index_fill_(0, _cells(banned, width, device), -torch.inf)
+    return logits
+
+
+def _penalise(logits: Tensor, draws: Sequence[Draw], in_flight: Sequence[Tensor | None]) -> None:
+    device, params = logits.device, [draw.params for draw in draws]
+    settings = [
+        (max(p.repetition_penalty, 1 / LARGEST), p.frequency_penalty, p.presence_penalty)
+        for p in params
+    ]
+    repetition, frequency, presence = _floats(settings, device).split(1, dim=1)
+    outputs = [d.tokens[d.prompt_length :] if is_penalised(d.params) else () for d in draws]
+    counts = _counts(outputs, logits)
+    if pending := {row: token for row, token in enumerate(in_flight) if token is not None}:
+        places = indices([*pending], device) * counts.shape[1] + torch.stack([*pending.values()])
+        counts.view(-1).index_add_(0, places, counts.new_ones(len(pending)))
+    counts = counts[:, :-1]
+    if any(p.repetition_penalty != 1 for p in params):
+        prompts = [
+            d.tokens[: d.prompt_length] if d.params.repetition_penalty != 1 else () for d in draws
+        ]
+        seen = counts + _counts(prompts, logits)[:, :-1] > 0
+        penalised = torch.where(logits > 0, logits / repetition, logits * repetition)
+        logits.copy_(torch.where(seen, penalised, logits))
+    logits -= frequency * counts + presence * counts.clamp(max=1)
+
+
+def _counts(tokens: Sequence[Sequence[int]], logits: Tensor) -> Tensor:
+    """Has one more column than `logits`, for a prompt's ids that are past the last logit."""
+    counts = logits.new_zeros(len(logits), logits.shape[1] + 1)
+    places = _cells(tokens, counts.shape[1], logits.device)
+    counts.view(-1).index_add_(0, places, counts.new_ones(len(places)))
+    return counts

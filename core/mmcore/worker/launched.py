@@ -1,0 +1,77 @@
+"""A step that has been launched, and the reading of its results."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from mmcore.worker.faults import stop_if_device_is_lost
+from mmcore.worker.sampler import ScoredRows
+from mmcore.worker.step import ChunkResult, NotFiniteError, Scores, StepPlan, StepResult
+from mmcore.worker.transfers import download
+
+
+@dataclass
+class LaunchedStep:
+    plan: StepPlan
+    output_vocab_size: int
+    rows: dict[int, int] = field(default_factory=dict)  # of `tokens`, by ticket
+    tokens: Tensor | None = None
+    checks: list[Tensor] = field(default_factory=list)  # finite unless the model went wrong
+    scores: list[tuple[list[int], ScoredRows]] = field(default_factory=list)  # with their tickets
+    target_scores: dict[int, list[ScoredRows]] = field(default_factory=dict)
+    job_done: bool = False
+    discard: Callable[[], None] | None = None  # forgets what the step stored, if a check fails
+    _arrival: tuple[torch.cuda.Event, torch.device] | None = None
+
+    def send_to_host(self, device: torch.device) -> None:
+        """Queue the step's one read. Reading later would wait for the next step as well."""
+        scored = [part for _, part in self.scores]
+        scored += [part for parts in self.target_scores.values() for part in parts]
+        tensors = [] if self.tokens is None else [self.tokens]
+        tensors += self.checks
+        tensors += [x for part in scored for x in (part.token_ids, part.logprobs, part.ranks)]
+        copies = iter(download(tensors) if tensors else ())
+        self.tokens = None if self.tokens is None else next(copies)
+        self.checks = [next(copies) for _ in self.checks]
+        for part in scored:
+            part.token_ids, part.logprobs, part.ranks = next(copies), next(copies), next(copies)
+        event = torch.cuda.Event()
+        event.record(torch.cuda.current_stream(device))
+        self._arrival = event, device
+
+    def result(self) -> StepResult:
+        if self._arrival:
+            event, device = self._arrival
+            try:
+                event.synchronize()
+            except RuntimeError:
+                stop_if_device_is_lost(device)
+                raise
+        tokens = [] if self.tokens is None else self.tokens.tolist()
+        if not all(math.isfinite(value) for check in self.checks for value in check.tolist()):
+            if self.discard:
+                self.discard()
+            raise NotFiniteError
+        drawn: dict[int, Scores] = {}
+        for tickets, part in self.scores:
+            drawn.update(zip(tickets, part.read(), strict=True))
+        results = []
+        for chunk in self.plan.chunks:
+            result = ChunkResult(scores=drawn.get(chunk.ticket))
+            if (row := self.rows.get(chunk.ticket)) is not None:
+                result.token_id = tokens[row]
+            if chunk.targets:
+                scored = [s for part in self.target_scores[chunk.ticket] for s in part.read()]
+                if any(math.isnan(scores[0][1]) for scores in scored):
+                    raise NotFiniteError
+                result.target_scores = [
+                    scores if target < self.output_vocab_size else None
+                    for target, scores in zip(chunk.targets, scored, strict=True)
+                ]
+            results.append(result)
+        return StepResult(results, self.job_done)

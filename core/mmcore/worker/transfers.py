@@ -1,0 +1,52 @@
+"""Moves a step's index lists and results between host and device, without waiting."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from mmcore_kernels.capture_safety import upload
+
+
+def indices(values: ArrayLike, device: torch.device) -> Tensor:
+    return upload(np.array(values, np.int64), device)
+
+
+def take(tensor: Tensor, rows: list[int]) -> Tensor:
+    """Those rows; a view if they are consecutive."""
+    if run := _as_slice(rows):
+        return tensor[run]
+    return tensor.index_select(0, indices(rows, tensor.device))
+
+
+def put(tensor: Tensor, rows: list[int], values: Tensor) -> None:
+    if run := _as_slice(rows):
+        tensor[run] = values
+    else:
+        tensor.index_copy_(0, indices(rows, tensor.device), values.to(tensor.dtype))
+
+
+def _as_slice(rows: list[int]) -> slice | None:
+    first = rows[0] if rows else 0
+    stop = first + len(rows)
+    return slice(first, stop) if rows == list(range(first, stop)) else None
+
+
+def download(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Queue one copy of them all to pinned memory. It may be read once the device has got there."""
+    widest_first = sorted(tensors, key=lambda x: -x.itemsize)  # so that each is aligned
+    packed = torch.cat([_as_bytes(x) for x in widest_first])
+    parts = packed.to("cpu", non_blocking=True).split([x.nbytes for x in widest_first])
+    copies = {
+        id(x): part.view(x.dtype).view(x.shape) for x, part in zip(widest_first, parts, strict=True)
+    }
+    return [copies[id(x)] for x in tensors]
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    # A lone element counts as contiguous whatever its stride, which a view as bytes refuses.
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)

@@ -1,0 +1,37 @@
+import os
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import pytest
+
+CHECK = Path(__file__).with_name("check.py")
+ABSENT = ("mmcore", "__editable__", "hypothesis", "_hypothesis", "openai", "fastapi", "uvicorn")
+ABSENT += ("skimage", "scikit_image", "mistral_common", "pillow_heif", "ray")
+
+
+def test_without_a_gpu_it_says_so_and_fails():
+    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+
+    run = subprocess.run([sys.executable, CHECK], env=hidden, capture_output=True, text=True)
+
+    assert run.returncode != 0
+    assert "no GPU" in run.stderr
+
+
+@pytest.mark.slow
+def test_the_dry_run_passes_where_neither_mmcore_nor_its_tools_are_installed(tmp_path):
+    venv.create(tmp_path, symlinks=True)
+    [packages] = tmp_path.glob("lib/*/site-packages")
+    for entry in Path(sysconfig.get_path("purelib")).iterdir():
+        if not entry.name.startswith(ABSENT) and entry.suffix != ".pth":
+            (packages / entry.name).symlink_to(entry)
+
+    command = [tmp_path / "bin/python", CHECK, "--dry-run"]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=900)
+
+    assert run.returncode == 0, run.stdout + run.stderr
+    for expected in ("needs mistral-common", "decode, batch 1", "prefill", "memory bandwidth"):
+        assert expected in run.stdout

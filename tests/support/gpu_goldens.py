@@ -1,0 +1,91 @@
+"""Every family's golden cases, answered through `LLM`, with only the core's own libraries."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+from mmcore.family import Family
+from support.chats import greedy, logprobs_of, picture, user
+from support.checkpoints import write_vision_model
+from support.families import golden_cases
+from support.reference import chosen, greedy_run, processed
+
+PLUGINS = Path(__file__).parents[2] / "plugins"
+STORED = {
+    "llava_next": "llava_next/tests/data/golden.json",
+    "mllama": "mllama/tests/data/tiny/golden_meta_rule.json",
+    "phi3v": "phi3v/tests/data/tiny/golden.json",
+    "pixtral": "pixtral/tests/data/hf/golden.json",
+    "pixtral_native": "pixtral/tests/data/native/golden.json",
+}
+FAMILIES = ["smolvlm", *STORED]
+
+
+def checkpoint_and_cases(family, scratch, few=False):
+    """With `few`, one case without an image and one with."""
+    if family in STORED:
+        file = PLUGINS / STORED[family]
+        folder, cases = str(file.parent), golden_cases(file)
+    else:
+        folder = write_vision_model(scratch)
+        cases = _from_transformers(folder)
+    if few:
+        shortest = sorted(
+            cases, key=lambda c: ("tiny" not in c["name"], len(c["prompt_token_ids"]))
+        )
+        cases = [next(c for c in shortest if _has_image(c) == wanted) for wanted in (False, True)]
+    return folder, cases
+
+
+def _has_image(case):
+    return "image_url" in str(case["messages"])
+
+
+def _from_transformers(folder):
+    model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    processor, cases = transformers.AutoProcessor.from_pretrained(folder, backend="pil"), []
+    chats = {"text": ["fox?"], "one": [picture(1), "fox?"], "two": [picture(2), "or", picture(3)]}
+    for name, parts in chats.items():
+        inputs = processed(processor, [user(*parts)])
+        ids, rows = greedy_run(model, inputs, 12)
+        cases.append(
+            {
+                "name": name,
+                "messages": [user(*parts)],
+                "prompt_token_ids": inputs["input_ids"][0].tolist(),
+                "output_token_ids": ids,
+                "output_logprobs": chosen(ids, rows),
+            }
+        )
+    return cases
+
+
+def capture_few_shapes(monkeypatch):
+    """Of Mllama's eight grids, only the one that the few cases need: each takes a CPU seconds."""
+    declared = Family.graphs
+
+    def graphs(family):
+        whole = declared(family)
+        kept = 1 if family.claim.family == "mllama" else None
+        return replace(whole, encoder_pieces=whole.encoder_pieces[:kept])
+
+    monkeypatch.setattr(Family, "graphs", graphs)
+
+
+def expected_graphs(family):
+    """Pixtral's pieces have no fixed size."""
+    return {"decode": "captured", "encoder": "eager" if "pixtral" in family else "captured"}
+
+
+def assert_answers(llm, cases):
+    params = [greedy(len(case["output_token_ids"]), logprobs=0) for case in cases]
+    results = llm.chat([case["messages"] for case in cases], params, use_tqdm=False)
+    for case, result in zip(cases, results, strict=True):
+        [answer] = result.outputs
+        assert answer.token_ids == case["output_token_ids"], (case["name"], result.error)
+        assert logprobs_of(answer) == pytest.approx(case["output_logprobs"], abs=0.002), case[
+            "name"
+        ]
