@@ -6,6 +6,7 @@ from mmcore_kernels.interface import (
     Graph,
     Kernels,
     Matrix,
+    Packing,
     Visibility,
 )
 from mmcore_kernels.select import select_kernels
@@ -16,6 +17,7 @@ __all__ = [
     "Graph",
     "Kernels",
     "Matrix",
+    "Packing",
     "Visibility",
     "select_kernels",
 ]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 import torch
@@ -33,7 +33,8 @@ class Visibility:
     """Which keys each query sees: a range of its own sequence. All tensors are int32.
 
     Causal, two-way and cross-attention differ only in these ranges. The queries of one sequence
-    are adjacent, and a query whose range is empty gets zeros.
+    are adjacent, and a query whose range is empty gets zeros. Unless `longest_run` is 1, make a new
+    one whenever the tensors' contents change.
     """
 
     page_table: Tensor  # [sequences, pages]
@@ -41,6 +42,23 @@ class Visibility:
     key_starts: Tensor  # [queries]
     key_stops: Tensor  # [queries]
     longest_run: int  # the most queries that one sequence has
+    # Hints, which only make attention faster.
+    runs: int = 0  # exactly how many sequences have queries
+    causal: bool = False  # all ranges start at 0, and grow by one from a query to the next
+    # What a back end has worked out from the above for one layer, and keeps for the others.
+    derived: dict[object, object] = field(
+        default_factory=dict, init=False, repr=False, compare=False
+    )
+
+
+@dataclass(frozen=True)
+class Packing:
+    """Sequences that lie end to end and attend to themselves, with places in a scratch cache."""
+
+    seen: Visibility
+    slots: Tensor
+    pages: int
+    unmasked: bool  # every query sees the whole of its sequence
 
 
 class Graph(Protocol):
@@ -123,6 +141,30 @@ class Kernels(ABC):
 
         A `window` keeps only that many keys at the end of each range.
         """
+
+    def packed_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, packing: Packing, scale: float
+    ) -> Tensor:
+        """Like `attention`, on keys and values [rows, heads, head_dim] that are in no cache."""
+        _, heads, head_dim = keys.shape
+        cache = self.scratch_cache(packing.pages, heads, head_dim, keys.dtype)
+        self.write_kv(cache, keys, values, packing.slots)
+        return self.attention(queries, cache, packing.seen, scale)
+
+    def add_and_norm(
+        self,
+        residual: Tensor,
+        x: Tensor,
+        matrix: Matrix,
+        weight: Tensor,
+        bias: Tensor | None,
+        epsilon: float,
+        *,
+        centred: bool,
+    ) -> Tensor:
+        """`linear` of x added to `residual` in place, then the sum's `norm` in the dtype of x."""
+        self.linear(x, matrix, add_to=residual)
+        return self.norm(residual, weight, bias, epsilon, centred=centred, dtype=x.dtype)
 
     def scratch_cache(self, pages: int, heads: int, head_dim: int, dtype: torch.dtype) -> Tensor:
         """Like `new_cache`, for keys that live no longer than one layer."""

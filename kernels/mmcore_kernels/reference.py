@@ -124,9 +124,10 @@ class ReferenceKernels(Kernels):
         first, last = int(starts[sees_any].min()), int(stops[sees_any].max())
         positions = torch.arange(first, last, device=queries.device)
         stored = cache[pages[positions // self.page_size], positions % self.page_size]
+        mask = (positions >= starts[:, None]) & (positions < stops[:, None])
+        stored[~mask.any(dim=0)] = 0  # a slot between two ranges may hold NaN
         group = queries.shape[1] // stored.shape[2]
         keys, values = stored.repeat_interleave(group, dim=2).permute(1, 2, 0, 3)[:, None]
-        mask = (positions >= starts[:, None]) & (positions < stops[:, None])
         attended = functional.scaled_dot_product_attention(
             queries.transpose(0, 1)[None], keys, values, attn_mask=mask, scale=scale
         )

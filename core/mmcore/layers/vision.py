@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from mmcore.checkpoint.vision_config import VisionConfig
 from mmcore.checkpoint.weights import Weights
 from mmcore.layers.attention import Angles, load_qkv
-from mmcore.layers.basic import MLP, GatedMLP, LayerNorm, Linear, RMSNorm
+from mmcore.layers.basic import MLP, GatedMLP, Linear, RMSNorm
 from mmcore.layers.model import Stages
-from mmcore_kernels import Visibility
+from mmcore_kernels.capture_safety import upload
+from mmcore_kernels.packing import plan_packing
+
+
+@cache  # never evicted, because graphs point into these
+def _constant(values: tuple[float, ...], device: torch.device) -> Tensor:
+    return upload(np.array(values, np.float32), device)
 
 
 def normalise(pixels: Tensor, mean: Sequence[float], std: Sequence[float]) -> Tensor:
     """Values from 0 to 255, channels last, as the float32 that a tower expects."""
-    offset, divisor = (torch.tensor(values, device=pixels.device) for values in (mean, std))
+    offset, divisor = (_constant(tuple(values), pixels.device) for values in (mean, std))
     return pixels.to(torch.float32, copy=True).div_(255).sub_(offset).div_(divisor)
 
 
@@ -30,31 +38,13 @@ class PackedAttention:
     def __init__(
         self, weights: Weights, lengths: Sequence[int], key_counts: Tensor | None = None
     ) -> None:
-        kernels = weights.kernels
-
-        def ints(values: Tensor) -> Tensor:
-            return values.to(kernels.device, torch.int32)
-
-        self._kernels = kernels
-        sizes = torch.tensor(lengths)
-        pages = -(-sizes // kernels.page_size)
-        first_pages, first_rows = pages.cumsum(0) - pages, sizes.cumsum(0) - sizes
-        sequences = torch.arange(len(lengths)).repeat_interleave(sizes)
-        offsets = torch.arange(len(sequences)) - first_rows[sequences]
-        self._pages = int(pages.sum())
-        self._slots = ints(first_pages[sequences] * kernels.page_size + offsets)
-        table = (first_pages[:, None] + torch.arange(int(pages.max()))).clamp(max=self._pages - 1)
-        stops = sizes[sequences] if key_counts is None else key_counts
-        self._seen = Visibility(
-            ints(table), ints(sequences), ints(offsets * 0), ints(stops), max(lengths)
-        )
+        self._kernels = weights.kernels
+        self._packing = plan_packing(weights.kernels, lengths, key_counts)
 
     def __call__(self, queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
         """From [rows, heads, head_dim] each to [rows, heads * head_dim]."""
-        _, heads, head_dim = keys.shape
-        cache = self._kernels.scratch_cache(self._pages, heads, head_dim, keys.dtype)
-        self._kernels.write_kv(cache, keys, values, self._slots)
-        return self._kernels.attention(queries, cache, self._seen, head_dim**-0.5)
+        scale = keys.shape[-1] ** -0.5
+        return self._kernels.packed_attention(queries, keys, values, self._packing, scale)
 
 
 class PatchEmbedding:
@@ -76,6 +66,20 @@ class PatchEmbedding:
         return embedded.view(count, rows * columns, -1)
 
 
+class _Norm(RMSNorm):
+    """A gated tower's RMS norm, or another's layer norm."""
+
+    def __init__(self, weights: Weights, config: VisionConfig) -> None:
+        self._centred = not config.gated
+        super().__init__(weights, config.width, config.norm_epsilon)
+
+    def after_adding(self, layer: Linear, x: Tensor, hidden: Tensor) -> Tensor:
+        """Add `layer(x)` to `hidden` in place, and return the sum's norm."""
+        return self._kernels.add_and_norm(
+            hidden, x, layer.matrix, self._weight, self._bias, self._epsilon, centred=self._centred
+        )
+
+
 class VisionLayer:
     """Reads CLIP's names: layer_norm1, self_attn (with out_proj), layer_norm2 and mlp.
 
@@ -86,13 +90,9 @@ class VisionLayer:
         self, weights: Weights, config: VisionConfig, gains: tuple[Tensor, Tensor] | None = None
     ) -> None:
         width, heads, bias = config.width, config.heads, config.attention_bias
-        norm, attention, mlp = (
-            RMSNorm if config.gated else LayerNorm,
-            weights.at("self_attn"),
-            weights.at("mlp"),
-        )
+        attention, mlp = weights.at("self_attn"), weights.at("mlp")
         self._kernels, self._heads, self._gains = weights.kernels, heads, gains
-        self._attention_norm = norm(weights.at("layer_norm1"), width, config.norm_epsilon)
+        self._attention_norm = _Norm(weights.at("layer_norm1"), config)
         self._qkv = load_qkv(
             attention,
             width,
@@ -102,7 +102,7 @@ class VisionLayer:
             interleaved=config.interleaved_rope,
         )
         self._out = Linear.load(attention.at("out_proj"), width, width, bias=bias)
-        self._mlp_norm = norm(weights.at("layer_norm2"), width, config.norm_epsilon)
+        self._mlp_norm = _Norm(weights.at("layer_norm2"), config)
         self._mlp = (
             GatedMLP(mlp, width, config.mlp_width, config.activation)
             if config.gated
@@ -116,14 +116,18 @@ class VisionLayer:
         heads = self._qkv(self._attention_norm(hidden)).view(len(hidden), 3 * self._heads, -1)
         if angles:
             self._kernels.rotate(heads[:, : 2 * self._heads], *angles)
-        self._add(hidden, self._out, attend(*heads.chunk(3, dim=1)), 0)
+        attended = attend(*heads.chunk(3, dim=1))
         del heads
-        yield
-        self._add(hidden, self._mlp, self._mlp_norm(hidden), 1)
-        yield
-
-    def _add(self, hidden: Tensor, layer: Linear | MLP, x: Tensor, which: int) -> None:
         if self._gains:
-            hidden.addcmul_(layer(x, as_float=True), self._gains[which])
+            hidden.addcmul_(self._out(attended, as_float=True), self._gains[0])
+            normed = self._mlp_norm(hidden)
         else:
-            layer(x, add_to=hidden)
+            normed = self._mlp_norm.after_adding(self._out, attended, hidden)
+        del attended
+        yield
+        if self._gains:
+            hidden.addcmul_(self._mlp(normed, as_float=True), self._gains[1])
+        else:
+            self._mlp(normed, add_to=hidden)
+        del normed
+        yield

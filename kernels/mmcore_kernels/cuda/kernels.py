@@ -1,0 +1,147 @@
+"""The GPU operations: cuBLAS for products, Triton for the rest, and flash-attn if it is given."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mmcore_kernels.cuda import attention, flash, rowwise
+from mmcore_kernels.cuda.card import Card
+from mmcore_kernels.interface import Activation, Graph, Matrix, Packing, Visibility
+from mmcore_kernels.reference import ReferenceKernels
+
+
+def _accumulate(total: Tensor, x: Tensor, weight: Tensor, beta: int) -> Tensor:
+    """total = beta * total + x @ weight.T in float32, as one cuBLAS call."""
+    if x.dtype == torch.float32:
+        return torch.addmm(total, x, weight.T, beta=beta, out=total)
+    return torch.addmm(total, x, weight.T, torch.float32, beta=beta, out=total)
+
+
+def _can_accumulate(device: torch.device, dtype: torch.dtype) -> bool:
+    """torch 2.9 refuses to add a 16-bit product to float32, and so does any torch on a CPU."""
+    x = torch.ones(16, 16, dtype=dtype, device=device)
+    total = torch.full((16, 16), 4097.0, dtype=torch.float32, device=device)  # not a 16-bit number
+    try:
+        return bool((_accumulate(total, x, x, beta=1) == 4097 + 16).all())
+    except RuntimeError:
+        return False
+
+
+class CudaKernels(ReferenceKernels):
+    """Weights and caches are laid out as the reference's. A CPU device needs the interpreter."""
+
+    name = "cuda"
+    can_capture = True
+
+    def __init__(
+        self,
+        device: torch.device,
+        flash_varlen: flash.Varlen | None = None,
+        card: Card | None = None,
+    ) -> None:
+        self.device, self._flash, self._card = device, flash_varlen, card or Card.of(device)
+        self.can_capture = device.type == "cuda"
+        self.description = f"cuda (Triton{', interpreted' if self._card.interpreted else ''})"
+        if flash_varlen:
+            self.page_size = flash.PAGE_SIZE
+            self.description = "cuda (flash-attn for prefill and vision, Triton for the rest)"
+        dtypes = torch.float16, torch.bfloat16, torch.float32
+        self._accumulating = {dtype for dtype in dtypes if _can_accumulate(device, dtype)}
+        self._capture: Callable[[Callable[[], Tensor], int], Graph] | None = None
+
+    def capture(self, function: Callable[[], Tensor], rows: int) -> Graph:
+        if not self.can_capture:
+            return super().capture(function, rows)
+        if self._capture is None:
+            from mmcore_kernels.cuda.graphs import CudaGraphs
+
+            self._capture = CudaGraphs(self.device).capture
+        return self._capture(function, rows)
+
+    def linear(
+        self,
+        x: Tensor,
+        matrix: Matrix,
+        *,
+        activation: Activation | None = None,
+        as_float: bool = False,
+        add_to: Tensor | None = None,
+    ) -> Tensor:
+        self.on_progress()
+        if activation is None and self._accumulates(matrix):
+            if add_to is not None:
+                return _accumulate(add_to, x, matrix.data, beta=1)
+            if as_float:
+                out = x.new_empty((len(x), matrix.outputs), dtype=torch.float32)
+                return _accumulate(out, x, matrix.data, beta=0)
+        y = functional.linear(x, matrix.data, matrix.bias)
+        if activation or matrix.gated:
+            y = rowwise.activate(self._card, y, activation, matrix.gated)
+        if add_to is not None:
+            return add_to.add_(y)
+        return y.float() if as_float else y
+
+    def _accumulates(self, matrix: Matrix) -> bool:
+        """Through torch, cuBLAS adds either a bias or a residual, but not both."""
+        return matrix.bias is None and not matrix.gated and matrix.data.dtype in self._accumulating
+
+    def norm(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        epsilon: float,
+        *,
+        centred: bool,
+        dtype: torch.dtype,
+    ) -> Tensor:
+        return rowwise.norm(self._card, x, None, weight, bias, epsilon, centred, dtype)
+
+    def add_and_norm(
+        self,
+        residual: Tensor,
+        x: Tensor,
+        matrix: Matrix,
+        weight: Tensor,
+        bias: Tensor | None,
+        epsilon: float,
+        *,
+        centred: bool,
+    ) -> Tensor:
+        if self._accumulates(matrix):
+            return super().add_and_norm(residual, x, matrix, weight, bias, epsilon, centred=centred)
+        product = self.linear(x, matrix)
+        if product.shape != residual.shape:
+            raise ValueError(f"Cannot add {tuple(product.shape)} to {tuple(residual.shape)}.")
+        return rowwise.norm(self._card, residual, product, weight, bias, epsilon, centred, x.dtype)
+
+    def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
+        rowwise.rotate(self._card, x, cos, sin)
+
+    def write_kv(self, cache: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+        rowwise.write_kv(self._card, cache, keys, values, slots)
+
+    def attention(
+        self, queries: Tensor, cache: Tensor, seen: Visibility, scale: float, window: int = 0
+    ) -> Tensor:
+        self.on_progress()
+        if not len(queries) or not seen.page_table.numel():
+            return torch.zeros_like(queries).flatten(1)
+        prefill = seen.causal and seen.runs and seen.longest_run > 1
+        if self._flash and prefill and flash.takes(queries, cache):
+            return flash.causal_attention(self._flash, queries, cache, seen, scale, window)
+        return attention.paged_attention(self._card, queries, cache, seen, scale, window)
+
+    def packed_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, packing: Packing, scale: float
+    ) -> Tensor:
+        self.on_progress()
+        if not len(queries):
+            return queries.flatten(1)
+        if self._flash and packing.unmasked and flash.takes(queries, keys, values):
+            return flash.two_way_attention(self._flash, queries, keys, values, packing.seen, scale)
+        return attention.packed_attention(self._card, queries, keys, values, packing.seen, scale)

@@ -1,0 +1,223 @@
+# mypy: allow-untyped-defs, allow-incomplete-defs, allow-untyped-decorators
+"""The Triton kernels that pass once over each row. All compute in float32."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from mmcore_kernels.cuda.card import Card
+from mmcore_kernels.interface import Activation
+
+
+def power_of_two(size: int) -> int:
+    return 1 << (size - 1).bit_length()
+
+
+def dense_rows(x: Tensor) -> Tensor:
+    """`x`, or a copy if there are gaps within its rows."""
+    dense = x.stride(-1) == 1 and (x.dim() == 2 or x.stride(1) == x.shape[2])
+    return x if dense else x.contiguous()
+
+
+def _tiling(
+    card: Card, rows: int, width: int, *, whole_rows: bool = False
+) -> tuple[tuple[int, int], dict[str, int]]:
+    """The grid, and the launch's block sizes."""
+    elements = 1 << 17 if card.interpreted else 1024
+    columns = power_of_two(width) if whole_rows else min(power_of_two(width), elements)
+    block_rows = max(elements // columns, 1)
+    if card.interpreted:
+        block_rows = min(block_rows, power_of_two(rows))
+    warps = min(max(columns // 512, 4), 16)
+    grid = (-(-rows // block_rows), -(-width // columns))
+    return grid, {
+        "ROWS": block_rows,
+        "COLUMNS": columns,
+        "num_warps": warps,
+        "enable_fp_fusion": True,
+    }
+
+
+@triton.jit
+def _block(ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    rows = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    return rows[:, None], columns[None, :]
+
+
+@triton.jit(do_not_specialize=["count"])
+def _norm(
+    source,
+    addend,
+    weight,
+    bias,
+    out,
+    count,
+    epsilon,
+    STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    CENTRED: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    rows, columns = _block(ROWS, COLUMNS)
+    inside = columns < WIDTH
+    live = (rows < count) & inside
+    x = tl.load(source + rows * STRIDE + columns, live, other=0.0).to(tl.float32)
+    if addend is not None:
+        x += tl.load(addend + rows * WIDTH + columns, live, other=0.0).to(tl.float32)
+        tl.store(source + rows * STRIDE + columns, x, live)
+    if CENTRED:
+        x = tl.where(inside, x - tl.sum(x, 1)[:, None] / WIDTH, 0.0)
+    x *= tl.rsqrt(tl.sum(x * x, 1)[:, None] / WIDTH + epsilon)
+    x *= tl.load(weight + columns, inside)
+    if bias is not None:
+        x += tl.load(bias + columns, inside)
+    tl.store(out + rows * WIDTH + columns, x, live)
+
+
+def norm(
+    card: Card,
+    x: Tensor,
+    addend: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    epsilon: float,
+    centred: bool,
+    dtype: torch.dtype,
+) -> Tensor:
+    """A contiguous `addend` is first added to `x`, in place."""
+    rows, width = x.shape
+    out, dense = x.new_empty((rows, width), dtype=dtype), dense_rows(x)
+    if rows:
+        grid, blocks = _tiling(card, rows, width, whole_rows=True)
+        parameters = weight.contiguous(), None if bias is None else bias.contiguous()
+        _norm[grid](
+            dense,
+            addend,
+            *parameters,
+            out,
+            rows,
+            epsilon,
+            dense.stride(0),
+            width,
+            centred,
+            **blocks,
+        )
+    if addend is not None and dense is not x:
+        x.copy_(dense)
+    return out
+
+
+@triton.jit(do_not_specialize=["count"])
+def _activate(
+    source,
+    out,
+    count,
+    WIDTH: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    GATED: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    rows, columns = _block(ROWS, COLUMNS)
+    live = (rows < count) & (columns < WIDTH)
+    gates = source + rows * (2 * WIDTH if GATED else WIDTH) + columns
+    x = tl.load(gates, live, other=0.0).to(tl.float32)
+    if ACTIVATION == "silu":
+        x *= tl.sigmoid(x)
+    elif ACTIVATION == "quick_gelu":
+        x *= tl.sigmoid(1.702 * x)
+    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(z)) / 2 = sigmoid(2z)
+        x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    elif ACTIVATION == "gelu":
+        x *= 0.5 + 0.5 * tl.erf(0.7071067811865476 * x)
+    else:
+        tl.static_assert(ACTIVATION == "none")
+    if GATED:
+        x *= tl.load(gates + WIDTH, live, other=0.0).to(tl.float32)
+    tl.store(out + rows * WIDTH + columns, x, live)
+
+
+def activate(card: Card, x: Tensor, activation: Activation | None, gated: bool) -> Tensor:
+    """For a contiguous `x`, which is overwritten unless `gated`."""
+    rows, width = len(x), x.shape[1] // (2 if gated else 1)
+    out = x.new_empty(rows, width) if gated else x
+    if rows:
+        grid, blocks = _tiling(card, rows, width)
+        _activate[grid](x, out, rows, width, activation or "none", gated, **blocks)
+    return out
+
+
+@triton.jit(do_not_specialize=["count"])
+def _rotate(
+    x,
+    cosines,
+    sines,
+    count,
+    STRIDE: tl.constexpr,
+    HEADS: tl.constexpr,
+    HEAD: tl.constexpr,
+    PAIRS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    heads, pairs = _block(ROWS, COLUMNS)  # the heads of all rows, end to end
+    rows = heads // HEADS
+    live = (rows < count) & (pairs < PAIRS)
+    cos = tl.load(cosines + rows * PAIRS + pairs, live)
+    sin = tl.load(sines + rows * PAIRS + pairs, live)
+    channels = x + rows * STRIDE + heads % HEADS * HEAD + pairs
+    first = tl.load(channels, live).to(tl.float32)
+    second = tl.load(channels + PAIRS, live).to(tl.float32)
+    tl.store(channels, first * cos - second * sin, live)
+    tl.store(channels + PAIRS, second * cos + first * sin, live)
+
+
+def rotate(card: Card, x: Tensor, cos: Tensor, sin: Tensor) -> None:
+    (rows, heads, head_dim), pairs = x.shape, cos.shape[-1]
+    if cos.shape != (rows, pairs) or sin.shape != cos.shape or 2 * pairs > head_dim:
+        raise ValueError(f"Angles of {tuple(cos.shape)} cannot rotate {tuple(x.shape)}.")
+    if not rows * pairs:
+        return
+    dense, angles = dense_rows(x), (cos.contiguous(), sin.contiguous())
+    grid, blocks = _tiling(card, rows * heads, pairs)
+    _rotate[grid](dense, *angles, rows, dense.stride(0), heads, head_dim, pairs, **blocks)
+    if dense is not x:
+        x.copy_(dense)
+
+
+@triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["slots"])
+def _write_kv(
+    cache,
+    keys,
+    values,
+    slots,
+    count,
+    KEY_STRIDE: tl.constexpr,
+    VALUE_STRIDE: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):
+    rows, columns = _block(ROWS, COLUMNS)
+    slot = tl.load(slots + rows, rows < count, other=-1).to(tl.int64)
+    live = (slot >= 0) & (columns < WIDTH)
+    stored = cache + slot * (2 * WIDTH) + columns
+    tl.store(stored, tl.load(keys + rows * KEY_STRIDE + columns, live), live)
+    tl.store(stored + WIDTH, tl.load(values + rows * VALUE_STRIDE + columns, live), live)
+
+
+def write_kv(card: Card, cache: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
+    rows, heads, head_dim = keys.shape
+    if cache.shape[3:] != (heads, head_dim) or values.shape != keys.shape or len(slots) != rows:
+        raise ValueError(
+            f"Keys of {tuple(keys.shape)}, values of {tuple(values.shape)} and {len(slots)} slots "
+            f"do not fit a cache of {tuple(cache.shape)}."
+        )
+    if rows:
+        keys, values, width = dense_rows(keys), dense_rows(values), heads * head_dim
+        grid, blocks = _tiling(card, rows, width)
+        strides = keys.stride(0), values.stride(0)
+        _write_kv[grid](cache, keys, values, slots.contiguous(), rows, *strides, width, **blocks)

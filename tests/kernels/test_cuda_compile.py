@@ -1,0 +1,145 @@
+"""Compiles the back end's real launches for each kind of card, with no GPU."""
+
+from collections import defaultdict
+from itertools import product
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+triton = pytest.importorskip("triton")
+if triton.knobs.runtime.interpret:
+    pytest.skip("the interpreter compiles nothing", allow_module_level=True)
+
+from triton.backends.compiler import GPUTarget  # noqa: E402
+from triton.runtime import jit  # noqa: E402
+
+from mmcore_kernels import Visibility  # noqa: E402
+from mmcore_kernels.cuda.card import Card  # noqa: E402
+from mmcore_kernels.cuda.kernels import CudaKernels  # noqa: E402
+from mmcore_kernels.packing import plan_packing  # noqa: E402
+
+SHARED_KB = {80: 163, 86: 99, 90: 227}  # the most for one block; sm_89 is as sm_86
+DTYPES = ["float16", "bfloat16", "float32"]
+HEAD_SIZES = [64, 80, 96, 104, 128, 256]
+# Every head size, and every dtype on every card. The other combinations are marked slow.
+QUICK = [
+    (80, "bfloat16", 128),
+    (80, "float16", 96),
+    (80, "float32", 64),
+    (86, "bfloat16", 256),
+    (86, "float16", 128),
+    (86, "float32", 256),
+    (90, "bfloat16", 80),
+    (90, "float16", 104),
+    (90, "float32", 128),
+]
+
+
+@pytest.fixture
+def compiling(monkeypatch):
+    """Gives a back end whose launches only compile, and each kernel's variants by their hash."""
+
+    def start(architecture):
+        driver = SimpleNamespace(
+            get_current_device=lambda: f"sm_{architecture}",
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+        )
+        compiled, run = defaultdict(dict), jit.JITFunction.run
+
+        def compile_only(self, *arguments, grid, warmup, **options):
+            kernel = run(self, *arguments, grid=grid, warmup=True, **options)
+            assert kernel.asm["cubin"]
+            assert kernel.metadata.shared <= SHARED_KB[architecture] * 1024, options
+            compiled[self.__name__][kernel.hash] = kernel
+
+        monkeypatch.setattr(jit, "driver", SimpleNamespace(active=driver))
+        monkeypatch.setattr(jit.JITFunction, "run", compile_only)
+        card = Card(divmod(architecture, 10), processors=108)
+        return CudaKernels(torch.device("cpu"), card=card), compiled
+
+    return start
+
+
+def attend(kernels, dtype, head_dim, lengths):
+    """A decoder layer's rotary, KV write and attention, then a tower's attention."""
+    packing, rows = plan_packing(kernels, lengths), sum(lengths)
+    heads, angles = torch.empty(rows, 48, head_dim, dtype=dtype), torch.empty(rows, head_dim // 2)
+    queries, keys, values = heads.split([32, 8, 8], dim=1)
+    cache = kernels.new_cache(packing.pages, 8, head_dim, dtype)
+    kernels.rotate(heads[:, :40], angles, angles)
+    kernels.write_kv(cache, keys, values, packing.slots)
+    kernels.attention(queries, cache, packing.seen, 0.1, window=rows // 2)
+    kernels.packed_attention(*heads.chunk(3, dim=1), packing, 0.1)
+
+
+def feed_forward(kernels, dtype, rows, width, activations):
+    x, residual, gain = (
+        torch.zeros(rows, 8, dtype=dtype),
+        torch.zeros(rows, width),
+        torch.ones(width),
+    )
+    weight = torch.zeros(width, 8, dtype=dtype)
+    kernels.norm(residual, gain, None, 1e-5, centred=False, dtype=dtype)
+    kernels.add_and_norm(residual, x, kernels.pack(weight, gain), gain, gain, 1e-5, centred=True)
+    for activation in activations:
+        kernels.linear(x, kernels.pack(weight, gated=activation == "silu"), activation=activation)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "head_dim"),
+    [
+        pytest.param(*case, marks=[] if case in QUICK else pytest.mark.slow)
+        for case in product(SHARED_KB, DTYPES, HEAD_SIZES)
+    ],
+)
+def test_attention_compiles_within_shared_memory(compiling, architecture, dtype, head_dim):
+    kernels, compiled = compiling(architecture)
+
+    attend(kernels, getattr(torch, dtype), head_dim, [1, 40])
+
+    assert set(compiled) == {"_rotate", "_write_kv", "attend", "merge_splits"}
+    assert len(compiled["attend"]) == 3  # prefill, decode and packed
+    for kernel in compiled["attend"].values():
+        # Tensor cores would round float32 to TF32.
+        assert ("mma." in kernel.asm["ptx"]) == (dtype != "float32")
+
+
+@pytest.mark.parametrize(("architecture", "dtype"), list(product([80, 90], DTYPES)))
+def test_norms_and_activations_compile(compiling, architecture, dtype):
+    kernels, compiled = compiling(architecture)
+
+    feed_forward(
+        kernels, getattr(torch, dtype), 3, 5120, ["silu", "gelu", "gelu_tanh", "quick_gelu"]
+    )
+
+    assert {name: len(kinds) for name, kinds in compiled.items()} == {"_norm": 2, "_activate": 4}
+
+
+def test_one_mixed_batch_compiles_all_that_any_other_needs(compiling):
+    kernels, compiled = compiling(80)
+
+    def variants_after(lengths):
+        attend(kernels, torch.bfloat16, 128, lengths)
+        feed_forward(kernels, torch.bfloat16, sum(lengths), 5120, ["silu"])
+        return {name: set(kinds) for name, kinds in compiled.items()}
+
+    first = variants_after([1, 40])
+
+    for lengths in [1], [1] * 16, [1] * 255, [2], [512], [3, 1, 700]:
+        assert variants_after(lengths) == first
+
+
+def test_empty_batches_launch_nothing(compiling):
+    kernels, compiled = compiling(80)
+    zeros = torch.zeros(2, dtype=torch.int32)
+    no_keys = Visibility(torch.zeros(1, 0, dtype=torch.int32), zeros, zeros, zeros, 2)
+
+    attend(kernels, torch.float16, 64, [0, 0])
+    feed_forward(kernels, torch.float16, 0, 64, ["silu", "gelu"])
+    cache = kernels.new_cache(1, 1, 64, torch.float32)
+    attended = kernels.attention(torch.ones(2, 1, 64), cache, no_keys, 0.1)
+
+    assert not compiled
+    assert torch.equal(attended, torch.zeros(2, 64))

@@ -1,0 +1,96 @@
+"""Triton chooses its interpreter as it is imported, so these run in processes of their own."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+PLUGINS = Path(__file__).parents[2] / "plugins"
+CHAT = """
+import json, sys
+from mmcore import LLM, SamplingParams
+
+folder, messages, tokens = json.load(sys.stdin)
+llm = LLM(
+    folder, device="cpu", dtype="float32", attention_backend="triton", max_num_seqs=2,
+    max_num_batched_tokens=512,
+)
+params = SamplingParams(temperature=0, max_tokens=tokens, logprobs=0, ignore_eos=True)
+[result] = llm.chat(messages, params)
+[output] = result.outputs
+logprobs = [step[token].logprob for token, step in zip(output.token_ids, output.logprobs)]
+print(json.dumps([output.token_ids, logprobs, "mmcore_kernels.cuda.attention" in sys.modules]))
+"""
+
+
+def interpreted(*arguments, stdin=""):
+    done = subprocess.run(
+        [sys.executable, *arguments],
+        input=stdin,
+        env=os.environ | {"TRITON_INTERPRET": "1"},
+        capture_output=True,
+        text=True,
+        timeout=1200,
+    )
+    assert done.returncode == 0, done.stdout[-6000:] + done.stderr[-6000:]
+    return done.stdout
+
+
+def test_every_kernel_equals_its_reference():
+    tests = Path(__file__).with_name("test_cuda_kernels.py")
+
+    report = interpreted("-m", "pytest", "--noconftest", "-q", "-p", "no:cacheprovider", tests)
+
+    assert "skipped" not in report.splitlines()[-1]
+
+
+def assert_answers(folder, messages, token_ids, logprobs):
+    printed = interpreted("-c", CHAT, stdin=json.dumps([str(folder), messages, len(token_ids)]))
+    our_ids, our_logprobs, used_triton = json.loads(printed.splitlines()[-1])
+    assert used_triton
+    assert our_ids == token_ids
+    assert our_logprobs == pytest.approx(logprobs, abs=0.002)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "golden",
+    [
+        "llava_next/tests/data/golden.json",
+        "mllama/tests/data/tiny/golden_meta_rule.json",
+        "phi3v/tests/data/tiny/golden.json",
+        "pixtral/tests/data/hf/golden.json",
+    ],
+    ids=lambda path: path.partition("/")[0],
+)
+def test_a_golden_passes_through_triton(golden):
+    from support.families import golden_cases
+
+    [case] = [case for case in golden_cases(PLUGINS / golden) if case["name"] == "tiny_23x17"]
+
+    assert_answers(
+        (PLUGINS / golden).parent,
+        case["messages"],
+        case["output_token_ids"],
+        case["output_logprobs"],
+    )
+
+
+@pytest.mark.slow
+def test_smolvlm_equals_transformers_through_triton(vision_model):
+    from transformers import AutoModelForImageTextToText, AutoProcessor
+
+    from support.chats import image_part, user
+    from support.families import IMAGES
+    from support.reference import chosen, greedy_run, processed
+
+    chat = [user(image_part((IMAGES / "tiny_23x17.png").read_bytes()), "Describe this.")]
+    inputs = processed(AutoProcessor.from_pretrained(vision_model, backend="pil"), chat)
+    ids, rows = greedy_run(AutoModelForImageTextToText.from_pretrained(vision_model), inputs, 6)
+
+    assert_answers(vision_model, chat, ids, chosen(ids, rows))

@@ -1,0 +1,388 @@
+"""The GPU back ends against the float32 reference, on a GPU or else in Triton's interpreter."""
+
+import os
+import random
+from dataclasses import replace
+from itertools import accumulate, pairwise
+
+import pytest
+import torch
+
+if os.environ.get("TRITON_INTERPRET") == "1":
+    DEVICE, DTYPES = torch.device("cpu"), [torch.float32, torch.float16]
+elif torch.cuda.is_available():
+    DEVICE, DTYPES = torch.device("cuda", 0), [torch.float32, torch.float16]
+    DTYPES += [torch.bfloat16] if torch.cuda.get_device_capability() >= (8, 0) else []
+else:
+    pytest.skip("test_cuda_interpreter.py runs these", allow_module_level=True)
+
+from mmcore_kernels import Visibility, select_kernels
+from mmcore_kernels.capture_safety import CaptureSafety
+from mmcore_kernels.cuda.card import Card
+from mmcore_kernels.cuda.fallback import TorchKernels
+from mmcore_kernels.packing import plan_packing
+from mmcore_kernels.reference import ReferenceKernels
+
+REFERENCE = ReferenceKernels(torch.device("cpu"))
+TOLERANCES = {torch.float32: 3e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+HEAD_SIZES = [64, 80, 96, 104, 128, 256, 20, 7, 160]
+HEADS_AND_DTYPES = [  # the interpreter is slow, so there each head size gets one dtype
+    (size, dtype)
+    for index, size in enumerate(HEAD_SIZES)
+    for dtype in (DTYPES if DEVICE.type == "cuda" else [DTYPES[index % 2]])
+]
+
+
+class FlashStandIn:
+    """`flash_attn_varlen_func` of flash-attn 2.8 in torch, with the checks of its C++ entry."""
+
+    calls = 0
+
+    def __call__(
+        self,
+        q,
+        k,
+        v,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        max_seqlen_q,
+        max_seqlen_k,
+        dropout_p=0.0,
+        softmax_scale=None,
+        causal=False,
+        window_size=(-1, -1),
+        block_table=None,
+    ):
+        self.calls += 1
+        assert q.dtype == k.dtype == v.dtype != torch.float32
+        assert q.stride(-1) == k.stride(-1) == v.stride(-1) == 1
+        assert q.shape[-1] % 8 == 0 and q.shape[-1] <= 256 and q.shape[1] % k.shape[-2] == 0
+        assert cu_seqlens_q.shape == cu_seqlens_k.shape and len(cu_seqlens_q) > 1
+        assert all(
+            x.dtype == torch.int32 and x.is_contiguous() for x in (cu_seqlens_q, cu_seqlens_k)
+        )
+        if block_table is not None:
+            assert k.shape[1] % 256 == 0 and len(block_table) == len(cu_seqlens_q) - 1
+            assert block_table.dtype == torch.int32 and block_table.stride(-1) == 1
+        left, right = window_size[0], 0 if causal else window_size[1]
+        out = torch.full_like(q, torch.nan)
+        bounds = zip(pairwise(cu_seqlens_q.tolist()), pairwise(cu_seqlens_k.tolist()), strict=True)
+        for index, ((first, end), (low, high)) in enumerate(bounds):
+            assert end - first <= max_seqlen_q and high - low <= max_seqlen_k
+            if block_table is None:
+                stored = k[low:high], v[low:high]
+            else:
+                stored = (x[block_table[index]].flatten(0, 1)[: high - low] for x in (k, v))
+            keys, values = (
+                x.float().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in stored
+            )
+            own = torch.arange(high - low - (end - first), high - low, device=q.device)
+            ahead = torch.arange(high - low, device=q.device) - own[:, None]
+            hidden = (ahead > right) & (right >= 0) | (ahead < -left) & (left >= 0)
+            scores = torch.einsum("qhd,khd->hqk", q[first:end].float(), keys) * softmax_scale
+            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+            out[first:end] = torch.einsum("hqk,khd->qhd", weights, values)
+        return out
+
+
+def triton_kernels(flash=None):
+    """Interpreted too, with a real card's blocks, so that small cases span several."""
+    if Card.of(DEVICE).capability < (8, 0):
+        pytest.skip("this card is too old for Triton")
+    from mmcore_kernels.cuda.kernels import CudaKernels
+
+    return CudaKernels(DEVICE, flash, Card((8, 0), 6) if DEVICE.type == "cpu" else None)
+
+
+@pytest.fixture
+def kernels():
+    return triton_kernels()
+
+
+@pytest.fixture(params=["triton", "torch", *(["flash"] if DEVICE.type == "cuda" else [])])
+def attending(request):
+    if request.param == "flash":
+        pytest.importorskip("flash_attn")
+        return select_kernels(DEVICE, "flash")
+    return triton_kernels() if request.param == "triton" else TorchKernels(DEVICE, "a test")
+
+
+@pytest.fixture(params=DTYPES, ids=str)
+def dtype(request):
+    return request.param
+
+
+def seeded(seed):
+    torch.manual_seed(seed)
+    return random.Random(seed)
+
+
+def noise(*shape, dtype=torch.float32):
+    return torch.randn(shape).to(DEVICE, dtype)
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
+
+
+def exact(x):
+    return None if x is None else x.to("cpu", torch.float32, copy=True)
+
+
+def assert_close(actual, expected, dtype):
+    tolerance = TOLERANCES[dtype]
+    torch.testing.assert_close(exact(actual), expected, atol=tolerance, rtol=tolerance)
+
+
+@pytest.mark.parametrize("activation", [None, "silu", "gelu", "gelu_tanh", "quick_gelu"])
+@pytest.mark.parametrize("gated", [False, True])
+def test_linear(kernels, dtype, activation, gated):
+    for seed, (biased, result) in enumerate(
+        [(b, r) for b in (0, 1) for r in ("own", "float", "add")]
+    ):
+        draw = seeded(seed)
+        rows, inputs, outputs = draw.randint(1, 5), draw.randint(1, 70), draw.choice([3, 90, 1100])
+        x, residual = noise(rows, inputs, dtype=dtype), noise(rows, outputs)
+        weight = noise(outputs * (1 + gated), inputs, dtype=dtype) / inputs**0.5
+        bias = noise(len(weight), dtype=dtype) if biased else None
+        matrix = REFERENCE.pack(exact(weight), exact(bias), gated=gated)
+        expected = REFERENCE.linear(exact(x), matrix, activation=activation)
+        expected += exact(residual) if result == "add" else 0
+
+        actual = kernels.linear(
+            x,
+            kernels.pack(weight, bias, gated=gated),
+            activation=activation,
+            as_float=result == "float",
+            add_to=residual if result == "add" else None,
+        )
+
+        assert actual.dtype == (dtype if result == "own" else torch.float32)
+        assert_close(residual if result == "add" else actual, expected, dtype)
+
+
+@pytest.mark.parametrize("centred", [False, True])
+@pytest.mark.parametrize("width", [5, 128, 1152, 5120])
+def test_norm_alone_and_after_adding(kernels, dtype, centred, width):
+    rows = seeded(width).randint(2, 11)
+    residual = (noise(rows, width + 8) + 3)[:, :width]
+    gain, shift = noise(width), noise(width) if centred else None
+    x, weight = noise(rows, 16, dtype=dtype), noise(width, 16, dtype=dtype) / 4
+    bias = noise(width, dtype=dtype)
+
+    def norm_of(total):
+        return REFERENCE.norm(
+            total, exact(gain), exact(shift), 0.1, centred=centred, dtype=torch.float32
+        )
+
+    for source in residual, residual.to(dtype):
+        alone = kernels.norm(source, gain, shift, 0.1, centred=centred, dtype=dtype)
+        assert_close(alone, norm_of(exact(source)), dtype)
+
+    total = exact(residual) + exact(x) @ exact(weight).T + exact(bias)
+    matrix = kernels.pack(weight, bias)
+    normed = kernels.add_and_norm(residual, x, matrix, gain, shift, 0.1, centred=centred)
+
+    assert alone.dtype == normed.dtype == dtype
+    assert_close(residual, total, dtype)
+    assert_close(normed, norm_of(total), dtype)
+
+
+@pytest.mark.parametrize("head_dim", HEAD_SIZES)
+def test_rotate_changes_only_its_heads_and_pairs(kernels, dtype, head_dim):
+    draw = seeded(head_dim)
+    rows, heads, pairs = draw.randint(1, 20), draw.randint(1, 5), head_dim // draw.choice([2, 2, 4])
+    x, angles = noise(rows, heads + 2, head_dim, dtype=dtype), noise(rows, pairs) * 3
+    expected = exact(x)
+    REFERENCE.rotate(expected[:, :heads], exact(angles.cos()), exact(angles.sin()))
+
+    kernels.rotate(x[:, :heads], angles.cos(), angles.sin())
+
+    assert_close(x, expected, dtype)
+
+
+@pytest.mark.parametrize("slots", [[5, -1, 40, 41, -1, 0], [-1, -1], [63]])
+@pytest.mark.parametrize(("heads", "head_dim"), [(1, 7), (3, 80), (12, 104)])
+def test_write_kv_changes_only_live_slots(attending, dtype, slots, heads, head_dim):
+    seeded(0)
+    keys, values = noise(len(slots), 2 * heads, head_dim, dtype=dtype).chunk(2, dim=1)
+    whole = attending.new_cache(3, heads, head_dim, dtype).normal_()
+    expected = exact(whole)
+    REFERENCE.write_kv(expected[1:], exact(keys), exact(values), ints(slots).cpu())
+
+    attending.write_kv(whole[1:], keys, values, ints(slots))
+
+    assert torch.equal(exact(whole), expected)
+
+
+class Paged:
+    """Sequences scattered over a cache, in which every slot that no query sees holds NaN."""
+
+    def __init__(self, draw, kind, head_dim, dtype, shapes=None, heads=None):
+        self.kv_heads, group = heads or draw.choice([(2, 1), (2, 3), (1, 4)])
+        shapes = shapes or [  # the keys and the queries of each sequence
+            (length, 1 if kind == "decode" else min(length, queries))
+            for length, queries in [
+                (draw.randint(130, 400), 1),
+                (draw.randint(70, 300), draw.randint(2, 70)),
+                (draw.randint(1, 40), draw.choice([1, 40])),
+            ]
+        ]
+        self.lengths, self.kind, self.ranges = [length for length, _ in shapes], kind, []
+        for sequence in draw.sample(range(len(shapes)), len(shapes)):
+            length, queries = shapes[sequence]
+            a, b, c = sorted(draw.randint(0, length) for _ in range(3))
+            images = [(0, 0), (0, a), (b, length), (b, c), (c, b)]
+            self.ranges += [
+                (sequence, *(draw.choice(images) if kind == "cross" else (0, position + 1)))
+                for position in range(length - queries, length)
+            ]
+        if kind == "decode":
+            self.ranges += [(0, 0, 0)]  # as a graph's padding
+        self.longest = max(queries for _, queries in shapes)
+        self.window = 0 if kind == "cross" else draw.choice([0, 0, 1, draw.randint(2, 200)])
+        self.keys, self.values = noise(2, sum(self.lengths), self.kv_heads, head_dim, dtype=dtype)
+        heads = self.kv_heads * group
+        self.queries = noise(len(self.ranges), heads + 2, head_dim, dtype=dtype)[:, :heads]
+
+    def inputs(self, kernels, hints=True):
+        size, count = kernels.page_size, len(self.lengths) + 1
+        table = torch.randperm(count * -(-max(self.lengths) // size)).view(count, -1).int()
+        slots = torch.full((sum(self.lengths),), -1, dtype=torch.int32)
+        origins = [0, *accumulate(self.lengths)]
+        for sequence, start, stop in self.ranges:
+            at = torch.arange(start, max(start, stop))
+            slots[origins[sequence] + at] = table[sequence, at // size] * size + at.int() % size
+        queries, keys, values = (
+            exact(x) if kernels is REFERENCE else x for x in (self.queries, self.keys, self.values)
+        )
+        cache = kernels.new_cache(table.numel(), *keys.shape[1:], keys.dtype).fill_(torch.nan)
+        REFERENCE.write_kv(cache, keys, values, slots.to(kernels.device))
+        ranges = ints(self.ranges).T.contiguous().to(kernels.device)
+        seen = Visibility(table.to(kernels.device), *ranges, self.longest)
+        if hints and self.kind != "decode":
+            seen = replace(seen, runs=len(self.lengths), causal=self.kind == "prefill")
+        return queries, cache, seen, queries.shape[-1] ** -0.5, self.window
+
+    def check(self, kernels, hints=True):
+        expected = REFERENCE.attention(*self.inputs(REFERENCE))
+        assert_close(kernels.attention(*self.inputs(kernels, hints)), expected, self.keys.dtype)
+
+
+@pytest.mark.parametrize("kind", ["prefill", "decode", "cross"])
+@pytest.mark.parametrize(("head_dim", "dtype"), HEADS_AND_DTYPES, ids=str)
+def test_paged_attention(attending, dtype, kind, head_dim):
+    for seed in range(1 if DEVICE.type == "cpu" else 3):
+        draw = seeded(head_dim * 100 + len(kind) * 10 + dtype.itemsize + seed)
+
+        Paged(draw, kind, head_dim, dtype).check(attending, hints=draw.random() < 0.5)
+
+
+@pytest.mark.parametrize("shape", [(2500, 1), (600, 530)], ids=["decode", "prefill"])
+def test_a_long_sequence(attending, shape):
+    case = Paged(seeded(2), "prefill", 64, torch.float16, [shape], heads=(1, 1))
+    case.window = 0
+
+    case.check(attending)
+
+
+def test_a_group_of_heads_too_large_for_one_program(attending):
+    Paged(seeded(3), "prefill", 16, torch.float32, [(30, 1), (20, 14)], (1, 20)).check(attending)
+
+
+@pytest.mark.parametrize("kind", ["prefill", "decode"])
+def test_scores_far_from_zero_neither_overflow_nor_vanish(attending, kind):
+    for sign in 1, -1:
+        case = Paged(seeded(2), kind, 64, torch.float16, [(150, 1 if kind == "decode" else 5)])
+        case.keys[..., 0], case.queries[..., 0] = 40, sign * 40
+
+        case.check(attending)
+
+
+def test_slots_beyond_two_to_the_31_elements(kernels, tmp_path):
+    pages, shape = 2**31 // (32 * 2 * 128) + 2, (32, 2, 1, 128)
+    if DEVICE.type == "cpu":  # a sparse file, of which one page is touched
+        size = pages * 32 * 2 * 128
+        cache = torch.from_file(str(tmp_path / "cache"), True, size, dtype=torch.float16)
+    else:
+        cache = kernels.new_cache(pages, 1, 128, torch.float16)
+    cache, values = cache.view(pages, *shape), noise(2, 1, 128, dtype=torch.float16)
+    keys, first = torch.zeros_like(values), (pages - 1) * 32
+    expected = torch.stack([exact(values)[0, 0], exact(values).mean(0)[0]])
+
+    kernels.write_kv(cache, keys, values, ints([first, first + 1]))
+
+    assert torch.equal(cache[-1, :2, 1], values)
+    for longest in 1, 2:
+        seen = Visibility(ints([[pages - 1]]), ints([0, 0]), ints([0, 0]), ints([1, 2]), longest)
+        assert_close(kernels.attention(values, cache, seen, 1.0), expected, torch.float16)
+
+
+def check_packed(kernels, draw, head_dim, dtype, masked):
+    lengths = draw.choice([[draw.randint(70, 150), 0, 1, draw.randint(2, 40)], [67, 67]])
+    heads = noise(sum(lengths), 6, head_dim, dtype=dtype)
+    counts = torch.tensor(
+        [n if not masked or i < n // 2 else n // 3 for n in lengths for i in range(n)]
+    )
+    expected = []
+    for rows, seen in zip(exact(heads).split(lengths), counts.split(lengths), strict=True):
+        queries, keys, values = rows.transpose(0, 1).chunk(3)
+        hidden = torch.arange(len(rows)) >= seen[:, None]
+        weights = (queries @ keys.mT * 0.1).masked_fill(hidden, -torch.inf).softmax(-1)
+        expected.append((weights.nan_to_num() @ values).transpose(0, 1).flatten(1))
+
+    packing = plan_packing(kernels, lengths, counts if masked else None)
+    actual = kernels.packed_attention(*heads.chunk(3, dim=1), packing, 0.1)
+
+    assert_close(actual, torch.cat(expected), dtype)
+
+
+@pytest.mark.parametrize(("head_dim", "dtype"), HEADS_AND_DTYPES, ids=str)
+def test_packed_attention(attending, dtype, head_dim):
+    draw = seeded(head_dim + dtype.itemsize)
+
+    check_packed(attending, draw, head_dim, dtype, masked=draw.random() < 0.5)
+
+
+@pytest.mark.parametrize("window", [0, 1, 50, 5000])
+def test_flash_attn_is_called_as_its_source_requires(window):
+    flash = FlashStandIn()
+    kernels = triton_kernels(flash)
+    case = Paged(seeded(window), "prefill", 80, torch.float16, [(600, 40), (257, 1), (9, 9)])
+    case.window = window
+
+    case.check(kernels)
+    check_packed(kernels, seeded(window), 104, torch.float16, masked=False)
+
+    assert flash.calls == 2
+
+
+def test_what_flash_attn_cannot_express_goes_to_triton():
+    flash, half = FlashStandIn(), torch.float16
+    kernels, shapes = triton_kernels(flash), [(300, 4)]
+
+    Paged(seeded(2), "cross", 64, half, shapes).check(kernels)
+    Paged(seeded(2), "prefill", 20, half, shapes).check(kernels)
+    Paged(seeded(2), "prefill", 64, torch.float32, shapes).check(kernels)
+    Paged(seeded(2), "prefill", 64, half, shapes).check(kernels, hints=False)
+    check_packed(kernels, seeded(2), 64, half, masked=True)
+
+    assert flash.calls == 0
+
+
+def test_decode_and_vision_attention_can_be_captured(kernels):
+    inputs = Paged(seeded(2), "decode", 64, torch.float16, [(40, 1)]).inputs(kernels)
+    heads = noise(20, 3, 64, dtype=torch.float16).chunk(3, dim=1)
+
+    with CaptureSafety(DEVICE):
+        kernels.attention(*inputs)
+        kernels.packed_attention(*heads, plan_packing(kernels, [10, 10]), 0.1)
+
+
+def test_products_report_progress(kernels):
+    reports = []
+    kernels.on_progress = lambda: reports.append(1)
+
+    kernels.linear(noise(1, 4), kernels.pack(noise(4, 4)))
+
+    assert len(reports) == 2
