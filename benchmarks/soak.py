@@ -14,6 +14,7 @@ import io
 import json
 import random
 import re
+import signal
 import statistics
 import subprocess
 import sys
@@ -309,6 +310,7 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=8, help="requests under way at once")
     parser.add_argument("--model", type=Path, help="a tiny checkpoint; by default one is made")
     options = parser.parse_args()
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # so that the server is stopped too
     transformers.logging.disable_progress_bar()
     transformers.logging.set_verbosity_error()
     warnings.filterwarnings("ignore", "`past_key_values` is deprecated")  # 5.17 has no other name
