@@ -104,7 +104,7 @@ class PretendKernels(Kernels):
     linear, embed, norm, rotate = map(_kernel, ["linear", "embed", "norm", "rotate"])
     new_cache, write_kv, attention = map(_kernel, ["new_cache", "write_kv", "attention"])
 
-    def __init__(self, *args, **kwargs):
+    def __init__(self):
         self._real = select_kernels(CPU)
 
     def pack(self, weight, bias=None, *, gated=False):
@@ -116,6 +116,10 @@ class PretendKernels(Kernels):
         with CaptureSafety(CUDA):
             function()
         return SimpleNamespace(replay=lambda rows: function())
+
+
+def _select(device, *args):
+    return PretendKernels() if device.type == "cuda" else select_kernels(device, *args)
 
 
 def _pinned(tensor):
@@ -149,6 +153,6 @@ def install():
     }
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *args, answer=answer, **kwargs: answer)
-    startup.select_kernels = PretendKernels
+    startup.select_kernels = _select
     profile._GPU_PIECE_BUDGET = 1300  # two tiles of CLIP's
     return _Placement()

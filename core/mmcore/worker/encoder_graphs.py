@@ -27,7 +27,7 @@ class _Batch:
 
     def encode(self, pieces: list[Tensor]) -> Sequence[Tensor]:
         torch.stack(pieces, out=self.inputs)
-        return self.graph.replay(len(pieces)).clone().split(self.rows)
+        return torch.split(self.graph.replay(len(pieces)).clone(), self.rows)
 
 
 class EncoderGraphs:
