@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from support.chats import photo
+from support.chats import photo, picture, user
 from support.serving import launched
 
 pytestmark = pytest.mark.slow
@@ -115,3 +115,28 @@ def test_without_a_compiler(clone, environment, desk, text_model):
         assert server.http.get("/version").json()["backend"] == "reference"
         assert "install a C++ compiler" in server.log
         assert server.chat([{"role": "user", "content": "fox"}]).is_success
+
+
+def test_one_family_alone(clone, environment, desk):
+    install(environment, clone, clone / "plugins/pixtral")
+    pixtral, other = (
+        clone / "plugins/pixtral/tests/data/native",
+        clone / "plugins/llava_next/tests/data",
+    )
+
+    with launched([environment / "mmcore", "serve", pixtral, "--port", "0"], cwd=desk) as server:
+        assert (
+            server.chat([user(picture(), "What is this?")]).json()["usage"]["completion_tokens"]
+            == 8
+        )
+    refusal = subprocess.run(
+        [environment / "mmcore", "serve", other, "--port", "0"], capture_output=True, text=True
+    )
+    assert (refusal.returncode, "install mmcore-llava-next" in refusal.stderr) == (1, True)
+
+
+def test_the_library_examples(desk):
+    for code in re.findall(
+        r"```python\n(.*?)```", (ROOT / "docs/library.md").read_text(), re.DOTALL
+    ):
+        assert run(sys.executable, "-c", code, cwd=desk).strip()

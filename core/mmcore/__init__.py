@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from mmcore.outputs import CompletionOutput as CompletionOutput
     from mmcore.outputs import Logprob as Logprob
     from mmcore.outputs import RequestOutput as RequestOutput
+    from mmcore.prompt_types import TextPrompt as TextPrompt
+    from mmcore.prompt_types import TokensPrompt as TokensPrompt
     from mmcore.sampling_params import RequestOutputKind as RequestOutputKind
     from mmcore.sampling_params import SamplingParams as SamplingParams
 
@@ -28,6 +30,8 @@ _HOMES = {
     "AsyncEngineArgs": "args",
     "SamplingParams": "sampling_params",
     "RequestOutputKind": "sampling_params",
+    "TextPrompt": "prompt_types",
+    "TokensPrompt": "prompt_types",
     "RequestOutput": "outputs",
     "CompletionOutput": "outputs",
     "Logprob": "outputs",

@@ -46,6 +46,9 @@ class Source:
             return cls(model, model)
         return cls(model, Checkpoint.locate(str(args.tokenizer), None, args.download_dir))
 
+    def on_this_machine(self) -> Source:
+        return Source(self.checkpoint.on_this_machine(), self.tokenizer.on_this_machine())
+
 
 def discover() -> tuple[dict[str, pluggy.HookRelay], dict[str, str]]:
     """Each installed plugin's hooks by name, and why the others did not load."""
@@ -71,6 +74,7 @@ class Family:
         self.source = source
         self.checkpoint = source.checkpoint
         self._hooks, self.claim = _claim(source.checkpoint, quiet)
+        self.claim.decoder.check_shardable(args.tensor_parallel_size)
         self.takes_images = self.claim.image_marker is not None and args.image_limit > 0
         self._settings = dict(args.mm_processor_kwargs or {})
         self.chat_template = _template_source(args.chat_template)
@@ -93,7 +97,9 @@ class Family:
     def stop_token_ids(self) -> frozenset[int]:
         config = self.checkpoint.config
         sources = (self.generation_config, config, config.get("text_config") or {})
-        stated = next((s["eos_token_id"] for s in sources if s.get("eos_token_id") is not None), [])
+        stated: Any = next(
+            (s["eos_token_id"] for s in sources if s.get("eos_token_id") is not None), []
+        )
         named = [self.tokenizer.eos_token_id, *map(self.tokenizer.token_id, self.claim.stop_tokens)]
         ids = [*(stated if isinstance(stated, list) else [stated]), *named]
         return frozenset(token for token in ids if token is not None)

@@ -77,7 +77,7 @@ def write_text_model(folder, architecture="Llama", shard_size="1GB", **changes):
     return str(folder)
 
 
-def write_vision_model(folder, **vision_changes):
+def write_vision_model(folder, text_changes=(), **vision_changes):
     """Up to 3 x 3 tiles of 32 pixels, each 16 tokens."""
     tokenizer = byte_level_tokenizer()
     vision = {
@@ -90,7 +90,7 @@ def write_vision_model(folder, **vision_changes):
         **vision_changes,
     }
     config = transformers.Idefics3Config(
-        text_config={"model_type": "llama", **TEXT},
+        text_config={"model_type": "llama", **TEXT, **dict(text_changes)},
         vision_config=vision,
         image_token_id=SPECIALS.index("<image>"),
         scale_factor=2,

@@ -62,8 +62,8 @@ class _ShapesOnly:
     def __init__(self, shapes):
         self.shapes = {name: tuple(shape) for name, shape in shapes.items()}
 
-    def read(self, name, shape):
-        return torch.empty(shape, dtype=torch.bfloat16, device="meta")
+    def read(self, name, shape, part):
+        return torch.empty(shape, dtype=torch.bfloat16, device="meta")[part]
 
 
 def build_on_meta(family, shapes):

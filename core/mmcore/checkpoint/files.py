@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import socket
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -39,6 +40,17 @@ class Checkpoint:
             raise StartupError(f"There is no folder {name}. Check the path.")
         folder = hub.download(name, hub.SMALL_FILES, revision, download_dir)
         return cls(name, folder, load_format, on_hub=True, download_dir=download_dir)
+
+    def on_this_machine(self) -> Checkpoint:
+        """For a rank on another machine than the one that located it."""
+        if self.folder.is_dir():
+            return self
+        if not self.on_hub:
+            raise StartupError(
+                f"{self.folder} is missing on {socket.gethostname()}. Put it at the same path on "
+                f"every machine, or name a repository."
+            )
+        return self.locate(self.name, self.folder.name, self.download_dir, self.load_format)
 
     def has(self, file: str) -> bool:
         return (self.folder / file).is_file()

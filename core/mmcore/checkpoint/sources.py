@@ -16,6 +16,7 @@ from mmcore.checkpoint.files import Checkpoint
 from mmcore.errors import StartupError
 
 Shape = tuple[int, ...]
+Part = tuple[slice, ...]
 
 
 class TensorSource(Protocol):
@@ -23,7 +24,7 @@ class TensorSource(Protocol):
     def shapes(self) -> Mapping[str, Shape] | None:
         """What it holds; None if it makes up whatever is asked for."""
 
-    def read(self, name: str, shape: Shape) -> Tensor: ...
+    def read(self, name: str, shape: Shape, part: Part) -> Tensor: ...
 
 
 class StoredTensors:
@@ -51,12 +52,12 @@ class StoredTensors:
             names = stored.keys()
             return {name: tuple(stored.get_slice(name).get_shape()) for name in names}
 
-    def read(self, name: str, shape: Shape) -> Tensor:
+    def read(self, name: str, shape: Shape, part: Part) -> Tensor:
         file = self._files[name]
         if file.suffix != ".safetensors":
-            return _unpickle(file)[name]
+            return _unpickle(file)[name][part]
         with safe_open(file, "pt") as stored:
-            tensor: Tensor = stored.get_tensor(name)
+            tensor: Tensor = stored.get_slice(name)[part] if part else stored.get_tensor(name)
             return tensor
 
 
@@ -65,12 +66,13 @@ class RandomTensors:
 
     shapes = None
 
-    def read(self, name: str, shape: Shape) -> Tensor:
+    def read(self, name: str, shape: Shape, part: Part) -> Tensor:
         if len(shape) < 2:
-            return torch.full(shape, 1.0 if name.endswith("weight") else 0.01)
+            return torch.full(shape, 1.0 if name.endswith("weight") else 0.01)[part]
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
         bound = math.prod(shape[1:]) ** -0.5
-        return torch.empty(shape, dtype=torch.bfloat16).uniform_(-bound, bound, generator=generator)
+        whole = torch.empty(shape, dtype=torch.bfloat16)
+        return whole.uniform_(-bound, bound, generator=generator)[part]
 
 
 def open_tensors(checkpoint: Checkpoint, own_name: str | None = None) -> TensorSource:

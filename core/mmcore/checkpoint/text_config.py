@@ -61,6 +61,16 @@ class TextConfig:
         switches = "long_factor" in self.rope_scaling
         return [self.rope_scaling["original_max_position_embeddings"]] if switches else []
 
+    def check_shardable(self, ranks: int) -> None:
+        """Query heads are divided. KV heads are divided too, or replicated if there are fewer."""
+        heads, kv = self.heads, self.kv_heads
+        sizes = [n for n in range(1, heads + 1) if heads % n == 0 and 0 in (kv % n, n % kv)]
+        if ranks not in sizes:
+            raise StartupError(
+                f"This model's {heads} heads and {kv} KV heads cannot be spread over {ranks} "
+                f"ranks. Choose --tensor-parallel-size from {', '.join(map(str, sizes))}."
+            )
+
     @classmethod
     def from_transformers(cls, config: Mapping[str, Any]) -> TextConfig:
         c = {**_DEFAULTS, **_DEFAULTS_BY_TYPE.get(config.get("model_type"), {}), **config}

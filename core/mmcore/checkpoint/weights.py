@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from mmcore.checkpoint.shards import Ranks
 from mmcore.checkpoint.sources import Shape, TensorSource
 from mmcore.errors import StartupError
 from mmcore_kernels import Kernels
@@ -23,6 +24,8 @@ class Weights:
     _source: TensorSource
     kernels: Kernels
     dtype: torch.dtype
+    _all_ranks: Ranks = field(default_factory=Ranks)
+    ranks: Ranks = field(default_factory=Ranks)  # those that the layers built here are spread over
     _prefix: str = ""
     _used: set[str] = field(default_factory=set)
     _stored_names: Mapping[str, str] = field(default_factory=dict)
@@ -41,11 +44,18 @@ class Weights:
         """From here down, a level that the layers call by a key is stored under its value."""
         return replace(self, _stored_names={**self._stored_names, **stored_names})
 
+    def sharded(self) -> Weights:
+        """From here down, attention and gated MLPs are spread over the ranks, not replicated."""
+        return replace(self, ranks=self._all_ranks)
+
     def has(self, name: str) -> bool:
         return any(True for _ in self._under(name))
 
-    def read(self, name: str, shape: Shape) -> Tensor:
-        """The tensor as stored, on the host. Copy it, as `parameter` does, to keep it."""
+    def read(self, name: str, shape: Shape, *part: range) -> Tensor:
+        """The tensor as stored, on the host. Copy it, as `parameter` does, to keep it.
+
+        `part` reads only these indices of its leading axes.
+        """
         name = self._full(name)
         shapes = self._source.shapes
         if shapes is not None and name not in shapes:
@@ -59,7 +69,9 @@ class Weights:
                 f"{list(shape)}. Check that the config belongs to these weights."
             )
         self._used.add(name)
-        tensor = self._source.read(name, shape)
+        whole = all(own == range(size) for own, size in zip(part, shape, strict=False))
+        slices = () if whole else tuple(slice(own.start, own.stop) for own in part)
+        tensor = self._source.read(name, shape, slices)
         if not tensor.is_floating_point() or tensor.itemsize < 2:
             raise StartupError(
                 f"The tensor {name} is {tensor.dtype}. Quantised checkpoints are not supported; "

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from mmcore.checkpoint.text_config import TextConfig
 from mmcore.checkpoint.weights import Weights
-from mmcore.layers.basic import Linear, RMSNorm, read_stacked
+from mmcore.layers.basic import Linear, RMSNorm, SummedLinear, read_stacked
 from mmcore_kernels import Visibility
 
 KVKind = Literal["self", "cross"]
@@ -53,16 +53,28 @@ def load_qkv(
     interleaved: bool = False,
 ) -> Linear:
     """Queries, keys and values in one product. `heads` counts query heads, then KV heads."""
-    queries, keys = (count * head_dim for count in heads)
-    parts = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
-    stored = {"qkv_proj": sum(parts.values())} if fused else parts
-    weight, biases = read_stacked(weights, width, stored, bias)
+    parts = {
+        "q_proj": heads[0] * head_dim,
+        **dict.fromkeys(["k_proj", "v_proj"], heads[1] * head_dim),
+    }
+    shares = [weights.ranks.share(count, head_dim) for count in (*heads, heads[1])]
+    queries, keys, _ = map(len, shares)
+    weight, biases = read_stacked(
+        weights, width, parts, bias, shares, "qkv_proj" if fused else None
+    )
     if interleaved:  # the kernels pair each channel with the one half a head further on
         rows = torch.arange(len(weight))
         rotated = rows[: queries + keys].view(-1, head_dim // 2, 2).transpose(1, 2).flatten()
         order = torch.cat([rotated, rows[queries + keys :]])
         weight, biases = weight[order], None if biases is None else biases[order]
     return Linear(weights, weight, biases)
+
+
+def _load_output(weights: Weights, config: TextConfig, bias: bool) -> Linear:
+    own = weights.ranks.share(config.heads, config.head_dim)
+    return SummedLinear(
+        weights.at("o_proj"), config.heads * config.head_dim, config.width, own, bias
+    )
 
 
 class SelfAttention:
@@ -78,17 +90,16 @@ class SelfAttention:
             fused=config.fused_projections,
             interleaved=config.interleaved_rope,
         )
-        self._out = Linear.load(
-            weights.at("o_proj"), config.heads * config.head_dim, width, bias=bias
-        )
+        self._out = _load_output(weights, config, bias)
+        self._heads = [
+            len(weights.ranks.share(n)) for n in (config.heads, config.kv_heads, config.kv_heads)
+        ]
 
     def __call__(self, x: Tensor, batch: Batch, angles: Angles, *, add_to: Tensor) -> None:
         config, kernels, cache = self._config, self._kernels, batch.caches[self._layer]
         heads = self._qkv(x).view(x.shape[0], -1, config.head_dim)
-        kernels.rotate(heads[:, : config.heads + config.kv_heads], *angles)
-        queries, keys, values = heads.split_with_sizes(
-            (config.heads, config.kv_heads, config.kv_heads), 1
-        )
+        kernels.rotate(heads[:, : -self._heads[2]], *angles)
+        queries, keys, values = heads.split_with_sizes(self._heads, 1)
         kernels.write_kv(cache, keys, values, batch.slots)
         scale, window = config.head_dim**-0.5, config.sliding_window or 0
         self._out(kernels.attention(queries, cache, batch.seen, scale, window), add_to=add_to)
@@ -99,12 +110,17 @@ class CrossAttention:
 
     def __init__(self, weights: Weights, config: TextConfig, layer: int) -> None:
         self._kernels, self._head_dim, self._layer = weights.kernels, config.head_dim, layer
-        queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
-        self._queries, self._keys, self._values = (
-            Linear.load(weights.at(name), config.width, outputs)
-            for name, outputs in (("q_proj", queries), ("k_proj", keys), ("v_proj", keys))
-        )
-        self._out = Linear.load(weights.at("o_proj"), queries, config.width)
+
+        def projection(name: str, heads: int) -> Linear:
+            shape, own = (
+                (heads * config.head_dim, config.width),
+                weights.ranks.share(heads, config.head_dim),
+            )
+            return Linear(weights, weights.at(name).read("weight", shape, own))
+
+        self._queries = projection("q_proj", config.heads)
+        self._keys, self._values = (projection(n, config.kv_heads) for n in ("k_proj", "v_proj"))
+        self._out = _load_output(weights, config, bias=False)
         self._query_norm = RMSNorm(weights.at("q_norm"), config.head_dim, config.norm_epsilon)
         self._key_norm = RMSNorm(weights.at("k_norm"), config.head_dim, config.norm_epsilon)
 

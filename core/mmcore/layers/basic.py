@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -24,10 +24,29 @@ _ACTIVATIONS: dict[str | None, Activation | None] = {
 
 
 def read_stacked(
-    weights: Weights, inputs: int, parts: Mapping[str, int], bias: bool
+    weights: Weights,
+    inputs: int,
+    parts: Mapping[str, int],
+    bias: bool,
+    shares: Sequence[range] | None = None,
+    stored_as: str | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    matrices = [weights.at(name).read("weight", (n, inputs)) for name, n in parts.items()]
-    biases = [weights.at(name).read("bias", (n,)) for name, n in parts.items() if bias]
+    """The named layers' rows, or their `shares`, end to end. One tensor may store them all."""
+    reads, start = [], 0
+    for (name, size), own in zip(parts.items(), shares or map(range, parts.values()), strict=True):
+        if stored_as:
+            reads.append(
+                (
+                    weights.at(stored_as),
+                    sum(parts.values()),
+                    range(start + own.start, start + own.stop),
+                )
+            )
+        else:
+            reads.append((weights.at(name), size, own))
+        start += size
+    matrices = [layer.read("weight", (size, inputs), own) for layer, size, own in reads]
+    biases = [layer.read("bias", (size,), own) for layer, size, own in reads if bias]
     return torch.cat(matrices) if len(parts) > 1 else matrices[0], torch.cat(
         biases
     ) if bias else None
@@ -80,15 +99,27 @@ class Linear:
         )
 
 
-class Embedding:
-    """Token embeddings. `as_linear` is the same storage used as an output layer."""
+class SummedLinear(Linear):
+    """Each rank multiplies its own columns, and all end up with the sum."""
 
-    def __init__(self, weights: Weights, weight: Tensor) -> None:
-        self._kernels = weights.kernels
-        self.as_linear = Linear(weights, weight)
+    def __init__(self, weights: Weights, inputs: int, outputs: int, own: range, bias: bool) -> None:
+        self._ranks = weights.ranks
+        weight = weights.read("weight", (outputs, inputs), range(outputs), own)
+        biases = weights.read("bias", (outputs,)) if bias else None
+        super().__init__(weights, weight, biases if self._ranks.rank == 0 else None)
 
-    def __call__(self, ids: Tensor) -> Tensor:
-        return self._kernels.embed(ids, self.as_linear.matrix)
+    def __call__(
+        self, x: Tensor, *, as_float: bool = False, add_to: Tensor | None = None
+    ) -> Tensor:
+        if self._ranks.size == 1:
+            return super().__call__(x, as_float=as_float, add_to=add_to)
+        total = super().__call__(
+            x, as_float=x.is_cpu
+        )  # between GPUs, half the bytes count for more
+        self._ranks.all_reduce(total)
+        if add_to is not None:
+            return add_to.add_(total)
+        return total.to(torch.float32 if as_float else x.dtype)
 
 
 class RMSNorm:
@@ -150,8 +181,11 @@ class GatedMLP(MLP):
         bias: bool = False,
         fused: bool = False,
     ) -> None:
-        parts = {"gate_up_proj": 2 * hidden} if fused else {"gate_proj": hidden, "up_proj": hidden}
+        own, parts = weights.ranks.share(hidden), {"gate_proj": hidden, "up_proj": hidden}
+        stacked = read_stacked(
+            weights, width, parts, bias, [own, own], "gate_up_proj" if fused else None
+        )
         super().__init__(
-            Linear.load(weights, width, parts, bias=bias, activation=activation, gated=True),
-            Linear.load(weights.at("down_proj"), hidden, width, bias=bias),
+            Linear(weights, *stacked, activation=activation, gated=True),
+            SummedLinear(weights.at("down_proj"), hidden, width, own, bias),
         )

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
 from mmcore.checkpoint.text_config import TextConfig
 from mmcore.checkpoint.weights import Weights
 from mmcore.layers.attention import Angles, Batch, CrossAttention, KVLayout, SelfAttention
-from mmcore.layers.basic import Embedding, GatedMLP, Linear, RMSNorm
+from mmcore.layers.basic import GatedMLP, RMSNorm
 from mmcore.layers.rotary import Rotary
+from mmcore.layers.vocabulary import Vocabulary
 
 
 class Layer(Protocol):
@@ -59,6 +59,7 @@ class Decoder:
         config: TextConfig,
         layer: Callable[[Weights, TextConfig, int], Layer] = DecoderLayer,
     ) -> None:
+        weights, head = weights.sharded(), head.sharded()
         self.width, self._dtype = config.width, weights.dtype
         self.input_vocab_size = config.vocab_size + config.extra_embeddings
         self.output_vocab_size = config.vocab_size
@@ -69,27 +70,21 @@ class Decoder:
         self._layers = [layer(weights.at("layers").at(i), config, i) for i in range(config.layers)]
         self.kv_layout = KVLayout(
             ["cross" if one.cross_attention else "self" for one in self._layers],
-            config.kv_heads,
+            len(weights.ranks.share(config.kv_heads)),
             config.head_dim,
         )
         self._norm = RMSNorm(weights.at("norm"), config.width, config.norm_epsilon)
 
     def _load_embeddings(self, weights: Weights, head: Weights, config: TextConfig) -> None:
-        shape = (config.vocab_size, config.width)
-        table = weights.read("weight", (self.input_vocab_size, config.width))
-        self._embedding = Embedding(weights, table)
+        self._embedding = self._head = Vocabulary(weights, self.input_vocab_size, config.width)
         # A checkpoint may store a tied head anyway; as in transformers, a different one wins.
-        tied = (
-            config.tied_embeddings
-            and not config.extra_embeddings
-            and (not head.has("weight") or torch.equal(table, head.read("weight", shape)))
-        )
-        del table
-        self._head = self._embedding.as_linear if tied else Linear.load(head, *reversed(shape))
+        tied = config.tied_embeddings and not config.extra_embeddings
+        if not tied or (head.has("weight") and not self._embedding.same_rows(weights, head)):
+            self._head = Vocabulary(head, config.vocab_size, config.width)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         """The float32 residual stream, into which the core then puts the images' rows."""
-        return self._embedding(token_ids)
+        return self._embedding.embed(token_ids)
 
     def write_cross(self, rows: Tensor, caches: Sequence[Tensor], slots: Tensor) -> None:
         """Give an image's merged rows to every cross-attention layer."""
@@ -106,4 +101,4 @@ class Decoder:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Float32 logits for some of the rows that `forward` returned."""
-        return self._head(self._norm(hidden), as_float=True)
+        return self._head.logits(self._norm(hidden))

@@ -12,7 +12,8 @@ import struct
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+import weakref
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any
@@ -30,6 +31,7 @@ class Channel:
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
         self._sending = threading.Lock()
+        weakref.finalize(self, connection.close).atexit = False
 
     def send(self, message: Any, patience: float | None = None) -> None:
         body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
@@ -46,7 +48,14 @@ class Channel:
         return pickle.loads(body)
 
     def close(self) -> None:
-        self._socket.close()
+        """Wakes any thread that is waiting on it. The socket goes with the last of them."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def is_closed(self) -> bool:
+        poller = select.poll()
+        poller.register(self._socket, getattr(select, "POLLRDHUP", select.POLLHUP))
+        return bool(poller.poll(0))
 
     def _transfer(self, rest: memoryview, direction: int, patience: float | None) -> None:
         while rest:
@@ -67,30 +76,34 @@ class Channel:
     def _wait(self, direction: int, patience: float | None) -> None:
         """Counts short waits, not the clock, so that a suspended machine times nothing out."""
         poller, waited = select.poll(), 0.0
-        try:
-            poller.register(self._socket, direction)
-        except ValueError as error:
-            raise EOFError from error
+        poller.register(self._socket, direction)
         while not poller.poll(None if patience is None else _POLL_SECONDS * 1000):
             waited += _POLL_SECONDS
             if patience is not None and waited >= patience:
                 raise TimeoutError
 
 
-class Child:
-    def __init__(self, module: str, *setup: Any, files: Sequence[int] = ()) -> None:
-        """The child gets `setup` from `join_parent`, and `files` under the same numbers."""
-        ours, theirs = socket.socketpair()
+class Process:
+    """Runs `module` with `connection` as its line to the parent. It inherits `files` too."""
+
+    def __init__(
+        self,
+        module: str,
+        connection: socket.socket,
+        files: Sequence[int] = (),
+        environment: Mapping[str, str] | None = None,
+    ) -> None:
         started: Future[subprocess.Popen[bytes]] = Future()
+        path = os.pathsep.join(filter(None, sys.path))
 
         def stand_by() -> None:
             # Linux ties a child's death signal to the thread that started it, so this one stays.
             try:
                 process = subprocess.Popen(
-                    [sys.executable, "-m", module, str(theirs.fileno())],
+                    [sys.executable, "-m", module, *map(str, [connection.fileno(), *files])],
                     stdin=subprocess.DEVNULL,
-                    pass_fds=[theirs.fileno(), *files],
-                    env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+                    pass_fds=[connection.fileno(), *files],
+                    env={**os.environ, "PYTHONPATH": path, **(environment or {})},
                     start_new_session=True,  # Ctrl-C reaches the parent only
                 )
             except OSError as error:
@@ -99,25 +112,35 @@ class Child:
                 started.set_result(process)
                 process.wait()
 
-        with theirs:
+        with connection:
             threading.Thread(target=stand_by, name=f"mmcore-{module}", daemon=True).start()
             self._process = started.result()
-        self.channel = Channel(ours)
-        with suppress(EOFError):  # the first reply will tell
-            self.channel.send((logger.getEffectiveLevel(), setup))
 
     @property
     def alive(self) -> bool:
         return self._process.returncode is None
 
-    def kill(self) -> str:
-        """Returns how it ended, to follow the process's name in a sentence."""
+    def kill(self, grace: float = 0) -> int:
+        """Returns its exit status. One that is already leaving gets `grace` seconds to do so."""
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(grace)
         self._process.kill()
-        status = self._process.wait()
-        self.channel.close()
-        if status == -signal.SIGKILL:
-            return "was killed, as happens when the machine runs out of memory"
-        return f"died of signal {-status}" if status < 0 else f"exited with status {status}"
+        return self._process.wait()
+
+
+def obituary(status: int | None) -> str:
+    """Follows a process's name in a sentence."""
+    if status is None:
+        return "was lost with its machine"
+    if status == -signal.SIGKILL:
+        return "was killed, as happens when the machine runs out of memory"
+    return f"died of signal {-status}" if status < 0 else f"exited with status {status}"
+
+
+def introduce(channel: Channel, setup: Any) -> None:
+    """Send what the child gets from `join_parent`."""
+    with suppress(EOFError):  # its first reply will tell
+        channel.send((logger.getEffectiveLevel(), setup))
 
 
 def join_parent() -> tuple[Channel, Any]:

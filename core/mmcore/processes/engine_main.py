@@ -1,13 +1,15 @@
-"""The engine process.
+"""One rank of an engine.
 
-It answers its set-up with a WorkerInfo or a StartupError. Then it takes lists of requests to add
-and of ids to drop, and sends lists of updates. Heartbeats come in between.
+It answers its Setup with Ready or Failed. Rank 0 then takes lists of requests to add and of ids to
+drop, and sends lists of updates. Every rank sends heartbeats throughout.
 """
 
 from __future__ import annotations
 
 import gc
+import logging
 import os
+import sys
 import threading
 import time
 import traceback
@@ -19,68 +21,95 @@ from mmcore.engine.core import EngineCore
 from mmcore.engine.request import Request
 from mmcore.errors import StartupError
 from mmcore.family import Family
-from mmcore.processes.assembly import start_core
+from mmcore.log import logger
+from mmcore.processes.assembly import core_for
 from mmcore.processes.child import join_parent
-from mmcore.processes.reports import Heartbeat, StepRecord
+from mmcore.processes.reports import Failed, Heartbeat, Ready, Setup, StepRecord
+from mmcore.worker.seat import SERVING, Pulse
 
 
 class EngineProcess:
     def __init__(self) -> None:
-        self._channel, (self._args, self._source, self._predecessor, descriptor) = join_parent()
-        self._record = StepRecord(descriptor)
+        self._setup: Setup
+        self._channel, self._setup = join_parent()
+        self._record = StepRecord(int(sys.argv[2]))
         self._inbox: SimpleQueue[list[Request | int]] = SimpleQueue()
         self._core: EngineCore | None = None
-        self._advanced = self._idle = False
+        self._pulse = Pulse()
 
     def run(self) -> None:
         for work in (self._listen, self._beat):
             threading.Thread(target=_until_disconnected, args=(work,), daemon=True).start()
+        if self._setup.seat.rank:
+            logger.setLevel(max(logger.level, logging.WARNING))
         try:
-            family = Family(self._args, self._source, quiet=True)
-            core, worker = start_core(self._args, family, self._predecessor, self._note_progress)
-        except StartupError as error:
-            self._channel.send(error)
-            return
-        core.before_launch = self._record.write
+            serve = self._start()
+        except Exception as error:
+            if not isinstance(error, StartupError):
+                traceback.print_exc()
+            why = str(error) if isinstance(error, StartupError) else f"Start-up failed: {error!r}"
+            self._channel.send(Failed(self._pulse.stage, why))
+            serve = threading.Event().wait  # leaving first would make the other ranks fail too
+        serve()
+
+    def _start(self) -> Callable[[], object]:
+        from mmcore.worker.device import open_device
+        from mmcore.worker.lockstep import follow
+        from mmcore.worker.startup import start_worker
+
+        setup, args = self._setup, self._setup.args
+        if setup.source is None:
+            open_device(args, setup.seat, self._pulse)
+            self._channel.send(Ready(None))
+            return threading.Event().wait
+        family = Family(args, setup.source.on_this_machine(), quiet=True)
+        worker = start_worker(args, family, setup.seat, self._pulse, setup.predecessor)
         gc.freeze()  # so that collections during serving do not walk torch's objects
-        self._channel.send(worker)
-        self._core = core
+        self._pulse.enter(SERVING)
+        self._channel.send(Ready(worker.info))
+        if (group := worker.group) and setup.seat.rank:
+            return lambda: follow(worker.runner, group, self._pulse)
+        return lambda: self._lead(core_for(args, worker))
+
+    def _lead(self, core: EngineCore) -> None:
+        self._core, core.before_launch = core, self._record.write
         while True:
             self._take_commands(core)
             if updates := core.step():
                 self._channel.send(updates)
-            self._advanced = True
+            self._pulse.beat()
 
     def _take_commands(self, core: EngineCore) -> None:
         while not core.busy or not self._inbox.empty():
-            self._idle = True
+            self._pulse.idle = True
             commands = self._inbox.get()
-            self._idle = False
+            self._pulse.idle = False
             for command in commands:
                 if isinstance(command, Request):
                     core.add(command)
                 else:
                     core.scheduler.remove(command)
 
-    def _note_progress(self) -> None:
-        self._advanced = True
-
     def _listen(self) -> None:
         while True:
             self._inbox.put(self._channel.receive())
 
     def _beat(self) -> None:
+        pulse, modules = self._pulse, 0
         while True:
-            time.sleep(min(0.5, self._args.step_timeout / 8))
-            if self._advanced or self._idle:
-                self._advanced, beat = False, Heartbeat()
-                if self._core:
-                    blocks, pieces = self._core.scheduler.blocks, self._core.scheduler.pieces
-                    beat = Heartbeat(blocks.size - blocks.available, pieces.pinned_rows)
-                self._channel.send(beat)
+            time.sleep(self._setup.beat_seconds)
+            advanced, pulse.advanced = pulse.advanced, False
+            advanced |= modules != (modules := len(sys.modules))  # importing torch takes a while
+            blocks = rows = 0
+            if self._core:
+                pool = self._core.scheduler.blocks
+                blocks, rows = pool.size - pool.available, self._core.scheduler.pieces.pinned_rows
+            self._channel.send(
+                Heartbeat(pulse.stage, advanced, pulse.idle, pulse.waiting, blocks, rows)
+            )
 
 
-def _until_disconnected(work: Callable[[], None]) -> None:
+def _until_disconnected(work: Callable[[], object]) -> None:
     """Whatever ends a thread ends the process, so that the front notices and replaces it."""
     try:
         with suppress(EOFError):

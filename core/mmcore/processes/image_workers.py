@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import socket
 import threading
 import time
 from typing import Any
@@ -12,7 +13,7 @@ from mmcore.errors import EngineError
 from mmcore.family import Family
 from mmcore.inputs.image_work import Inspected, LocalImageWork
 from mmcore.plugin import ImageOptions
-from mmcore.processes.child import Child
+from mmcore.processes.child import Channel, Process, introduce, obituary
 from mmcore.worker.step import Piece
 
 _START_SECONDS = 60
@@ -24,14 +25,16 @@ _SPARES = 4  # started only while every worker is held up by something slow
 
 class _Worker:
     def __init__(self, args: EngineArgs, family: Family) -> None:
-        self.child = Child("mmcore.processes.image_main", args, family.source)
+        ours, theirs = socket.socketpair()
+        self.process, self._channel = Process("mmcore.processes.image_main", theirs), Channel(ours)
+        introduce(self._channel, (args, family.source))
         self.ready = False
 
     def call(self, method: str, arguments: tuple[Any, ...], seconds: float) -> Any:
         if not self.ready:
-            self.ready = bool(self.child.channel.receive(_START_SECONDS))
-        self.child.channel.send((method, arguments), seconds)
-        return self.child.channel.receive(seconds)
+            self.ready = bool(self._channel.receive(_START_SECONDS))
+        self._channel.send((method, arguments), seconds)
+        return self._channel.receive(seconds)
 
 
 class ImageWorkers:
@@ -58,7 +61,7 @@ class ImageWorkers:
         with self._changed:
             self._stopped = True
             for worker in [*self._idle, *self._busy]:
-                worker.child.kill()
+                worker.process.kill()
 
     def _call(self, method: str, pixels: int, source: Any, number: int, detail: Any) -> Any:
         if not isinstance(source, bytes):
@@ -69,10 +72,10 @@ class ImageWorkers:
             try:
                 reply = worker.call(method, (source, number, detail), seconds)
             except EOFError:
-                why = f"the process that was reading it {worker.child.kill()}"
+                why = f"the process that was reading it {obituary(worker.process.kill(grace=1))}"
                 continue
             except TimeoutError:
-                worker.child.kill()
+                worker.process.kill()
                 why = f"it was not done after {seconds:.0f} s"
                 break
             finally:
@@ -99,6 +102,6 @@ class ImageWorkers:
     def _give_back(self, worker: _Worker) -> None:
         with self._changed:
             del self._busy[worker]
-            if worker.child.alive:
+            if worker.process.alive:
                 self._idle.append(worker)
             self._changed.notify()

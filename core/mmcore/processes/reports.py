@@ -1,18 +1,48 @@
-"""What an engine process tells its front besides tokens."""
+"""What a front and its engine processes tell each other, besides requests and tokens."""
 
 from __future__ import annotations
 
 import mmap
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from mmcore.args import EngineArgs
+from mmcore.family import Source
+from mmcore.worker.seat import STARTING, Seat
+from mmcore.worker.step import WorkerInfo
 
 _MOST_REQUESTS = 1 << 16
 
 
 @dataclass(frozen=True)
-class Heartbeat:
-    """Sent while the engine is idle or advancing; never while it is stuck."""
+class Setup:
+    args: EngineArgs
+    source: Source | None  # None: only join the other ranks and test the connection
+    predecessor: WorkerInfo | None = None
+    seat: Seat = field(default_factory=Seat)
 
+    @property
+    def beat_seconds(self) -> float:
+        return min(0.5, self.args.step_timeout / 8)
+
+
+@dataclass(frozen=True)
+class Ready:
+    worker: WorkerInfo | None
+
+
+@dataclass(frozen=True)
+class Failed:
+    stage: str
+    why: str
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    stage: str = STARTING
+    advanced: bool = False  # since the last one
+    idle: bool = False
+    waiting: bool = False  # for other ranks
     kv_blocks: int = 0  # in use
     piece_rows: int = 0  # in use
 

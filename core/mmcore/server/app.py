@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable
-from dataclasses import asdict
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
@@ -113,7 +112,16 @@ class Routes:
 
     async def load(self) -> Response:
         """The engine's figures are up to half a second old."""
-        return json_response({"server_load": self._limits.queue.used, **asdict(self._client.load)})
+        replicas = self._client.fleet.replicas
+        loads = [replica.group.load for replica in replicas if replica.serving and replica.group]
+        return json_response(
+            {
+                "server_load": self._limits.queue.used,
+                "kv_blocks": sum(load.kv_blocks for load in loads),
+                "piece_rows": sum(load.piece_rows for load in loads),
+                "replicas": [len(replica.requests) for replica in replicas],
+            }
+        )
 
     async def version(self) -> Response:
         worker = self._front.worker
@@ -124,7 +132,7 @@ class Routes:
                 "dtype": worker.dtype,
                 "backend": worker.backend,
                 "graphs": worker.graphs,
-                "restarts": self._client.restarts,
+                "restarts": self._client.fleet.restarts,
             }
         )
 

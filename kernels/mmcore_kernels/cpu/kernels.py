@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.utils._python_dispatch import _disable_current_modes
 
 from mmcore_kernels.cpu import calls
 from mmcore_kernels.cpu.calls import ACTIVATIONS, DTYPES
@@ -90,6 +91,12 @@ class CpuKernels(Kernels):
                     pooled = tensor.untyped_storage().data_ptr() in self._graph_memory
                     keep += [] if pooled else [tensor]
             self._recording.add(call, keep)
+
+    def collective(self, run: Callable[[], None]) -> None:
+        with _disable_current_modes():  # it is recorded whole, not by the operations inside it
+            run()
+        if self._recording is not None:
+            self._recording.add_python(run)
 
     def release_scratch(self) -> None:
         self._pool = Pool()

@@ -274,7 +274,10 @@ def test_published_configs_take_exactly_the_published_tensors(tmp_path, config):
 
     build_on_meta(family, shapes)
 
-    assert (family.claim.max_length, family.claim.regime_lengths) == (131072, [4096])
+    assert (family.claim.decoder.max_length, family.claim.decoder.regime_lengths) == (
+        131072,
+        [4096],
+    )
 
 
 def test_a_missing_tensor_is_named(tmp_path):

@@ -139,7 +139,7 @@ def test_the_published_size_takes_exactly_the_published_tensors(tmp_path, form):
 
     build_on_meta(claimed(folder), shapes)
 
-    assert claimed(folder).claim.max_length == {"native": 128_000, "hf": 1_024_000}[form]
+    assert claimed(folder).claim.decoder.max_length == {"native": 128_000, "hf": 1_024_000}[form]
 
 
 @both_formats

@@ -1,0 +1,100 @@
+"""mmcore doctor"""
+
+from __future__ import annotations
+
+import argparse
+import platform
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+from mmcore.args import EngineArgs
+from mmcore.errors import StartupError
+from mmcore.version import __version__
+
+_LIBRARIES = ("torch", "transformers", "triton", "flash-attn", "ray", "pillow-heif")
+
+
+def add_command(commands: Any) -> None:
+    summary = "show devices, memory, back ends and plugins, and test the ranks' connection"
+    parser = commands.add_parser("doctor", help=summary, description=summary)
+    parser.set_defaults(run=run)
+    parser.add_argument(
+        "--tensor-parallel-size",
+        "-tp",
+        type=int,
+        metavar="N",
+        help="default: every GPU, or 2 on a CPU",
+    )
+    parser.add_argument("--distributed-executor-backend", default="mp", metavar="mp|ray")
+    parser.add_argument("--step-timeout", type=float, default=60.0, metavar="SECONDS")
+
+
+def run(options: argparse.Namespace) -> None:
+    import torch
+
+    from mmcore.family import discover
+    from mmcore.log import show_logs
+    from mmcore.processes.replica import Replica
+    from mmcore.worker import host
+    from mmcore.worker.memory import readable
+    from mmcore_kernels import select_kernels
+
+    def show(name: str, text: str) -> None:
+        print(f"{name:<12} {text}", flush=True)
+
+    def backend(device: torch.device) -> str:
+        try:
+            return select_kernels(device).description
+        except ValueError as error:
+            return str(error)
+
+    show_logs()
+    show("mmcore", f"{__version__}, Python {platform.python_version()}, {platform.platform()}")
+    show("libraries", ", ".join(map(_versioned, _LIBRARIES)))
+    room = f"{torch.get_num_threads()} threads, {readable(host.available_memory())} free"
+    show("cpu", f"{room}; back end: {backend(torch.device('cpu'))}")
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    for index in range(gpus):
+        card, (free, total) = (
+            torch.cuda.get_device_properties(index),
+            torch.cuda.mem_get_info(index),
+        )
+        name, room = (
+            f"{card.name} (sm_{card.major}{card.minor})",
+            f"{readable(free)} of {readable(total)} free",
+        )
+        show(f"cuda:{index}", f"{name}, {room}; back end: {backend(torch.device('cuda', index))}")
+    if not gpus:
+        show("cuda", "no device")
+    plugins, failures = discover()
+    for name, hooks in sorted(plugins.items()):
+        show("plugin", f"{name}: {', '.join(hooks.mmcore_families() or [name])}")
+    for name, why in failures.items():
+        show("plugin", f"{name} failed to load: {why}")
+
+    args = EngineArgs(
+        tensor_parallel_size=options.tensor_parallel_size or gpus or 2,
+        distributed_executor_backend=options.distributed_executor_backend,
+        step_timeout=options.step_timeout,
+    )
+    if args.tensor_parallel_size == 1:
+        return show("all-reduce", "not tested: there is one rank")
+    replica = Replica(args, None)
+    try:
+        replica.start()
+    except StartupError:
+        show("all-reduce", f"failed on {args.tensor_parallel_size} ranks")
+        raise
+    finally:
+        replica.retire()
+    needs = "".join(
+        f", but only with {name}={value}" for name, value in replica.environment.items()
+    )
+    return show("all-reduce", f"passed on {args.tensor_parallel_size} ranks{needs}")
+
+
+def _versioned(library: str) -> str:
+    try:
+        return f"{library} {version(library)}"
+    except PackageNotFoundError:
+        return f"no {library}"

@@ -1,0 +1,159 @@
+"""The front's handle on one engine's ranks. It holds their deadlines, and says who missed one."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from queue import SimpleQueue
+from typing import Any
+
+from mmcore.engine.request import Request, Update
+from mmcore.processes.child import introduce, obituary
+from mmcore.processes.launching import Launch
+from mmcore.processes.reports import Failed, Heartbeat, Ready, Setup
+from mmcore.worker.seat import OUT_OF_STEP, SERVING
+from mmcore.worker.step import WorkerInfo
+
+_LEAST_START_SECONDS = 10
+_LIBRARY_SECONDS = 60  # loading torch's libraries from a slow disk silences even the heartbeat
+_GRACE_SECONDS = 1
+
+
+class EngineLost(Exception):
+    """The ranks have been stopped, because one failed, died or was stuck at `stage`."""
+
+    def __init__(self, why: str, stage: str, *, reported: bool = False) -> None:
+        super().__init__(why)
+        self.stage = stage
+        self.reported = reported  # by the rank itself, with a remedy
+
+
+class EngineGroup:
+    def __init__(self, launch: Launch, setup: Setup) -> None:
+        self._launch, self._ranks, self._setup = launch, launch.ranks, setup
+        self._beats = [Heartbeat() for _ in self._ranks]
+        self._heard = [time.monotonic() for _ in self._ranks]
+        self._advanced, self._stalled_seconds = False, 0.0
+        self._lost: EngineLost | None = None
+        self._ending = threading.RLock()
+        self._outbox: SimpleQueue[Sequence[Request | int] | None] = SimpleQueue()
+        for rank in self._ranks:
+            introduce(rank.channel, replace(setup, seat=rank.seat))
+        threading.Thread(target=self._transmit, name="mmcore-transmit", daemon=True).start()
+        for follower in range(1, len(self._ranks)):
+            threading.Thread(target=self._watch, args=(follower,), daemon=True).start()
+
+    @property
+    def alive(self) -> bool:
+        return not self._lost and all(rank.process.alive for rank in self._ranks)
+
+    @property
+    def load(self) -> Heartbeat:
+        return self._beats[0]
+
+    def wait_until_ready(self) -> WorkerInfo | None:
+        ready: Ready = self._next_from_leader()
+        return ready.worker
+
+    def receive(self) -> list[Update]:
+        updates: list[Update] = self._next_from_leader()
+        return updates
+
+    def send(self, commands: Sequence[Request | int]) -> None:
+        """Add requests, or drop those with the given ids. Never blocks."""
+        if commands:
+            self._outbox.put(commands)
+
+    def last_step(self) -> tuple[list[int], bool]:
+        return self._ranks[0].process.last_step()
+
+    def stop(self) -> None:
+        self._end(EngineLost("The engine was stopped.", SERVING))
+
+    def _next_from_leader(self) -> Any:
+        while isinstance(message := self._hear(0), Heartbeat):
+            moving, self._advanced = self._advanced or message.idle, False
+            self._stalled_seconds = (
+                0 if moving else self._stalled_seconds + self._setup.beat_seconds
+            )
+            if self._stalled_seconds > self._patience(0):
+                raise self._end(self._stall())
+        self._stalled_seconds = 0
+        return message
+
+    def _watch(self, follower: int) -> None:
+        with suppress(EngineLost):
+            while True:
+                self._hear(follower)
+
+    def _hear(self, index: int) -> Any:
+        starting = self._beats[index].stage != SERVING
+        try:
+            message = self._ranks[index].channel.receive(
+                self._patience(index) + starting * _LIBRARY_SECONDS
+            )
+        except EOFError:
+            with self._ending:
+                raise self._lost or self._end(self._death(index)) from None
+        except TimeoutError:
+            raise self._end(self._stall()) from None
+        self._heard[index] = time.monotonic()
+        if isinstance(message, Failed):
+            where = f"Rank {index}, in {message.stage}: " if len(self._ranks) > 1 else ""
+            raise self._end(EngineLost(where + message.why, message.stage, reported=True))
+        if isinstance(message, Heartbeat):
+            self._beats[index] = message
+            self._advanced |= message.advanced
+        return message
+
+    def _patience(self, index: int) -> float:
+        starting = self._beats[index].stage != SERVING
+        return max(self._setup.args.step_timeout, _LEAST_START_SECONDS if starting else 0)
+
+    def _name(self, index: int) -> str:
+        return f"Rank {index}" if len(self._ranks) > 1 else "The engine process"
+
+    def _death(self, index: int) -> EngineLost:
+        """A rank that left because of the others is not the cause, if another has died too."""
+        status = self._ranks[index].process.kill(_GRACE_SECONDS)
+        if status == OUT_OF_STEP:
+            for other, rank in enumerate(self._ranks):
+                if rank.channel.is_closed() and rank.process.kill(_GRACE_SECONDS) != OUT_OF_STEP:
+                    index, status = other, rank.process.kill()
+        stage = self._beats[index].stage
+        how = "fell out of step with the others" if status == OUT_OF_STEP else obituary(status)
+        return EngineLost(
+            f"{self._name(index)} {how}{'' if stage == SERVING else f', in {stage}'}.", stage
+        )
+
+    def _stall(self) -> EngineLost:
+        seconds, states = self._patience(0), []
+        for index, beat in enumerate(self._beats):
+            state = "is waiting" if beat.waiting or beat.idle else "is stuck"
+            if time.monotonic() - self._heard[index] > seconds / 2:
+                state = "is frozen"
+            states.append(f"{self._name(index)} {state} in {beat.stage}.")
+        return EngineLost(
+            f"No progress for {seconds:g} s. {' '.join(states)}", self._beats[0].stage
+        )
+
+    def _end(self, lost: EngineLost) -> EngineLost:
+        """The first cause stands."""
+        with self._ending:
+            if self._lost is None:
+                self._lost = lost
+                self._outbox.put(None)
+                for rank in self._ranks:
+                    rank.process.kill()
+                    rank.channel.close()
+                self._launch.clean_up()
+            return self._lost
+
+    def _transmit(self) -> None:
+        with suppress(EOFError):
+            while (commands := self._outbox.get()) is not None:
+                self._ranks[0].channel.send(commands)
+                del commands  # or their pixels would stay until the next ones come

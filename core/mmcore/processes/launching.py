@@ -1,0 +1,74 @@
+"""Starts an engine's ranks on this machine."""
+
+from __future__ import annotations
+
+import shutil
+import socket
+import sys
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from mmcore.args import EngineArgs
+from mmcore.processes.child import Channel, Process
+from mmcore.processes.reports import StepRecord
+from mmcore.worker.seat import Seat
+
+
+class RankProcess(Protocol):
+    @property
+    def alive(self) -> bool: ...
+
+    def kill(self, grace: float = 0) -> int | None:
+        """Its exit status; None if that cannot be learnt."""
+
+    def last_step(self) -> tuple[list[int], bool]: ...
+
+
+@dataclass(frozen=True)
+class Rank:
+    seat: Seat
+    process: RankProcess
+    channel: Channel
+
+
+@dataclass(frozen=True)
+class Launch:
+    ranks: Sequence[Rank]
+    clean_up: Callable[[], None]
+
+
+# From the arguments, the replica's number and additions to the environment.
+Launcher = Callable[[EngineArgs, int, Mapping[str, str]], Launch]
+
+
+class LocalRankProcess(Process):
+    def __init__(self, connection: socket.socket, environment: Mapping[str, str]) -> None:
+        with tempfile.TemporaryFile() as file:
+            file.truncate(StepRecord.SIZE)
+            self._record = StepRecord(file.fileno())
+            super().__init__(
+                "mmcore.processes.engine_main", connection, [file.fileno()], environment
+            )
+
+    def last_step(self) -> tuple[list[int], bool]:
+        return self._record.read()
+
+
+def launch_locally(args: EngineArgs, replica: int, environment: Mapping[str, str]) -> Launch:
+    size, workers = args.tensor_parallel_size, args.tensor_parallel_size * args.data_parallel_size
+    folder = tempfile.mkdtemp(prefix="mmcore-") if size > 1 else ""
+    if size > 1:  # nothing listens beyond this machine, whatever its name resolves to
+        loopback = "lo" if sys.platform == "linux" else "lo0"
+        environment = {
+            "GLOO_SOCKET_IFNAME": loopback,
+            "NCCL_SOCKET_IFNAME": loopback,
+            **environment,
+        }
+    ranks = []
+    for rank in range(size):
+        ours, theirs = socket.socketpair()
+        seat = Seat(rank, size, f"file://{folder}/rendezvous", replica * size + rank, workers)
+        ranks.append(Rank(seat, LocalRankProcess(theirs, environment), Channel(ours)))
+    return Launch(ranks, lambda: shutil.rmtree(folder, ignore_errors=True) if folder else None)

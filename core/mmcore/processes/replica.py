@@ -1,0 +1,88 @@
+"""One copy of the model: starts its ranks, and starts them another way if that hangs."""
+
+from __future__ import annotations
+
+import os
+import threading
+from dataclasses import replace
+
+from mmcore.args import EngineArgs
+from mmcore.errors import StartupError
+from mmcore.family import Source
+from mmcore.log import logger
+from mmcore.processes.engine_group import EngineGroup, EngineLost
+from mmcore.processes.launching import Launcher, launch_locally
+from mmcore.processes.reports import Setup
+from mmcore.processes.suspects import Suspects
+from mmcore.worker import seat as stages
+from mmcore.worker.step import WorkerInfo
+
+_NO_PEER_TO_PEER = "NCCL_P2P_DISABLE"
+_NETWORK = "Check that the ranks can reach each other; GLOO_SOCKET_IFNAME picks the interface."
+_REMEDIES = {
+    stages.RENDEZVOUS: _NETWORK,
+    stages.GLOO_TEST: _NETWORK,
+    stages.NCCL_TEST: (
+        "Run `mmcore doctor` with NCCL_DEBUG=INFO. In a container, enlarge /dev/shm (--ipc=host) or "
+        "set NCCL_SHM_DISABLE=1; across machines, set NCCL_SOCKET_IFNAME or NCCL_IB_DISABLE=1."
+    ),
+}
+_OTHER_REMEDY = "The log above has any cause. If the machine is only slow, raise --step-timeout."
+
+
+class Replica:
+    def __init__(self, args: EngineArgs, source: Source | None, number: int = 0) -> None:
+        self.number = number
+        self.worker: WorkerInfo | None = None
+        self.group: EngineGroup | None = None
+        self.serving = False  # whether `group` knows of `requests`
+        self.retired = False
+        self.requests: set[int] = set()
+        self.suspects = Suspects()
+        self.environment: dict[str, str] = {}
+        self._args, self._source = args, source
+        self._lock = threading.Lock()
+
+    def start(self) -> EngineGroup:
+        """Blocks until it is ready. What had to be turned off stays off for later starts."""
+        while True:
+            launch = _launcher(self._args)(self._args, self.number, self.environment)
+            with self._lock:
+                self.group = group = EngineGroup(
+                    launch, Setup(self._args, self._source, self.worker)
+                )
+                if self.retired:
+                    group.stop()
+            try:
+                self.worker = group.wait_until_ready()
+                return group
+            except EngineLost as lost:
+                if self.retired or not self._try_another_way(lost):
+                    remedy = _REMEDIES.get(lost.stage, "" if lost.reported else _OTHER_REMEDY)
+                    raise StartupError(f"{lost} {remedy}".strip()) from None
+
+    def retire(self) -> None:
+        with self._lock:
+            self.retired, self.serving = True, False
+        if self.group:
+            self.group.stop()
+
+    def _try_another_way(self, lost: EngineLost) -> bool:
+        peer_to_peer = {**os.environ, **self.environment}.get(_NO_PEER_TO_PEER) != "1"
+        if lost.stage == stages.NCCL_TEST and peer_to_peer:
+            self.environment[_NO_PEER_TO_PEER] = "1"
+            logger.warning("%s Starting again without peer-to-peer (%s=1).", lost, _NO_PEER_TO_PEER)
+            return True
+        if lost.stage == stages.CAPTURE and not self._args.enforce_eager:
+            self._args = replace(self._args, enforce_eager=True)
+            logger.warning("%s Starting again without graphs.", lost)
+            return True
+        return False
+
+
+def _launcher(args: EngineArgs) -> Launcher:
+    if args.distributed_executor_backend != "ray":
+        return launch_locally
+    from mmcore.processes.ray_launching import launch_on_ray
+
+    return launch_on_ray

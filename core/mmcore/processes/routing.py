@@ -1,0 +1,48 @@
+"""Chooses a request's replica: the one that has most of it cached, unless that one is swamped."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Hashable, Mapping
+
+from mmcore.engine.request import Request
+
+_STRIDE = 32
+_REMEMBERED_KEYS = 200_000
+_TOKENS_PER_REQUEST = 256  # what a cache must save to be worth one more request in the queue
+_LEAST_WORTH = 2  # so that a short conversation stays where it is under a slightly uneven load
+
+
+class Router:
+    def __init__(self) -> None:
+        self._holders: OrderedDict[Hashable, int] = OrderedDict()
+
+    def choose(self, request: Request, loads: Mapping[int, int]) -> int:
+        """`loads` has the number of requests on each replica that may be chosen."""
+        worth, saved = _cacheable(request), dict.fromkeys(loads, 0)
+        for key, tokens in worth.items():
+            if (holder := self._holders.get(key, -1)) in saved:
+                saved[holder] += tokens
+
+        def cost(replica: int) -> float:
+            pull = saved[replica] and _LEAST_WORTH + saved[replica] / _TOKENS_PER_REQUEST
+            return loads[replica] - pull
+
+        chosen = min(loads, key=cost)
+        for key in worth:
+            self._holders[key] = chosen
+            self._holders.move_to_end(key)
+        while len(self._holders) > _REMEMBERED_KEYS:
+            self._holders.popitem(last=False)
+        return chosen
+
+
+def _cacheable(request: Request) -> dict[Hashable, int]:
+    """Keys for its pieces and its prefixes, with the tokens of work that each would save."""
+    worth: dict[Hashable, int] = {p.key: p.cost for image in request.images for p in image.pieces}
+    prefix = hash(request.cache_salt)
+    for start in range(0, len(request.prompt) - _STRIDE + 1, _STRIDE):
+        images = [image.key for image in request.images if start <= image.start < start + _STRIDE]
+        prefix = hash((prefix, *request.prompt[start : start + _STRIDE], *images))
+        worth[prefix] = _STRIDE
+    return worth

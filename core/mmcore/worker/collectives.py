@@ -1,0 +1,92 @@
+"""A group of ranks on torch.distributed. The front process holds every deadline."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+from mmcore.checkpoint.shards import Ranks
+from mmcore.errors import StartupError
+from mmcore.worker import seat as stages
+from mmcore.worker.seat import Pulse, Seat
+from mmcore_kernels import Kernels
+
+T = TypeVar("T")
+
+_NO_DEADLINE = timedelta(days=3650)  # followers wait for the next plan as long as the server idles
+_TEST_SIZES = (1, 1 << 20)  # NCCL moves small and large messages by different paths
+
+
+class RankGroup(Ranks):
+    """Tensors travel by NCCL between GPUs, else by gloo. Plans and votes always travel by gloo."""
+
+    def __init__(self, seat: Seat, kernels: Kernels, pulse: Pulse) -> None:
+        self.rank, self.size = seat.rank, seat.size
+        self.collectives = 0  # equal on ranks that are in step
+        self._kernels, self._pulse = kernels, pulse
+        pulse.enter(stages.RENDEZVOUS)
+        self._waiting(
+            distributed.init_process_group,
+            "gloo",
+            seat.rendezvous,
+            _NO_DEADLINE,
+            seat.size,
+            seat.rank,
+        )
+        on_gpu = kernels.device.type == "cuda"
+        pulse.enter(stages.NCCL_TEST if on_gpu else stages.GLOO_TEST)
+        self._tensors = self._waiting(distributed.new_group, backend="nccl" if on_gpu else "gloo")
+        self._test()
+
+    def all_reduce(self, x: Tensor) -> None:
+        self._on_tensors(distributed.all_reduce, x)
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        gathered = x.new_empty(self.size, *x.shape)
+        if x.numel():
+            self._on_tensors(distributed.all_gather, list(gathered.unbind()), x)
+        return gathered
+
+    def broadcast(self, x: Tensor, source: int = 0) -> None:
+        self._on_tensors(distributed.broadcast, x, source)
+
+    def exchange(self, own: T) -> list[T]:
+        """Every rank's object."""
+        everyone: list[Any] = [None] * self.size
+        self._waiting(distributed.all_gather_object, everyone, own)
+        return everyone
+
+    def announce(self, message: Any = None) -> Any:
+        """Rank 0's object."""
+        box = [message]
+        self._waiting(distributed.broadcast_object_list, box, 0)
+        return box[0]
+
+    def _on_tensors(self, operation: Callable[..., Any], *arguments: Any) -> None:
+        def run() -> None:
+            self.collectives += 1
+            self._waiting(operation, *arguments, group=self._tensors)
+
+        self._kernels.collective(run)
+
+    def _waiting(self, operation: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
+        self._pulse.waiting = True
+        try:
+            return operation(*arguments, **keywords)
+        finally:
+            self._pulse.waiting = False
+
+    def _test(self) -> None:
+        """Broken peer-to-peer links hang here or give wrong sums, long before any weights load."""
+        right = True
+        for size in _TEST_SIZES:
+            pattern = (torch.arange(size, device=self._kernels.device) % 251 + 1).float()
+            x = pattern * (self.rank + 1)
+            self.all_reduce(x)
+            right &= self._waiting(torch.equal, x, pattern * sum(range(self.size + 1)))
+        if wrong := [str(rank) for rank, fine in enumerate(self.exchange(right)) if not fine]:
+            raise StartupError(f"An all-reduce gave wrong sums on rank {', '.join(wrong)}.")

@@ -1,0 +1,88 @@
+"""Opens a worker's device, and joins the other ranks."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass
+from typing import TypeVar
+
+import torch
+
+from mmcore.args import EngineArgs
+from mmcore.errors import StartupError
+from mmcore.family import Family
+from mmcore.worker import host
+from mmcore.worker.collectives import RankGroup
+from mmcore.worker.seat import Pulse, Seat
+from mmcore_kernels import Kernels, select_kernels
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Device:
+    kernels: Kernels
+    seat: Seat
+    group: RankGroup | None
+
+    @property
+    def kind(self) -> str:
+        return self.kernels.device.type
+
+    def of_all_ranks(self, own: T) -> list[T]:
+        return self.group.exchange(own) if self.group else [own]
+
+    def usable_memory(self, share: float) -> int:
+        """The least that any rank may still take. They measure at the same moment."""
+        self.of_all_ranks(None)
+        if self.kind == "cpu":
+            return min(
+                self.of_all_ranks(int(host.available_memory() * share / self.seat.neighbours))
+            )
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info()
+        return min(
+            self.of_all_ranks(int(min(free * 0.95, total * share - torch.cuda.memory_reserved())))
+        )
+
+    def dtype_for(self, args: EngineArgs, family: Family) -> torch.dtype:
+        if args.dtype != "auto":
+            chosen: torch.dtype = getattr(torch, args.dtype)
+            return chosen
+        if self.kind == "cpu":
+            return torch.bfloat16  # the only 16-bit type that processors multiply directly
+        config = family.checkpoint.config
+        stored_as_half = (config.get("dtype") or config.get("torch_dtype")) == "float16"
+        has_bfloat16 = all(self.of_all_ranks(torch.cuda.get_device_capability()[0] >= 8))
+        return torch.bfloat16 if has_bfloat16 and not stored_as_half else torch.float16
+
+
+def open_device(args: EngineArgs, seat: Seat, pulse: Pulse) -> Device:
+    device = _gpu(seat) if args.device != "cpu" and torch.cuda.is_available() else _cpu(args, seat)
+    try:
+        kernels = select_kernels(device, args.attention_backend)
+    except ValueError as error:
+        raise StartupError(str(error)) from None
+    kernels.on_progress = pulse.beat
+    return Device(kernels, seat, RankGroup(seat, kernels, pulse) if seat.size > 1 else None)
+
+
+def _gpu(seat: Seat) -> torch.device:
+    if seat.device_index is not None:
+        if seat.device_index >= (count := torch.cuda.device_count()):
+            raise StartupError(
+                f"{seat.neighbours} GPUs are needed, but torch sees {count}. Lower the tensor- or "
+                f"data-parallel size, or check CUDA_VISIBLE_DEVICES."
+            )
+        torch.cuda.set_device(seat.device_index)
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def _cpu(args: EngineArgs, seat: Seat) -> torch.device:
+    if args.device == "cuda":
+        raise StartupError("torch sees no CUDA device. Check the driver, or use --device cpu.")
+    usual = torch.get_num_threads()  # more threads than a cgroup's quota would be throttled
+    threads = max(1, min(usual, host.core_quota() or usual) // seat.neighbours)
+    if threads < usual and "OMP_NUM_THREADS" not in os.environ:
+        torch.set_num_threads(threads)
+    return torch.device("cpu")
