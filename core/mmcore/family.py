@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import entry_points
+from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -60,7 +61,7 @@ def discover() -> tuple[dict[str, pluggy.HookRelay], dict[str, str]]:
         try:
             manager.register(entry.load(), entry.name)
             manager.check_pending()
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             failures[entry.name] = f"{type(error).__name__}: {error}"
         else:
             plugins[entry.name] = manager.hook
@@ -86,7 +87,9 @@ class Family:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         files = self.source.tokenizer
-        own = self._hooks.mmcore_load_tokenizer(config=self.claim.config, checkpoint=files)
+        own = self._at_start_up("mmcore_load_tokenizer", checkpoint=files)
+        if own is not None and not hasattr(own, "encode_chat"):
+            raise self._unusable("mmcore_load_tokenizer", own)
         return own or HubTokenizer(files, self.claim.image_marker)
 
     @cached_property
@@ -118,7 +121,9 @@ class Family:
         return ImageOptions(low_detail=low_detail, settings=merged)
 
     def build_model(self, weights: Weights) -> Model:
-        model: Model = self._hooks.mmcore_build_model(config=self.claim.config, weights=weights)
+        model: Model = self._at_start_up("mmcore_build_model", weights=weights)
+        if not hasattr(model, "decoder"):
+            raise self._unusable("mmcore_build_model", model)
         weights.check_all_used()
         return model
 
@@ -134,7 +139,10 @@ class Family:
         inside = all(0 <= position < len(plan.token_ids) for position in positions)
         if not (inside and positions == sorted(set(positions))):
             raise self._broken("mmcore_plan_image", "positions out of order or outside its run")
-        if min(plan.token_ids, default=0) < 0 or any(min(p.cost, p.rows) < 1 for p in plan.pieces):
+        sizes = [size for piece in plan.pieces for size in (piece.cost, piece.rows)]
+        if not all(isinstance(n, Integral) for n in (*sizes, *plan.token_ids, plan.cross_rows)):
+            raise self._broken("mmcore_plan_image", "a size or a token id that is not an integer")
+        if min(plan.token_ids, default=0) < 0 or min(sizes, default=1) < 1:
             raise self._broken("mmcore_plan_image", "a negative token id or an empty piece")
         if not (plan.token_ids and plan.pieces) or bool(positions) == bool(plan.cross_rows):
             raise self._broken("mmcore_plan_image", "no tokens, no pieces or no place for its rows")
@@ -149,8 +157,10 @@ class Family:
         return pieces
 
     def dummy_images(self) -> Sequence[Image]:
-        options = self.image_options()
-        return list(self._hooks.mmcore_dummy_images(config=self.claim.config, options=options))
+        images = list(self._at_start_up("mmcore_dummy_images", options=self.image_options()) or ())
+        if not images or not all(hasattr(image, "convert") for image in images):
+            raise self._unusable("mmcore_dummy_images", images)
+        return images
 
     def merge(self, model: Model, plan: ImagePlan, pieces: Sequence[Tensor]) -> Tensor:
         rows: Tensor = self._hooks.mmcore_merge(
@@ -162,7 +172,23 @@ class Family:
         return rows
 
     def graphs(self) -> Graphs:
-        return self._hooks.mmcore_graphs(config=self.claim.config) or Graphs()
+        graphs = self._at_start_up("mmcore_graphs") or Graphs()
+        if not isinstance(graphs, Graphs):
+            raise self._unusable("mmcore_graphs", graphs)
+        return graphs
+
+    def _at_start_up(self, hook: str, **arguments: Any) -> Any:
+        try:
+            return getattr(self._hooks, hook)(config=self.claim.config, **arguments)
+        except StartupError:
+            raise
+        except (Exception, SystemExit) as error:
+            what = f"The {self.claim.family} plugin's {hook} failed"
+            logger.error("%s.", what, exc_info=error)  # a traceback does not cross processes
+            raise StartupError(f"{what}: {type(error).__name__}: {error}") from error
+
+    def _unusable(self, hook: str, value: Any) -> StartupError:
+        return StartupError(str(self._broken(hook, f"{value!r:.60}, which cannot be used")))
 
     def _broken(self, hook: str, what: str) -> RuntimeError:
         return RuntimeError(f"The {self.claim.family} plugin's {hook} returned {what}.")
@@ -178,10 +204,12 @@ def _claim(checkpoint: Checkpoint, quiet: bool) -> tuple[pluggy.HookRelay, Claim
     for name, hooks in plugins.items():
         try:
             if claim := hooks.mmcore_claim(checkpoint=checkpoint):
+                if not isinstance(claim, Claim):
+                    raise TypeError(f"mmcore_claim returned {claim!r:.60}, not a Claim")
                 claims[name] = claim
         except StartupError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             failures[name] = f"{type(error).__name__}: {error} (while reading this config)"
     problems = [
         f"The plugin {name} failed and was skipped: {why}" for name, why in failures.items()

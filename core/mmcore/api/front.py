@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from concurrent.futures import wait
+from mmcore.errors import StartupError
+from mmcore.processes.background import in_background
 from collections.abc import Iterable
 from typing import Any
 
@@ -19,6 +22,7 @@ from mmcore.log import logger, show_logs
 from mmcore.sampling_params import SamplingParams
 from mmcore.worker.step import WorkerInfo
 
+_LEAST_CLAIM_SECONDS = 30
 _PUBLISHED_DEFAULTS = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
@@ -26,7 +30,21 @@ def open_family(args: EngineArgs) -> Family:
     show_logs()
     for notice in args.notices():
         logger.info("%s", notice)
-    return Family(args, Source.locate(args))
+    source, hook = Source.locate(args), "mmcore_claim"
+
+    def claim() -> Family:
+        nonlocal hook
+        family, hook = Family(args, source), "mmcore_load_tokenizer"
+        family.tokenizer  # noqa: B018  # if it is broken, say so before loading the weights
+        return family
+
+    claiming, seconds = in_background(claim), max(args.step_timeout, _LEAST_CLAIM_SECONDS)
+    if not wait([claiming], seconds).done:
+        raise StartupError(
+            f"A plugin's {hook} did not return within {seconds:g} s. If the machine is only slow, "
+            f"raise --step-timeout."
+        )
+    return claiming.result()
 
 
 class Front:

@@ -24,7 +24,6 @@ class LocalSteps:
         from mmcore.worker.startup import start_worker
 
         family = open_family(args)
-        family.tokenizer  # noqa: B018  # if it is broken, say so before loading the weights
         worker = start_worker(args, family)
         self.core = core_for(args, worker)
         self.front = Front(args, family, worker.info, LocalImageWork(args, family))

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 from mmcore.args import EngineArgs
 from mmcore.errors import InvalidRequest
 from mmcore.family import Family
+from mmcore.inputs import heap
 from mmcore.inputs.budget import Budget, Holdings
 from mmcore.inputs.colour import WHITE, Colour
 from mmcore.inputs.image_pipeline import ImagePipeline, PlannedImage
@@ -25,6 +26,7 @@ _PARALLEL_DOWNLOADS = 8
 # Tokenizing takes about 100 bytes a character, so text that could never fit is refused unread.
 _CHARACTERS_PER_TOKEN = 32
 _LEAST_TEXT_LIMIT = 1 << 20
+_LONG_TEXT = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -117,9 +119,10 @@ class PromptBuilder:
         sources = self._loaded(conversation.images, holdings)
         return _expand(encoded, self._plan_images(sources, image_settings, background))
 
+    @contextmanager
     def _room_to_tokenize(
         self, text: Any, name: str, holdings: Holdings
-    ) -> AbstractContextManager[None]:
+    ) -> Iterator[None]:
         characters = sum(map(len, strings_in(text)))
         if characters > self._text_limit:
             raise InvalidRequest(
@@ -128,7 +131,12 @@ class PromptBuilder:
                 name,
             )
         check_unicode(text, name)
-        return holdings.using(self._tokenizing, characters)
+        try:
+            with holdings.using(self._tokenizing, characters):
+                yield
+        finally:
+            if characters > _LONG_TEXT:
+                heap.give_back()
 
     def _loaded(self, sources: list[ImageSource], holdings: Holdings) -> list[ImageSource]:
         def load(source: ImageSource, number: int) -> ImageSource:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from mmcore.processes.background import in_background
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -17,7 +18,6 @@ from mmcore.processes.replica import Replica
 from mmcore.processes.routing import Router
 from mmcore.worker.step import WorkerInfo
 
-T = TypeVar("T")
 
 _FRUITLESS_RESTARTS = 5  # in a row, with no token produced and no request to blame
 
@@ -41,7 +41,7 @@ class Fleet:
         self.restarts = 0
         self.replicas = [Replica(args, source, n) for n in range(args.data_parallel_size)]
         self._router = Router()
-        self._starts = [_in_thread(replica.start) for replica in self.replicas]
+        self._starts = [in_background(replica.start) for replica in self.replicas]
 
     def wait_until_ready(self) -> WorkerInfo:
         """The smallest replica's limits, so that any request may go to any replica."""
@@ -53,7 +53,7 @@ class Fleet:
     def serve(self, owner: Owner) -> None:
         for replica, start in zip(self.replicas, self._starts, strict=True):
             replica.serving = True
-            _in_thread(self._supervise, owner, replica, start.result())
+            in_background(self._supervise, owner, replica, start.result())
 
     @property
     def healthy(self) -> bool:
@@ -158,15 +158,3 @@ class Fleet:
                         self.add([request])
 
 
-def _in_thread(work: Callable[..., T], *arguments: object) -> Future[T]:
-    """A daemon thread, which unlike an executor's does not hold the program's exit up."""
-    future: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            future.set_result(work(*arguments))
-        except BaseException as error:
-            future.set_exception(error)
-
-    threading.Thread(target=run, name="mmcore-fleet", daemon=True).start()
-    return future

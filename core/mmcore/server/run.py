@@ -15,6 +15,7 @@ import uvicorn
 from mmcore.api.client import EngineClient
 from mmcore.args import EngineArgs, ServerArgs
 from mmcore.errors import StartupError
+from mmcore.inputs import heap
 from mmcore.log import logger
 from mmcore.server.app import build_app
 
@@ -22,6 +23,7 @@ _KEEP_ALIVE_SECONDS = 75  # longer than clients keep idle connections, so they c
 
 
 def serve(engine: EngineArgs, args: ServerArgs) -> None:
+    heap.share_between_threads()
     # uvicorn takes SIGTERM over while it serves, drains, and then raises it again.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with _bind(args.host, args.port) as listener:  # first, so that a taken port is reported at once

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from mmcore.layers import Encoder, Stages
-from mmcore.worker.step import EncoderJob, NotFiniteError
+from mmcore.worker.step import EncoderJob
 from mmcore_kernels.capture_safety import upload
 
 
 class PieceStore:
     """Holds what the scheduler's piece cache says is there.
 
-    On a GPU, values cannot be checked without waiting. The runner checks them with the step's
-    results, and only a step that passes lets the scheduler count its pieces as encoded.
+    The runner checks the values with the step's results, and only a step that passes lets the
+    scheduler count its pieces as encoded.
     """
 
     def __init__(
@@ -68,8 +68,6 @@ class PieceStore:
             raise RuntimeError(
                 f"The encoder's rows are not all {row_format}, as earlier ones were."
             )
-        if self._device.type == "cpu" and not all(rows.isfinite().all() for rows in outputs):
-            raise NotFiniteError
         self._row_format = row_format
         for piece, rows in zip(job.pieces, outputs, strict=True):
             self.encoded[piece.key] = rows.clone()  # a view would keep its whole batch alive

@@ -92,10 +92,12 @@ def follow(runner: StepRunner, group: RankGroup, pulse: Pulse) -> NoReturn:
                     raise
                 _answer_roll_call(group)
             continue
-        if previous:
+        # Reading the step before keeps the host at most one ahead of its device. New pieces are
+        # checked at once, since a retry may encode them again.
+        for step in filter(None, [previous, launched if launched.job_done else None]):
             with suppress(NotFiniteError):  # rank 0 sees it too, and deals with it
-                previous.result()  # keeps the host at most one step ahead of its device
-        previous = launched
+                step.result()
+        previous = None if launched.job_done else launched
 
 
 def _answer_roll_call(group: RankGroup) -> None:

@@ -76,9 +76,9 @@ class StepRunner:
         seconds = max(_SLICE_SECONDS, _SLICE_DECODE_STEPS * self._decode_seconds)
         step.job_done = self.pieces.advance(plan.job, math.inf if plan.finish_job else seconds)
         self._previous = step.tokens, step.rows
+        if plan.job and step.job_done:
+            self._check_pieces(step, plan.job)
         if self._asynchronous:
-            if plan.job and step.job_done:
-                self._check_pieces(step, plan.job)
             step.send_to_host(self._kernels.device)
         return step
 
