@@ -70,7 +70,7 @@ def test_from_the_prefix_cache(vision_model, alone):
 def test_from_the_piece_cache(vision_model, alone):
     llm = LLM(vision_model, dtype="float32", enable_prefix_caching=False)
     llm.chat(CHATS, PARAMS)
-    llm.llm_engine._core._runner.pieces._encoder = None  # so nothing can be encoded again
+    llm.llm_engine._steps.core._runner.pieces._encoder = None  # so nothing can be encoded again
 
     assert_same(llm.chat(CHATS, PARAMS), alone)
 
@@ -84,7 +84,7 @@ def test_after_preemption_and_with_a_step_in_flight(vision_model, alone, prefix_
         num_gpu_blocks_override=12,
         enable_prefix_caching=prefix_caching,
     )
-    core = llm.llm_engine._core
+    core = llm.llm_engine._steps.core
     core._overlap = overlap
 
     assert_same(llm.chat(CHATS, PARAMS), alone)
@@ -93,7 +93,7 @@ def test_after_preemption_and_with_a_step_in_flight(vision_model, alone, prefix_
 
 def test_after_failed_steps(vision_model, alone, monkeypatch):
     llm = LLM(vision_model, dtype="float32", max_num_batched_tokens=50)
-    runner, calls = llm.llm_engine._core._runner, iter(range(10**6))
+    runner, calls = llm.llm_engine._steps.core._runner, iter(range(10**6))
     launch = runner.launch
 
     def fail_at_times(plan):
@@ -111,11 +111,11 @@ def test_when_resumed_from_its_tokens(vision_model, alone):
     engine = LLM(vision_model, dtype="float32").llm_engine
     prompt = engine._front.prompts.from_messages(CHATS[7], ChatOptions())
     _, [request] = engine._front.prepare(prompt, PARAMS[7])
-    engine._core.scheduler.add(replace(request, output=alone[7].token_ids[:20]))
+    engine._steps.core.scheduler.add(replace(request, output=alone[7].token_ids[:20]))
 
     rest = []
-    while engine._core.busy:
-        rest += [update.token_id for update in engine._core.step()]
+    while engine._steps.core.busy:
+        rest += [update.token_id for update in engine._steps.core.step()]
 
     assert rest == alone[7].token_ids[20:]
 

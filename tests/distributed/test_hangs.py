@@ -32,7 +32,7 @@ def mmcore(*arguments, env):
     ("code", "said"),
     [
         pytest.param(
-            'before(startup, "open_device", lambda args, seat, pulse: hang_if(seat.rank == 1))',
+            'before(startup, "open_device", lambda args, seat, *_: hang_if(seat.rank == 1))',
             ["Rank 0 is waiting in the rendezvous", "Rank 1 is stuck in start-up"],
             id="never joins",
         ),

@@ -59,7 +59,7 @@ def test_many_faults_in_one_batch_with_graphs(
         monkeypatch.setenv("MMCORE_CPU_ISA", "reference")
     # A small cache, so that blocks which held NaN are used again.
     llm = LLM(faulty_model, dtype="float32", num_gpu_blocks_override=24)
-    llm.llm_engine._core._overlap = overlap
+    llm.llm_engine._steps.core._overlap = overlap
     bad = [marked(*case) for case in SURVIVED if case[0] in ("encoder", "merge", "forward")]
     jobs = [BYSTANDERS[0], *bad[::2], BYSTANDERS[1], *bad[1::2], BYSTANDERS[2]]
     params = [greedy(**{**fields, "max_tokens": 40}) for _, fields in jobs]

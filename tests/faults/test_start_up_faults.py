@@ -33,7 +33,8 @@ def test_in_the_library(faulty_model, plugin_folder, monkeypatch, hook, kind):
         ("load_tokenizer raise", "an injected fault"),
         ("build_model raise", "an injected fault"),
         pytest.param("dummy_images exit", "exited with status 3", marks=pytest.mark.slow),
-        pytest.param("build_model hang", "no progress", marks=pytest.mark.slow),
+        pytest.param("build_model hang", "is stuck in loading", marks=pytest.mark.slow),
+        pytest.param("claim hang", "mmcore_claim did not return", marks=pytest.mark.slow),
     ],
 )
 def test_in_the_server(faulty_model, plugin_env, fault, cause):

@@ -142,7 +142,7 @@ def test_in_the_default_dtype_a_launch_never_waits(kernels, vision_model, monkey
     if not kernels.can_capture:
         pytest.skip(f"the {kernels.name} back end reads on the host")
     llm = LLM(vision_model, **SETTINGS)
-    runner = llm.llm_engine._core._runner
+    runner = llm.llm_engine._steps.core._runner
     launch = runner.launch
 
     def watched(plan):

@@ -45,7 +45,7 @@ def test_every_declared_stage_is_captured_and_replays_the_goldens(
     llm = recorded(folder)
 
     assert llm._front.worker.graphs == expected_graphs(family), caplog.text
-    encoder = llm.llm_engine._core._runner.pieces._encoder
+    encoder = llm.llm_engine._steps.core._runner.pieces._encoder
     if isinstance(encoder, EncoderGraphs):
         encoder._encoder = None  # every piece must have a graph
     assert_answers(llm, cases)
@@ -90,7 +90,7 @@ def test_a_job_is_split_over_the_graphs_and_comes_back_in_order():
 
 def test_a_stage_that_failed_on_another_rank_runs_eagerly(recorded, vision_model, caplog):
     own, asked = recorded(vision_model), []
-    runner = own.llm_engine._core._runner
+    runner = own.llm_engine._steps.core._runner
     parts = runner._family, runner._model, runner._kernels, runner._buffers
 
     def agree(succeeded):

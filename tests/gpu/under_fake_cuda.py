@@ -33,7 +33,7 @@ def device():
                 llm = LLM(folder, **SETTINGS)
         finally:
             torch.cuda.is_available = transformers_sees
-        runner = llm.llm_engine._core._runner
+        runner = llm.llm_engine._steps.core._runner
         launch = runner.launch
 
         def without_waiting(plan):
@@ -88,7 +88,7 @@ def test_rows_that_are_not_finite_fail_their_request_and_are_not_kept(
     device, vision_model, llm, value
 ):
     own, chat = device(vision_model), [user(picture(5), "fox")]
-    pieces = own.llm_engine._core._runner.pieces
+    pieces = own.llm_engine._steps.core._runner.pieces
     encoder = pieces._encoder
 
     def overflowing(pixels):

@@ -12,7 +12,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map
 
-from mmcore.worker import profile, startup
+from mmcore.worker import device as opening
+from mmcore.worker import profile
 from mmcore_kernels import Kernels, Visibility, select_kernels
 from mmcore_kernels.capture_safety import CaptureSafety, tensors_in
 
@@ -153,6 +154,6 @@ def install():
     }
     for name, answer in answers.items():
         setattr(torch.cuda, name, lambda *args, answer=answer, **kwargs: answer)
-    startup.select_kernels = _select
+    opening.select_kernels = _select
     profile._GPU_PIECE_BUDGET = 1300  # two tiles of CLIP's
     return _Placement()

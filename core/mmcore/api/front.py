@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from concurrent.futures import wait
-from mmcore.errors import StartupError
-from mmcore.processes.background import in_background
 from collections.abc import Iterable
+from concurrent.futures import wait
 from typing import Any
 
 from mmcore.api.answers import Answer
 from mmcore.args import EngineArgs
 from mmcore.engine.request import Request, Update
-from mmcore.errors import InvalidRequest
+from mmcore.errors import InvalidRequest, StartupError
 from mmcore.family import Family, Source
 from mmcore.inputs.admission import Admission
 from mmcore.inputs.budget import Holdings
@@ -19,6 +17,7 @@ from mmcore.inputs.image_pipeline import ImagePipeline
 from mmcore.inputs.image_work import ImageWork
 from mmcore.inputs.prompts import Prompt, PromptBuilder
 from mmcore.log import logger, show_logs
+from mmcore.processes.background import in_background
 from mmcore.sampling_params import SamplingParams
 from mmcore.worker.step import WorkerInfo
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -120,9 +120,7 @@ class PromptBuilder:
         return _expand(encoded, self._plan_images(sources, image_settings, background))
 
     @contextmanager
-    def _room_to_tokenize(
-        self, text: Any, name: str, holdings: Holdings
-    ) -> Iterator[None]:
+    def _room_to_tokenize(self, text: Any, name: str, holdings: Holdings) -> Iterator[None]:
         characters = sum(map(len, strings_in(text)))
         if characters > self._text_limit:
             raise InvalidRequest(

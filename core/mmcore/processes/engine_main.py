@@ -59,7 +59,7 @@ class EngineProcess:
 
         setup, args = self._setup, self._setup.args
         if setup.source is None:
-            open_device(args, setup.seat, self._pulse)
+            open_device(args, setup.seat, self._pulse, {})
             self._channel.send(Ready(None))
             return threading.Event().wait
         family = Family(args, setup.source.on_this_machine(), quiet=True)

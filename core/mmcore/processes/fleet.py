@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-from mmcore.processes.background import in_background
 import threading
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
-from typing import Protocol, TypeVar
+from collections.abc import Sequence
+from typing import Protocol
 
 from mmcore.args import EngineArgs
 from mmcore.engine.request import Request, Update
 from mmcore.errors import StartupError
 from mmcore.family import Source
 from mmcore.log import logger
+from mmcore.processes.background import in_background
 from mmcore.processes.engine_group import EngineGroup, EngineLost
 from mmcore.processes.replica import Replica
 from mmcore.processes.routing import Router
 from mmcore.worker.step import WorkerInfo
-
 
 _FRUITLESS_RESTARTS = 5  # in a row, with no token produced and no request to blame
 
@@ -156,5 +154,3 @@ class Fleet:
                     if suspects_too or not request.trial_tokens:
                         replica.requests.remove(request.id)
                         self.add([request])
-
-

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 
 from mmcore.args import EngineArgs
 from mmcore.errors import StartupError
-from mmcore.family import Family
 from mmcore.worker import host
 from mmcore.worker.collectives import RankGroup
 from mmcore.worker.seat import Pulse, Seat
@@ -22,6 +22,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Device:
     kernels: Kernels
+    dtype: torch.dtype
     seat: Seat
     group: RankGroup | None
 
@@ -45,26 +46,32 @@ class Device:
             self.of_all_ranks(int(min(free * 0.95, total * share - torch.cuda.memory_reserved())))
         )
 
-    def dtype_for(self, args: EngineArgs, family: Family) -> torch.dtype:
-        if args.dtype != "auto":
-            chosen: torch.dtype = getattr(torch, args.dtype)
-            return chosen
-        if self.kind == "cpu":
-            return torch.bfloat16  # the only 16-bit type that processors multiply directly
-        config = family.checkpoint.config
-        stored_as_half = (config.get("dtype") or config.get("torch_dtype")) == "float16"
-        has_bfloat16 = all(self.of_all_ranks(torch.cuda.get_device_capability()[0] >= 8))
-        return torch.bfloat16 if has_bfloat16 and not stored_as_half else torch.float16
 
-
-def open_device(args: EngineArgs, seat: Seat, pulse: Pulse) -> Device:
+def open_device(args: EngineArgs, seat: Seat, pulse: Pulse, config: Mapping[str, Any]) -> Device:
     device = _gpu(seat) if args.device != "cpu" and torch.cuda.is_available() else _cpu(args, seat)
+    dtype = _automatic_dtype(device, config) if args.dtype == "auto" else getattr(torch, args.dtype)
     try:
-        kernels = select_kernels(device, args.attention_backend)
+        kernels = select_kernels(device, args.attention_backend, dtype)
     except ValueError as error:
         raise StartupError(str(error)) from None
     kernels.on_progress = pulse.beat
-    return Device(kernels, seat, RankGroup(seat, kernels, pulse) if seat.size > 1 else None)
+    opened = Device(
+        kernels, dtype, seat, RankGroup(seat, kernels, pulse) if seat.size > 1 else None
+    )
+    if len(set(choices := opened.of_all_ranks(f"{dtype} in pages of {kernels.page_size}"))) > 1:
+        raise StartupError(
+            f"The ranks chose differently: {'; '.join(choices)}. Set --dtype and "
+            f"--attention-backend to what all their devices support."
+        )
+    return opened
+
+
+def _automatic_dtype(device: torch.device, config: Mapping[str, Any]) -> torch.dtype:
+    if device.type == "cpu":
+        return torch.bfloat16  # the only 16-bit type that processors multiply directly
+    stored_as_half = (config.get("dtype") or config.get("torch_dtype")) == "float16"
+    has_bfloat16 = torch.cuda.get_device_capability(device)[0] >= 8
+    return torch.bfloat16 if has_bfloat16 and not stored_as_half else torch.float16
 
 
 def _gpu(seat: Seat) -> torch.device:

@@ -50,8 +50,8 @@ def start_worker(
 ) -> Worker:
     """A successor keeps its predecessor's capacity, against which requests have been checked."""
     context, pulse = wanted_context(args, family.claim.decoder.max_length), pulse or Pulse()
-    device = open_device(args, seat or Seat(), pulse)
-    kernels, group, dtype = device.kernels, device.group, device.dtype_for(args, family)
+    device = open_device(args, seat or Seat(), pulse, family.checkpoint.config)
+    kernels, group, dtype = device.kernels, device.group, device.dtype
     dtype_name = str(dtype).removeprefix("torch.")
     pulse.enter(LOADING)
     logger.info(

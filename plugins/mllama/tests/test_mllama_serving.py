@@ -143,7 +143,7 @@ def test_preempted_requests_that_share_an_image_answer_as_they_do_alone(engine):
 
     results = answers(tight, chats * 2, tokens)
 
-    assert tight.llm_engine._core.scheduler.preemptions
+    assert tight.llm_engine._steps.core.scheduler.preemptions
     assert_same(results, [answers(engine, chat, tokens)[0] for chat in chats] * 2)
 
 
