@@ -39,7 +39,7 @@ def mmcore_claim():
 
 @pytest.fixture
 def sabotage(tmp_path):
-    """Gives the environment for a server whose ranks run some code first. MARK names its processes."""
+    """The environment for a server whose ranks run some code first. MARK names its processes."""
     folder = install_plugin(tmp_path, "saboteur", SABOTEUR)
 
     def environment(code=""):

@@ -138,7 +138,7 @@ def test_a_stream_survives_a_dead_or_frozen_rank(
 
 @slow
 def test_a_request_that_fails_on_one_rank_only_is_found_by_restarting(text_model, sabotage):
-    code = 'before(Decoder, "forward", lambda self, x, batch: 1 / 0 if rank() == 1 and len(x) == 23 else 0)'
+    code = 'before(Decoder, "forward", lambda self, x, _: 1 / ((rank(), len(x)) != (1, 23)))'
 
     with serving(text_model, *TWO_RANKS, env=sabotage(code)) as server:
         assert server.post("/v1/completions", prompt=[60] * 23).status_code == 500

@@ -126,7 +126,7 @@ def test_ranks_stay_in_step_through_aborts_sampling_and_a_failing_request(
     environment = sabotage("""
 from mmcore.processes import assembly
 before(assembly.EngineCore, "step", lambda core: setattr(core, "_overlap", True))
-before(Decoder, "embed", lambda self, ids: 1 / 0 if 383 in ids.tolist()[1:-1] and len(ids) > 99 else 0)
+before(Decoder, "embed", lambda self, ids: len(ids) > 99 and 1 / (383 not in ids.tolist()))
 """)
 
     with (

@@ -7,6 +7,7 @@ from collections.abc import Callable
 
 from mmcore.engine.request import Request, Update
 from mmcore.engine.scheduler import Scheduler
+from mmcore.errors import EngineError
 from mmcore.log import logger
 from mmcore.worker.step import NotFiniteError, Runner, RunningStep, StepPlan
 
@@ -47,6 +48,9 @@ class EngineCore:
             if len(self._plans) <= left_in_flight:
                 return []
             result = self._launched[0].result()
+        except EngineError:  # the device is lost, and no request is to blame
+            self._roll_back()
+            raise
         except (Exception, SystemExit) as error:
             return self._recover(group, error)
         except BaseException:  # such as Ctrl-C, after which the engine must still be usable

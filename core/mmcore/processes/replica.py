@@ -18,7 +18,7 @@ from mmcore.worker import seat as stages
 from mmcore.worker.step import WorkerInfo
 
 _NO_PEER_TO_PEER = "NCCL_P2P_DISABLE"
-_NETWORK = "Check that the ranks can reach each other; GLOO_SOCKET_IFNAME picks the interface."
+_NETWORK = "Check that the ranks can reach each other, or set GLOO_SOCKET_IFNAME."
 _REMEDIES = {
     stages.RENDEZVOUS: _NETWORK,
     stages.GLOO_TEST: _NETWORK,

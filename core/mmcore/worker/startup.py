@@ -139,7 +139,9 @@ def _measure_capacity(
     while True:
         sequences = min(sequences, tokens)
         try:
-            measured = profile(family, model, kernels, dtype, tokens, sequences)
+            measured = profile(
+                family, model, kernels, dtype, tokens, sequences, eager=args.enforce_eager
+            )
             break
         except MemoryError as error:
             if tokens == 1:
