@@ -23,7 +23,7 @@ _REMEDIES = {
     stages.RENDEZVOUS: _NETWORK,
     stages.GLOO_TEST: _NETWORK,
     stages.NCCL_TEST: (
-        "Run `mmcore doctor` with NCCL_DEBUG=INFO. In a container, enlarge /dev/shm (--ipc=host) or "
+        "Run `mmcore doctor` with NCCL_DEBUG=INFO. In a container, enlarge /dev/shm or "
         "set NCCL_SHM_DISABLE=1; across machines, set NCCL_SOCKET_IFNAME or NCCL_IB_DISABLE=1."
     ),
 }
