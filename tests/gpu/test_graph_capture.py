@@ -126,7 +126,7 @@ def cuda(monkeypatch):
     for name in ("device", "stream"):
         getattr(mock, name).return_value.__exit__.return_value = False
     monkeypatch.setattr(torch, "cuda", mock)
-    for name in ("_cuda_endAllocateToPool", "_cuda_releasePool"):
+    for name in ("_cuda_endAllocateToPool", "_cuda_releasePool", "_cuda_clearCublasWorkspaces"):
         monkeypatch.setattr(torch._C, name, getattr(mock, name), raising=False)
     return mock
 
@@ -150,6 +150,14 @@ def test_graphs_share_a_pool_until_a_capture_fails_or_none_is_left(cuda):
     assert {c.kwargs["capture_error_mode"] for c in graph.capture_begin.mock_calls} == {
         "thread_local"
     }
+
+
+def test_a_graph_shares_no_cublas_workspace_with_eager_calls(cuda):
+    CudaGraphs(CPU).capture(lambda: torch.ones(1), 1)
+
+    clear, begin, end = "_cuda_clearCublasWorkspaces", "capture_begin", "capture_end"
+    calls = [name.rpartition(".")[2] for name, _, _ in cuda.mock_calls]
+    assert [name for name in calls if name in (clear, begin, end)] == [clear, begin, end, clear]
 
 
 def test_an_unsafe_function_never_reaches_cudas_capture(cuda):

@@ -45,6 +45,9 @@ class CudaGraphs:
                     with CaptureSafety(self._device):
                         function()
                     side.synchronize()
+                    # Newer torch frees a stream's cuBLAS workspace when any of its graphs goes.
+                    # So each graph takes its own from the pool, and leaves it to no eager call.
+                    torch._C._cuda_clearCublasWorkspaces()
                     torch.cuda.empty_cache()  # no other stream could use what the warm-up freed
                     return self._record(function)
             finally:
@@ -70,6 +73,7 @@ class CudaGraphs:
             self._clean_up(pool)
             raise CaptureError(str(error).partition("\n")[0]) from error
         finally:
+            torch._C._cuda_clearCublasWorkspaces()
             if collecting:
                 gc.enable()
         captured = _Captured(graph, output, pool)
