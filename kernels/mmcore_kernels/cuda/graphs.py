@@ -34,7 +34,8 @@ class CudaGraphs:
 
     def capture(self, function: Callable[[], Tensor], rows: int) -> Graph:
         """Runs `function` twice and then records it. A replay computes all `rows` rows."""
-        with torch.cuda.device(self._device):
+        # A capture writes to generator state that an earlier one may have made in inference mode.
+        with torch.cuda.device(self._device), torch.inference_mode():
             if self._stream is None:
                 self._stream = torch.cuda.Stream()
             side, main = self._stream, torch.cuda.current_stream()
