@@ -69,6 +69,14 @@ class CaptureSafety(TorchDispatchMode):
             raise CaptureError(f"{_caller()} {fault} ({func})")
 
 
+class ReplaySafety(CaptureSafety):
+    """Also refuses `upload`: a graph would go on reading the pinned buffer after it is freed."""
+
+    def passed(self, func: Any, args: tuple[Any, ...], kwargs: Any, result: Any) -> None:
+        if func.overloadpacket in (aten.pin_memory, aten._pin_memory):
+            self._refuse(func, "uploads from the host on every run")
+
+
 def tensors_in(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 

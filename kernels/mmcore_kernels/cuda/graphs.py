@@ -11,7 +11,7 @@ from weakref import WeakSet
 import torch
 from torch import Tensor
 
-from mmcore_kernels.capture_safety import CaptureSafety
+from mmcore_kernels.capture_safety import ReplaySafety
 from mmcore_kernels.interface import CaptureError, Graph
 
 
@@ -43,7 +43,7 @@ class CudaGraphs:
             try:
                 with torch.cuda.stream(side):
                     function()  # compiles kernels, and makes the constants that later runs reuse
-                    with CaptureSafety(self._device):
+                    with ReplaySafety(self._device):
                         function()
                     side.synchronize()
                     # Newer torch frees a stream's cuBLAS workspace when any of its graphs goes.
