@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, StrictStr, model_validator
 
@@ -45,8 +45,12 @@ _ANSWER_CHANGING: dict[str, list[Any]] = {
     "web_search_options": [],
 }  # fmt: skip
 
+T = TypeVar("T")
+# Describing every wrong item of a long list would hold the interpreter lock for many seconds.
+_List = Annotated[list[T], Field(fail_fast=True)]
+_Map = Annotated[dict[str, T], Field(fail_fast=True)]
 _Messages = Annotated[
-    list[dict[str, Any]],
+    _List[dict[str, Any]],
     Field(examples=[[{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]]),
 ]
 
@@ -116,13 +120,13 @@ class SamplingFields(Body):
     top_k: int | None = None
     min_p: float | None = None
     seed: int | None = None
-    stop: StrictStr | list[StrictStr] | None = None
-    stop_token_ids: list[int] | None = None
-    allowed_token_ids: list[int] | None = None
+    stop: StrictStr | _List[StrictStr] | None = None
+    stop_token_ids: _List[int] | None = None
+    allowed_token_ids: _List[int] | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     repetition_penalty: float | None = None
-    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] | None = None
+    logit_bias: _Map[Annotated[float, Field(ge=-100, le=100)]] | None = None
     min_tokens: int | None = None
     ignore_eos: bool | None = None
     prompt_logprobs: int | None = None
@@ -157,7 +161,7 @@ class ChatBody(GenerationBody, ChatFields):
 
 
 class CompletionBody(GenerationBody):
-    prompt: StrictStr | list[StrictStr] | list[StrictInt] | list[list[StrictInt]]
+    prompt: StrictStr | _List[StrictStr] | _List[StrictInt] | _List[_List[StrictInt]]
     logprobs: int | None = None
     echo: bool = False
     add_special_tokens: bool = True
@@ -171,4 +175,4 @@ class TokenizeBody(ModelBody, ChatFields):
 
 
 class DetokenizeBody(ModelBody):
-    tokens: list[Annotated[int, Field(ge=0, lt=2**31)]]
+    tokens: _List[Annotated[int, Field(ge=0, lt=2**31)]]
