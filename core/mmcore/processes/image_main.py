@@ -20,7 +20,10 @@ def main() -> None:
     work = LocalImageWork(args, family)
     channel.send("ready")
     while True:
-        method, arguments = channel.receive()
+        if (call := channel.receive()) is None:
+            channel.send("ready")
+            continue
+        method, arguments = call
         try:
             channel.send(getattr(work, method)(*arguments))
         except InvalidRequest as error:
@@ -29,7 +32,7 @@ def main() -> None:
             logger.error("An image could not be prepared.", exc_info=error)
             why = f"Image {arguments[1]} could not be prepared: {type(error).__name__}: {error}"
             channel.send(EngineError(why))
-        del arguments
+        del call, arguments
 
 
 if __name__ == "__main__":

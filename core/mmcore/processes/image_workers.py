@@ -20,6 +20,7 @@ _START_SECONDS = 60
 _LEAST_SECONDS = 10  # a plugin may import torch for its first image
 _PIXELS_PER_SECOND = 2e6  # far slower than any decoder
 _SLOW_SECONDS = 1.0
+_PING_SECONDS = 2.0
 _SPARES = 4  # started only while every worker is held up by something slow
 
 
@@ -30,11 +31,22 @@ class _Worker:
         introduce(self._channel, (args, family.source))
         self.ready = False
 
+    def responds(self) -> bool:
+        """Asked before each call, so that no image is blamed for what happened while it idled."""
+        try:
+            self._wait_until_ready()
+            self._channel.send(None, _PING_SECONDS)
+            return bool(self._channel.receive(_PING_SECONDS))
+        except (EOFError, TimeoutError):
+            return False
+
     def call(self, method: str, arguments: tuple[Any, ...], seconds: float) -> Any:
-        if not self.ready:
-            self.ready = bool(self._channel.receive(_START_SECONDS))
+        self._wait_until_ready()
         self._channel.send((method, arguments), seconds)
         return self._channel.receive(seconds)
+
+    def _wait_until_ready(self) -> None:
+        self.ready = self.ready or bool(self._channel.receive(_START_SECONDS))
 
 
 class ImageWorkers:
@@ -68,7 +80,7 @@ class ImageWorkers:
             return getattr(self._local, method)(source, number, detail)
         seconds = max(self._args.step_timeout, _LEAST_SECONDS) + pixels / _PIXELS_PER_SECOND
         for _ in range(2):  # a worker may have been killed for reasons of its own
-            worker = self._borrow()
+            worker = self._borrow_sound()
             try:
                 reply = worker.call(method, (source, number, detail), seconds)
             except EOFError:
@@ -84,6 +96,14 @@ class ImageWorkers:
                 raise reply
             return reply
         raise EngineError(f"Image {number} could not be prepared: {why}.")
+
+    def _borrow_sound(self) -> _Worker:
+        for _ in range(len(self._idle)):
+            if (worker := self._borrow()).responds():
+                return worker
+            worker.process.kill()
+            self._give_back(worker)
+        return self._borrow()
 
     def _borrow(self) -> _Worker:
         with self._changed:
