@@ -94,7 +94,9 @@ class Process:
         environment: Mapping[str, str] | None = None,
     ) -> None:
         started: Future[subprocess.Popen[bytes]] = Future()
-        path = os.pathsep.join(filter(None, sys.path))
+        # It imports from where its parent does: `-m` alone would put the working folder first.
+        path = os.pathsep.join(map(os.path.abspath, sys.path))
+        imports = {"PYTHONPATH": path, "PYTHONSAFEPATH": "1"}
 
         def stand_by() -> None:
             # Linux ties a child's death signal to the thread that started it, so this one stays.
@@ -103,7 +105,7 @@ class Process:
                     [sys.executable, "-m", module, *map(str, [connection.fileno(), *files])],
                     stdin=subprocess.DEVNULL,
                     pass_fds=[connection.fileno(), *files],
-                    env={**os.environ, "PYTHONPATH": path, **(environment or {})},
+                    env={**os.environ, **imports, **(environment or {})},
                     start_new_session=True,  # Ctrl-C reaches the parent only
                 )
             except OSError as error:
