@@ -219,3 +219,13 @@ def test_concurrent_requests_each_get_their_own_answer(server, llm):
         replies = list(pool.map(server.chat, chats))
 
     assert [json.loads(reply.text)["choices"][0]["token_ids"] for reply in replies] == expected
+
+
+def test_min_tokens_beyond_the_context_is_refused(server):
+    messages = [{"role": "user", "content": "hi"}]
+
+    reply = server.http.post(
+        "/v1/chat/completions", json={"messages": messages, "min_tokens": 1024}
+    )
+
+    assert (reply.status_code, reply.json()["error"]["param"]) == (400, "min_tokens")

@@ -86,6 +86,12 @@ class Generation(ABC):
         front = self._client.front
         front.admission.check(prompt, params)
         context, length = front.worker.capacity.context, len(prompt.token_ids)
+        if length + params.min_tokens > context:
+            raise InvalidRequest(
+                f"min_tokens is {params.min_tokens} and the prompt is {length} tokens, but the "
+                f"maximum context length is {context} tokens. Ask for at most {context - length}.",
+                "min_tokens",
+            )
         if limit_given and length + (params.max_tokens or 0) > context:
             name = "max_completion_tokens" if self._body.max_completion_tokens else "max_tokens"
             raise InvalidRequest(
