@@ -28,6 +28,8 @@ from support.serving import serving, wait_until
         ("--limit_mm_per_prompt image=4", "image_limit", 4),
         ('--limit-mm-per-prompt={"image":0,"video":1}', "image_limit", 0),
         ('--mm-processor-kwargs {"a_b":1}', "mm_processor_kwargs", {"a_b": 1}),
+        ("--limit-mm-per-prompt.image 4 --limit_mm_per_prompt.video=0", "image_limit", 4),
+        ("--mm-processor-kwargs.a_b=1", "mm_processor_kwargs", {"a_b": 1}),
         ("--model=my_owner/my_model", "model", "my_owner/my_model"),
         ("--seed -5", "seed", -5),
         ("--max-log-len 0", "max_log_len", 0),

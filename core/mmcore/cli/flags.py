@@ -23,7 +23,7 @@ _SWITCHES = {f.name.replace("_", "-") for f in fields(EngineArgs) if str(f.type)
 def with_dashes(argv: Sequence[str]) -> list[str]:
     """Spell flags with dashes, and turn `--switch=False` into `--no-switch`."""
     spelled: list[str] = []
-    for word in argv:
+    for word in _without_dots(argv):
         previous = spelled[-1].removeprefix("--") if spelled else ""
         if previous in _SWITCHES and word.lower() in ("true", "false"):
             word = f"{spelled.pop()}={word}"
@@ -37,6 +37,19 @@ def with_dashes(argv: Sequence[str]) -> list[str]:
         else:
             spelled.append(name + equals + value)
     return spelled
+
+
+def _without_dots(argv: Sequence[str]) -> list[str]:
+    """Gather `--limit-mm-per-prompt.image 4` and its like into one JSON object for each flag."""
+    plain, words = [], iter(argv)
+    members: dict[str, list[str]] = {}
+    for word in words:
+        if match := re.fullmatch(r"(--[\w-]+)\.(\w+)(?:=(.*))?", word):
+            member = f'"{match[2]}": {match[3] or next(words, "")}'
+            members.setdefault(match[1].replace("_", "-"), []).append(member)
+        else:
+            plain.append(word)
+    return [*plain, *(f"{flag}={{{', '.join(own)}}}" for flag, own in members.items())]
 
 
 def count(text: str) -> int:
