@@ -70,7 +70,7 @@ class EngineArgs:
     max_model_len: int | None = _setting(None, "context length; by default the most that fits")
     max_num_seqs: int | None = _setting(None, "requests run at once (64 on a CPU, 256 on a GPU)")
     max_num_batched_tokens: int | None = _setting(None, "tokens in a step (CPU 512, GPU 8192)")
-    max_logprobs: int = _setting(20, "the most alternatives a request may ask for per token")
+    max_logprobs: int = _setting(20, "the most alternatives per token; -1 for no limit")
     limit_mm_per_prompt: Mapping[str, int] | None = _setting(None, "image=N or JSON (default 64)")
     mm_processor_kwargs: Mapping[str, Any] | None = _setting(None, "the family's image settings")
     allowed_media_domains: Sequence[str] | None = _setting(
@@ -123,7 +123,7 @@ class EngineArgs:
                 raise StartupError(
                     f"{name} is {getattr(self, name)!r}; choose from {', '.join(choices)}."
                 )
-        _check_positive(self, but=("seed", "swap_space", "max_log_len"))
+        _check_positive(self, but=("seed", "swap_space", "max_log_len", "max_logprobs"))
         if not 0 < self.gpu_memory_utilization <= 1:
             raise StartupError(
                 f"gpu_memory_utilization is a share, above 0 and at most 1, "

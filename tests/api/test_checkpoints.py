@@ -79,6 +79,15 @@ def test_pickled_weights_and_a_separate_tokenizer(folder, text_model):
     assert tokens(folder, tokenizer=text_model) == tokens(text_model)
 
 
+def test_shards_need_no_index(folder, text_model):
+    tensors = load_file(folder / "model.safetensors")
+    save_file({NORM: tensors.pop(NORM)}, folder / "model-00001-of-00002.safetensors")
+    save_file(tensors, folder / "model-00002-of-00002.safetensors")
+    (folder / "model.safetensors").unlink()
+
+    assert tokens(folder) == tokens(text_model)
+
+
 def test_dummy_weights_need_no_file(folder):
     (folder / "model.safetensors").unlink()
 

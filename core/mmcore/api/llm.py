@@ -78,10 +78,13 @@ class LLM:
         return SamplingParams(**self._front.sampling_defaults)
 
     def get_tokenizer(self) -> Any:
-        """The checkpoint's tokenizer, as a transformers object."""
+        """The checkpoint's tokenizer: a transformers object, unless it has a format of its own."""
         from transformers import PreTrainedTokenizerFast
 
-        return PreTrainedTokenizerFast.from_pretrained(self._front.family.source.tokenizer.folder)
+        family = self._front.family
+        if not family.source.tokenizer.has("tokenizer.json"):
+            return family.tokenizer
+        return PreTrainedTokenizerFast.from_pretrained(family.source.tokenizer.folder)
 
     def _run(
         self, inputs: Sequence[Any], build: Any, params: Params, use_tqdm: bool

@@ -89,7 +89,9 @@ class Checkpoint:
         names = [own_name] if own_name else formats.get(self.load_format, [_SAFETENSORS, _PICKLED])
         for name in names:
             index = self.read_json(f"{name}.index.json").get("weight_map")
-            files = sorted(set(index.values())) if index else [name]
+            stem, _, suffix = name.rpartition(".")
+            unindexed = [path.name for path in self.folder.glob(f"{stem}-*-of-*.{suffix}")]
+            files = sorted(set(index.values() if index else unindexed)) or [name]
             if self.on_hub and not all(map(self.has, files)):
                 hub.download(self.name, files, self.folder.name, self.download_dir)
             missing = [file for file in files if not self.has(file)]

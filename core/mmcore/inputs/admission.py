@@ -39,7 +39,7 @@ class Admission:
         _check_ids(name, token_ids, self._worker.input_vocab_size)
 
     def check_alternatives(self, name: str, wanted: int | None) -> None:
-        if (wanted or 0) > self._max_logprobs:
+        if (wanted or 0) > self._max_logprobs >= 0:
             raise InvalidRequest(
                 f"{name} asks for more than {self._max_logprobs} alternatives. Ask for fewer, "
                 f"or restart with a larger --max-logprobs.",
