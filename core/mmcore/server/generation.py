@@ -24,6 +24,7 @@ from mmcore.server.protocol import GenerationBody
 from mmcore.server.transport import EventStream, Json, json_response
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+_SCORES_ON_THE_LOOP = 64  # more would hold other streams up, so they are rendered in a thread
 
 
 def finite(logprob: float) -> float:
@@ -115,8 +116,8 @@ class Generation(ABC):
         choices, extras = [], {}
         async with aclosing(self._outputs()) as outputs:
             async for index, output in outputs:
-                choices += [self.choice(index, output, part) for part in output.outputs]
-                extras = self.extras(output)
+                own, extras = await self._render(index, output, with_extras=True)
+                choices += own
         choices.sort(key=lambda choice: choice["index"])
         whole = {**self._head, "object": self.whole_object, "choices": choices}
         return await self._client.in_thread(
@@ -124,15 +125,11 @@ class Generation(ABC):
         )
 
     async def _events(self) -> AsyncGenerator[Json, None]:
-        head, options, first = (
-            {**self._head, "object": self.chunk_object},
-            self._body.stream_options,
-            True,
-        )
+        head = {**self._head, "object": self.chunk_object}
+        options, first = self._body.stream_options, True
         async with aclosing(self._outputs()) as outputs:
             async for index, output in outputs:
-                choices = [self.choice(index, output, part) for part in output.outputs]
-                extras = self.extras(output) if first else {}
+                choices, extras = await self._render(index, output, with_extras=first)
                 for choice in [*(self.opening_choices() if first else ()), *choices]:
                     event: Json = {**head, "choices": [choice], **extras}
                     if options.include_usage:
@@ -142,6 +139,17 @@ class Generation(ABC):
                 first = False
         if options.include_usage:
             yield {**head, "choices": [], "usage": self._usage()}
+
+    async def _render(
+        self, index: int, output: RequestOutput, *, with_extras: bool
+    ) -> tuple[list[Json], Json]:
+        def render() -> tuple[list[Json], Json]:
+            choices = [self.choice(index, output, part) for part in output.outputs]
+            return choices, self.extras(output) if with_extras else {}
+
+        scored = sum(len(part.logprobs or ()) for part in output.outputs)
+        scored += len(output.prompt_logprobs or ()) if with_extras else 0
+        return await self._client.in_thread(render) if scored > _SCORES_ON_THE_LOOP else render()
 
     async def _outputs(self) -> AsyncGenerator[tuple[int, RequestOutput], None]:
         streams = [

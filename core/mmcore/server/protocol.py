@@ -81,11 +81,22 @@ class ModelBody(Body):
 _Level = Annotated[int, Field(ge=0, le=255)]
 
 
-class ImageDecoding(BaseModel, extra="forbid"):
+class _Closed(BaseModel):
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_unknown(cls, data: Any) -> Any:
+        """pydantic's own check would describe every unknown key, however many."""
+        for key in data if isinstance(data, dict) else ():
+            if key not in cls.model_fields:
+                raise ValueError(f"{key!r:.60} is not supported")
+        return data
+
+
+class ImageDecoding(_Closed):
     rgba_background_color: tuple[_Level, _Level, _Level] = WHITE
 
 
-class MediaDecoding(BaseModel, extra="forbid"):
+class MediaDecoding(_Closed):
     image: ImageDecoding = ImageDecoding()
 
 

@@ -18,6 +18,7 @@ from safetensors.torch import load_file, save_file
 
 from mmcore import LLM
 from mmcore.checkpoint.sources import RandomTensors, StoredTensors
+from mmcore.inputs.reshaping import Reshaper
 from mmcore.layers import Weights
 from mmcore.plugin import ChatOptions, ImageOptions, InvalidRequest, StartupError
 from mmcore_kernels.reference import ReferenceKernels
@@ -396,11 +397,8 @@ def test_a_full_size_image_is_answered_whenever_it_fits(context):
 
 
 def ids_of(messages, bound=None, **options):
-    return (
-        (bound or family("native"))
-        .tokenizer.encode_chat(messages, ChatOptions(**options))
-        .token_ids
-    )
+    tokenizer = (bound or family("native")).tokenizer
+    return Reshaper(tokenizer).encode(messages, ChatOptions(**options)).token_ids
 
 
 def text_of(messages, form="native", **options):
@@ -457,16 +455,16 @@ def test_markers_in_a_users_text_stay_text(form):
     assert [token for token in ids if token < 1000] == [1, 3, -1, 4]
 
 
-def test_a_final_message_is_continued():
+def test_a_final_message_is_closed_or_continued():
     chat = [user("a"), say("assistant", "b")]
 
+    assert text_of(chat) == "<s>[INST]a[/INST]b</s>"
     assert text_of(chat, continue_final_message=True) == "<s>[INST]a[/INST]b"
 
 
 @pytest.mark.parametrize(
     ("chat", "options", "cause"),
     [
-        ([user("a"), say("assistant", "b")], {}, "last role"),
         ([user("a"), CALLING, say("tool", "b")], {}, "call id"),
         ([user("a")], {"continue_final_message": True}, "from the assistant"),
         ([user("a")], {"template": "{{ messages }}"}, "chat template"),
@@ -474,7 +472,7 @@ def test_a_final_message_is_continued():
 )
 def test_what_mistrals_format_cannot_hold_is_an_invalid_request(chat, options, cause):
     with pytest.raises(InvalidRequest, match=cause):
-        ids_of(chat, **options)
+        family("native").tokenizer.encode_chat(chat, ChatOptions(**options))
 
 
 @pytest.mark.parametrize("start", ["", "<s>"])
