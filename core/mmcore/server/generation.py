@@ -113,7 +113,8 @@ class Generation(ABC):
     async def respond(self) -> Response:
         if self._body.stream:
             return EventStream(self._events())
-        choices, extras = [], {}
+        choices: list[Json] = []
+        extras: Json = {}
         async with aclosing(self._outputs()) as outputs:
             async for index, output in outputs:
                 own, extras = await self._render(index, output, with_extras=True)
