@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import count
 from typing import Any, cast
 
@@ -45,8 +45,8 @@ def load(config: Config, checkpoint: Checkpoint) -> Tokenizer:
     return tokenizer
 
 
-def _system_images_to_user(messages: Sequence[Message]) -> list[Message]:
-    """Move system images to the start of the next user turn, keeping their order."""
+def _images_to_user(messages: Sequence[Message], roles: Collection[str]) -> list[Message]:
+    """Move the images of these roles to the start of the next user turn, keeping their order."""
     moved: list[Message] = []
     waiting: list[dict[str, str]] = []
     for message in messages:
@@ -56,7 +56,7 @@ def _system_images_to_user(messages: Sequence[Message]) -> list[Message]:
         elif role == "assistant" and waiting:
             moved.append({"role": "user", "content": waiting})
             waiting = []
-        if role == "system":
+        if role in roles:
             waiting += [part for part in parts if part["type"] == "image"]
             parts = [part for part in parts if part["type"] != "image"]
         moved.append({**message, "content": parts})
@@ -66,7 +66,7 @@ def _system_images_to_user(messages: Sequence[Message]) -> list[Message]:
 class TemplateTokenizer(HubTokenizer):
     def encode_chat(self, messages: Sequence[Message], options: ChatOptions) -> Encoded:
         # The system prompt goes in the last turn, where its images would be taken for later ones.
-        return super().encode_chat(_system_images_to_user(messages), options)
+        return super().encode_chat(_images_to_user(messages, ["system"]), options)
 
 
 class TekkenTokenizer(Tokenizer):
@@ -118,7 +118,7 @@ class TekkenTokenizer(Tokenizer):
                 "Leave it out, or serve the model in transformers' format.",
                 "chat_template",
             )
-        shaped = [_shaped(m) for m in _system_images_to_user(messages)]
+        shaped = [_shaped(m) for m in _images_to_user(messages, ["system", "assistant", "tool"])]
         if assistant_is_last := shaped[-1]["role"] == "assistant":
             shaped[-1]["prefix"] = True  # the only way that mistral-common takes it
         elif options.continue_final_message:
