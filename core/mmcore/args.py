@@ -25,6 +25,7 @@ _DTYPES = {
 }
 _CHOICES = {
     "device": ("auto", "cpu", "cuda"),
+    "quantization": (None, "int8"),
     "attention_backend": ("auto", "flash", "triton", "torch"),
     "distributed_executor_backend": ("mp", "uni", "ray"),
     "load_format": ("auto", "safetensors", "pt", "hf", "mistral", "dummy"),
@@ -65,6 +66,8 @@ class EngineArgs:
     download_dir: str | None = _setting(None, "where to cache downloads")
     load_format: str = _setting("auto", "auto, safetensors, pt, mistral, or dummy (random weights)")
     dtype: Any = _setting("auto", "auto, bfloat16, float16 (half) or float32 (float)")
+    quantization: str | None = _setting(None, "int8 quantises the weights as they are loaded")
+    plugin: str | None = _setting(None, "the plugin to use, where several claim the checkpoint")
     device: str = _setting("auto", "auto, cpu or cuda")
     seed: int | None = _setting(None, "makes the sampling of unseeded requests repeatable")
     max_model_len: int | None = _setting(None, "context length; by default the most that fits")
@@ -73,6 +76,7 @@ class EngineArgs:
     max_logprobs: int = _setting(20, "the most alternatives per token; -1 for no limit")
     limit_mm_per_prompt: Mapping[str, int] | None = _setting(None, "image=N or JSON (default 64)")
     mm_processor_kwargs: Mapping[str, Any] | None = _setting(None, "the family's image settings")
+    max_image_tokens: int | None = _setting(None, "use the largest layout within this many tokens")
     allowed_media_domains: Sequence[str] | None = _setting(
         None, "the only hosts that image URLs may name, private ones too; * adds all public ones"
     )
@@ -121,7 +125,7 @@ class EngineArgs:
         for name, choices in {**_CHOICES, "dtype": tuple(_DTYPES)}.items():
             if getattr(self, name) not in choices:
                 raise StartupError(
-                    f"{name} is {getattr(self, name)!r}; choose from {', '.join(choices)}."
+                    f"{name} is {getattr(self, name)!r}; choose from {', '.join(filter(None, choices))}."
                 )
         _check_positive(self, but=("seed", "swap_space", "max_log_len", "max_logprobs"))
         if not 0 < self.gpu_memory_utilization <= 1:
@@ -161,6 +165,7 @@ class ServerArgs:
     port: int = _setting(8000, "0 picks a free one")
     served_model_name: Sequence[str] | None = _setting(None, "what clients call the model")
     api_key: Sequence[str] | None = _setting(None, "guards all but /health; or set MMCORE_API_KEY")
+    allowed_origins: Sequence[str] | None = _setting(None, "web origins that may call the server")
     max_body_bytes: int = _setting(256 << 20, "the largest request body")
     max_json_depth: int = _setting(64, "the deepest nesting in a request body")
     max_n: int = _setting(128, "the most choices for a prompt")

@@ -18,6 +18,7 @@ from mmcore.errors import InvalidRequest, StartupError
 from mmcore.install_hints import package_for
 from mmcore.log import logger
 from mmcore.plugin import API_VERSION, Claim, Graphs, ImageOptions, ImagePlan, Pixels, hookspecs
+from mmcore.plugin.tools import ToolFormat
 from mmcore.tokenizing.base import Tokenizer
 from mmcore.tokenizing.hub import HubTokenizer
 
@@ -91,6 +92,13 @@ class Family:
         if own is not None and not hasattr(own, "encode_chat"):
             raise self._unusable("mmcore_load_tokenizer", own)
         return own or HubTokenizer(files, self.claim.image_marker)
+
+    @cached_property
+    def tool_format(self) -> ToolFormat | None:
+        own = self._at_start_up("mmcore_tool_format", tokenizer=self.tokenizer)
+        if own is not None and not isinstance(own, ToolFormat):
+            raise self._unusable("mmcore_tool_format", own)
+        return own
 
     @cached_property
     def generation_config(self) -> dict[str, Any]:

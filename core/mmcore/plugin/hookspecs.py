@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
     from mmcore.checkpoint.files import Checkpoint
     from mmcore.layers import Model, Weights
+    from mmcore.plugin.tools import ToolFormat
     from mmcore.plugin.types import Claim, Graphs, ImageOptions, ImagePlan, Pixels
     from mmcore.tokenizing.base import Tokenizer
 
@@ -102,4 +103,12 @@ def mmcore_graphs(config: Any) -> Graphs:
     Start-up replays each declared stage on other inputs and compares it with an eager run. A stage
     that fails runs eagerly, with one log line that names the cause. On a CPU the encoder stays
     eager, so that it can yield to decoding between its stages.
+    """
+
+
+@hookspec(firstresult=True)
+def mmcore_tool_format(config: Any, tokenizer: Tokenizer) -> ToolFormat | None:
+    """Optional: how the model was trained to write tool calls, which `tool_choice="auto"` needs.
+
+    Without it, a named or required call is still made, as constrained JSON.
     """

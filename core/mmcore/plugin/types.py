@@ -58,6 +58,7 @@ class ImagePlan:
     pieces: Sequence[PiecePlan]
     feature_positions: Sequence[int] = ()  # ascending offsets into the run
     cross_rows: int = 0
+    grid: tuple[int, int] = (1, 1)  # the columns and rows of tiles, to show to users
     layout: Any = None  # plain data for the plugin's own hooks; its repr is part of the cache key
 
 

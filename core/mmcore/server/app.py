@@ -18,6 +18,7 @@ from mmcore.server.chat import ChatGeneration
 from mmcore.server.completions import CompletionGeneration
 from mmcore.server.generation import Call, Generation
 from mmcore.server.guard import Gate, Limits
+from mmcore.server.page import add_playground, describe_images
 from mmcore.server.protocol import ChatBody, CompletionBody, DetokenizeBody, ModelBody, TokenizeBody
 from mmcore.server.transport import (
     ApiError,
@@ -81,7 +82,7 @@ class Routes:
             )
         else:
             prompt = prompts.from_messages(
-                body.messages, body.chat_options(), body.mm_processor_kwargs, call.holdings
+                body.messages, body.chat_options(), body.image_settings, call.holdings
             )
         ids = prompt.token_ids
         texts = (tokenizer.token_bytes(token).decode(errors="replace") for token in ids)
@@ -91,6 +92,7 @@ class Routes:
                 "max_model_len": self._front.worker.capacity.context,
                 "tokens": ids,
                 "token_strs": list(texts) if body.return_token_strs else None,
+                "images": describe_images(prompt),
             }
         )
 
@@ -174,6 +176,7 @@ def build_app(client: EngineClient, args: ServerArgs) -> FastAPI:
     app.get("/health")(routes.health)
     app.get("/load")(routes.load)
     app.get("/version")(routes.version)
+    add_playground(app)
 
     async def on_error(_: Request, error: Exception) -> Response:
         return error_response(error)

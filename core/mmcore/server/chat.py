@@ -32,7 +32,7 @@ class ChatGeneration(Generation):
         prompt = front.prompts.from_messages(
             body.messages,
             body.chat_options(),
-            body.mm_processor_kwargs,
+            body.image_settings,
             call.holdings,
             body.background,
         )

@@ -105,7 +105,13 @@ class ChatFields(Body):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
     mm_processor_kwargs: dict[str, Any] | None = None
+    max_image_tokens: Annotated[int, Field(ge=1)] | None = None
     media_io_kwargs: MediaDecoding = MediaDecoding()
+
+    @property
+    def image_settings(self) -> dict[str, Any]:
+        limit = {"max_image_tokens": self.max_image_tokens} if self.max_image_tokens else {}
+        return {**(self.mm_processor_kwargs or {}), **limit}
 
     @property
     def background(self) -> Colour:

@@ -24,6 +24,7 @@ class PieceStore:
         self, encoder: Encoder | None, device: torch.device, on_progress: Callable[[], None]
     ) -> None:
         self.encoded: dict[bytes, Tensor] = {}
+        self.seconds = 0.0  # spent in the encoder; on a GPU, only in queueing its work
         self._encoder = encoder
         self._device = device
         self._on_progress = on_progress
@@ -46,16 +47,18 @@ class PieceStore:
             self._stages = self._encoder(pixels)
         if self._stages is None:  # finished by the step before, which was in flight at planning
             return False
-        deadline = time.perf_counter() + seconds
+        began = time.perf_counter()
         try:
             next(self._stages)
-            while time.perf_counter() < deadline:
+            while time.perf_counter() < began + seconds:
                 self._on_progress()
                 next(self._stages)
         except StopIteration as finished:
             self._stages = None
             self._store(job, finished.value)
             return True
+        finally:
+            self.seconds += time.perf_counter() - began
         return False
 
     def _store(self, job: EncoderJob, outputs: Sequence[Tensor]) -> None:

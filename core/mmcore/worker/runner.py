@@ -19,7 +19,7 @@ from mmcore.worker.capture import CapturedGraphs
 from mmcore.worker.encoder import PieceStore
 from mmcore.worker.faults import is_out_of_memory, stop_if_device_is_lost
 from mmcore.worker.launched import LaunchedStep
-from mmcore.worker.sampler import Sampler, ScoredRows, is_penalised, score
+from mmcore.worker.sampler import Sampler, ScoredRows, reads_history, score
 from mmcore.worker.step import IN_FLIGHT, Chunk, EncoderJob, PlacedImage, StepPlan
 from mmcore.worker.transfers import indices, put, take
 from mmcore_kernels import Kernels
@@ -48,7 +48,7 @@ class StepRunner:
         self._family, self._model, self._decoder = family, model, model.decoder
         self._buffers, self._graphs = buffers, graphs.decode
         self._asynchronous = kernels.device.type != "cpu"
-        self.sampler = (BatchedSampler if self._asynchronous else Sampler)(kernels)
+        self.sampler = (BatchedSampler if self._asynchronous else Sampler)(kernels, family)
         # The last step's tokens, on the device, and their rows by ticket.
         self._previous: tuple[Tensor | None, dict[int, int]] = None, {}
         self._decode_seconds = 0.0
@@ -103,7 +103,7 @@ class StepRunner:
             self._decode_seconds = time.perf_counter() - began
 
     def _feed_tokens_in_flight(self, chunks: list[Chunk], ends: list[int]) -> dict[int, Tensor]:
-        """Returns, by ticket, those that a penalty must count."""
+        """Returns, by ticket, those that the sampler must know."""
         tokens, rows = self._previous
         fed = [
             (c, end) for c, end in zip(chunks, ends, strict=True) if c.token_ids[-1] == IN_FLIGHT
@@ -112,8 +112,8 @@ class StepRunner:
             return {}
         values = take(tokens, [rows[chunk.ticket] for chunk, _ in fed])
         put(self._buffers.token_ids, [end - 1 for _, end in fed], values)
-        penalised = (c.ticket for c, _ in fed if c.draw and is_penalised(c.draw.params))
-        return {ticket: tokens[rows[ticket]] for ticket in penalised}
+        needed = (c.ticket for c, _ in fed if c.draw and reads_history(c.draw.params))
+        return {ticket: tokens[rows[ticket]] for ticket in needed}
 
     def _run_eagerly(self, step: LaunchedStep, ends: list[int]) -> Tensor:
         chunks = step.plan.chunks

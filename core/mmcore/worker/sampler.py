@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from mmcore.family import Family
 from mmcore.sampling_params import SamplingParams
 from mmcore.worker.step import Draw, Scores
 from mmcore_kernels import Kernels
@@ -47,7 +48,8 @@ def score(logits: Tensor, token_ids: Tensor, alternatives: int) -> ScoredRows:
 
 
 class Sampler:
-    def __init__(self, kernels: Kernels) -> None:
+    def __init__(self, kernels: Kernels, family: Family | None = None) -> None:
+        self._family = family
         self._kernels = kernels
 
     def choose(
@@ -101,6 +103,11 @@ def clocks(draw: Draw, groups: int) -> NDArray[np.float32]:
 
 def is_truncated(params: SamplingParams, vocabulary: int) -> bool:
     return params.top_p < 1 or 0 < params.top_k < vocabulary
+
+
+def reads_history(params: SamplingParams) -> bool:
+    """Whether the choice depends on the tokens before it, so on one that is still in flight."""
+    return is_penalised(params)
 
 
 def is_penalised(params: SamplingParams) -> bool:

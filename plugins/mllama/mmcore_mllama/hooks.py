@@ -14,9 +14,10 @@ from mmcore.plugin import (
     ImagePlan,
     Pixels,
     Tokenizer,
+    ToolFormat,
     hookimpl,
 )
-from mmcore_mllama import images
+from mmcore_mllama import images, tools
 from mmcore_mllama.config import Config, read_config
 
 if TYPE_CHECKING:
@@ -82,3 +83,8 @@ def mmcore_graphs(config: Config) -> Graphs:
     # The grid decides what attends to what, so each has a graph. Images are encoded singly.
     grids = [np.zeros((*grid, size, size, 3), np.uint8) for grid in config.grids]
     return Graphs(decode=True, encoder_pieces=grids, encoder_batch_sizes=[1])
+
+
+@hookimpl
+def mmcore_tool_format(tokenizer: Tokenizer) -> ToolFormat | None:
+    return tools.tool_format(tokenizer)

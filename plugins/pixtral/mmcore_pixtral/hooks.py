@@ -13,9 +13,10 @@ from mmcore.plugin import (
     ImagePlan,
     Pixels,
     Tokenizer,
+    ToolFormat,
     hookimpl,
 )
-from mmcore_pixtral import images
+from mmcore_pixtral import images, tools
 from mmcore_pixtral.config import NATIVE_WEIGHTS, Config, read_config
 from mmcore_pixtral.tokenizer import load
 
@@ -83,3 +84,8 @@ def mmcore_merge(pieces: Sequence[Tensor]) -> Tensor:
 @hookimpl
 def mmcore_graphs() -> Graphs:
     return Graphs(decode=True)
+
+
+@hookimpl
+def mmcore_tool_format(tokenizer: Tokenizer) -> ToolFormat | None:
+    return tools.tool_format(tokenizer)

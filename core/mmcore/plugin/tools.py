@@ -1,0 +1,5 @@
+"""How a family writes tool calls."""
+
+
+class ToolFormat:
+    pass
