@@ -112,7 +112,11 @@ class Generation(ABC):
 
     async def respond(self) -> Response:
         if self._body.stream:
-            return EventStream(self._events())
+            return EventStream(self.events())
+        return await self._client.in_thread(json_response, await self.whole())
+
+    async def whole(self) -> Json:
+        """Run a request that does not stream, and return its answer."""
         choices: list[Json] = []
         extras: Json = {}
         async with aclosing(self._outputs()) as outputs:
@@ -121,11 +125,10 @@ class Generation(ABC):
                 choices += own
         choices.sort(key=lambda choice: choice["index"])
         whole = {**self._head, "object": self.whole_object, "choices": choices}
-        return await self._client.in_thread(
-            json_response, {**whole, "usage": self._usage(), **extras}
-        )
+        return {**whole, "usage": self._usage(), **extras}
 
-    async def _events(self) -> AsyncGenerator[Json, None]:
+    async def events(self) -> AsyncGenerator[Json, None]:
+        """Run a request that streams, and yield its chunks."""
         head = {**self._head, "object": self.chunk_object}
         options, first = self._body.stream_options, True
         async with aclosing(self._outputs()) as outputs:
