@@ -24,10 +24,10 @@ def build_parser() -> argparse.ArgumentParser:
 def main(argv: Sequence[str] | None = None) -> int:
     options = build_parser().parse_args(with_dashes(sys.argv[1:] if argv is None else argv))
     try:
-        options.run(options)
+        status: int | None = options.run(options)
     except StartupError as error:
         print(f"mmcore: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
-    return 0
+    return status or 0
