@@ -1,23 +1,24 @@
-"""Discovers plugins, and binds the one that claims a checkpoint to that checkpoint."""
+"""Binds the plugin that claims a checkpoint to that checkpoint."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from importlib.metadata import entry_points
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pluggy
 
+from mmcore import discovery
 from mmcore.args import EngineArgs
 from mmcore.checkpoint.files import Checkpoint
 from mmcore.errors import InvalidRequest, StartupError
-from mmcore.install_hints import package_for
+from mmcore.image_budget import MAX_IMAGE_TOKENS, largest_within, tokens_of
 from mmcore.log import logger
-from mmcore.plugin import API_VERSION, Claim, Graphs, ImageOptions, ImagePlan, Pixels, hookspecs
+from mmcore.plugin import Graphs, ImageOptions, ImagePlan, Pixels
 from mmcore.plugin.tools import ToolFormat
 from mmcore.tokenizing.base import Tokenizer
 from mmcore.tokenizing.hub import HubTokenizer
@@ -28,7 +29,7 @@ if TYPE_CHECKING:
 
     from mmcore.layers import Model, Weights
 
-_IMAGE_HOOKS = ("mmcore_plan_image", "mmcore_cut_image", "mmcore_dummy_images", "mmcore_merge")
+_SMALL_IMAGE = (32, 32)
 
 
 @dataclass(frozen=True)
@@ -53,20 +54,10 @@ class Source:
 
 
 def discover() -> tuple[dict[str, pluggy.HookRelay], dict[str, str]]:
-    """Each installed plugin's hooks by name, and why the others did not load."""
-    plugins, failures = {}, {}
-    for entry in entry_points(group="mmcore"):
-        # A manager of its own keeps one plugin's hooks from answering for another's model.
-        manager = pluggy.PluginManager("mmcore")
-        manager.add_hookspecs(hookspecs)
-        try:
-            manager.register(entry.load(), entry.name)
-            manager.check_pending()
-        except (Exception, SystemExit) as error:
-            failures[entry.name] = f"{type(error).__name__}: {error}"
-        else:
-            plugins[entry.name] = manager.hook
-    return plugins, failures
+    """`discovery.discover` as `mmcore doctor` reads it: hooks by name, and failures by name."""
+    plugins = discovery.discover()
+    loaded = {plugin.name: plugin.hooks for plugin in plugins if plugin.hooks}
+    return loaded, {plugin.name: plugin.failure for plugin in plugins if plugin.failure}
 
 
 class Family:
@@ -75,10 +66,12 @@ class Family:
     def __init__(self, args: EngineArgs, source: Source, *, quiet: bool = False) -> None:
         self.source = source
         self.checkpoint = source.checkpoint
-        self._hooks, self.claim = _claim(source.checkpoint, quiet)
+        self._hooks, self.claim = discovery.find_claim(source.checkpoint, args.plugin, quiet=quiet)
         self.claim.decoder.check_shardable(args.tensor_parallel_size)
         self.takes_images = self.claim.image_marker is not None and args.image_limit > 0
         self._settings = dict(args.mm_processor_kwargs or {})
+        if args.max_image_tokens:
+            self._settings[MAX_IMAGE_TOKENS] = args.max_image_tokens
         self.chat_template = _template_source(args.chat_template)
         try:
             self.image_options()
@@ -100,6 +93,15 @@ class Family:
             raise self._unusable("mmcore_tool_format", own)
         return own
 
+    @property
+    def reference(self) -> str | Path | None:
+        """What the outputs must match: a transformers class by name, or a golden file."""
+        declared = self.claim.reference
+        if declared is None or not declared.endswith(".json"):
+            return declared
+        golden = self.checkpoint.folder / declared
+        return golden if golden.is_file() or Path(declared).is_absolute() else None
+
     @cached_property
     def generation_config(self) -> dict[str, Any]:
         return self.checkpoint.read_json("generation_config.json")
@@ -119,6 +121,13 @@ class Family:
         self, low_detail: bool = False, settings: Mapping[str, Any] | None = None
     ) -> ImageOptions:
         merged = {**self._settings, **(settings or {})}
+        limit = merged.pop(MAX_IMAGE_TOKENS, None)
+        limit = self._settings.get(MAX_IMAGE_TOKENS) if limit is None else limit
+        if limit is not None and (type(limit) is not int or limit < 1):
+            raise InvalidRequest(
+                f"{MAX_IMAGE_TOKENS} must be a positive whole number, not {limit!r:.60}.",
+                MAX_IMAGE_TOKENS,
+            )
         if unknown := [key for key in merged if key not in self.claim.image_settings]:
             known = ", ".join(self.claim.image_settings) or "none"
             raise InvalidRequest(
@@ -126,7 +135,14 @@ class Family:
                 f"know. Its settings are: {known}.",
                 "mm_processor_kwargs",
             )
+        if limit:
+            merged[MAX_IMAGE_TOKENS] = limit
         return ImageOptions(low_detail=low_detail, settings=merged)
+
+    @property
+    def dummy_options(self) -> ImageOptions:
+        """What memory is profiled with. A request may ask for more than --max-image-tokens."""
+        return _without_limit(self.image_options())
 
     def build_model(self, weights: Weights) -> Model:
         model: Model = self._at_start_up("mmcore_build_model", weights=weights)
@@ -136,13 +152,36 @@ class Family:
         return model
 
     def plan_image(self, width: int, height: int, options: ImageOptions) -> ImagePlan:
-        plan: ImagePlan = self._hooks.mmcore_plan_image(
+        plan, limit = self._plan_within_limit(width, height, options)
+        if limit and tokens_of(plan) > limit:
+            raise InvalidRequest(
+                f"{MAX_IMAGE_TOKENS} is {limit}, but this model needs at least {tokens_of(plan)} "
+                f"tokens for an image of {width} x {height}. Raise it to that or more.",
+                MAX_IMAGE_TOKENS,
+            )
+        self._check_plan(plan)
+        return plan
+
+    def _plan_within_limit(
+        self, width: int, height: int, options: ImageOptions
+    ) -> tuple[ImagePlan, int | None]:
+        limit, own = options.settings.get(MAX_IMAGE_TOKENS), _without_limit(options)
+        plan_with = partial(self._plan, width, height)
+        return largest_within(limit, plan_with, own) if limit else plan_with(own), limit
+
+    def _plan(self, width: int, height: int, options: ImageOptions) -> ImagePlan:
+        plan = self._hooks.mmcore_plan_image(
             config=self.claim.config,
             tokenizer=self.tokenizer,
             width=width,
             height=height,
             options=options,
         )
+        if not isinstance(plan, ImagePlan):
+            raise self._broken("mmcore_plan_image", f"{plan!r:.60}, not an ImagePlan")
+        return plan
+
+    def _check_plan(self, plan: ImagePlan) -> None:
         positions = list(plan.feature_positions)
         inside = all(0 <= position < len(plan.token_ids) for position in positions)
         if not (inside and positions == sorted(set(positions))):
@@ -154,7 +193,6 @@ class Family:
             raise self._broken("mmcore_plan_image", "a negative token id or an empty piece")
         if not (plan.token_ids and plan.pieces) or bool(positions) == bool(plan.cross_rows):
             raise self._broken("mmcore_plan_image", "no tokens, no pieces or no place for its rows")
-        return plan
 
     def cut_image(self, image: Image, plan: ImagePlan) -> Sequence[Pixels]:
         pieces = list(
@@ -165,15 +203,29 @@ class Family:
         return pieces
 
     def dummy_images(self) -> Sequence[Image]:
-        images = list(self._at_start_up("mmcore_dummy_images", options=self.image_options()) or ())
+        images = list(self._at_start_up("mmcore_dummy_images", options=self.dummy_options) or ())
         if not images or not all(hasattr(image, "convert") for image in images):
             raise self._unusable("mmcore_dummy_images", images)
         return images
 
+    def check_image_token_limit(self) -> None:
+        """Refuses a --max-image-tokens under which even a small image would be refused."""
+        if MAX_IMAGE_TOKENS not in self.image_options().settings:
+            return
+        with suppress(InvalidRequest):  # the plugin's own refusal says nothing about the limit
+            plan, limit = self._plan_within_limit(*_SMALL_IMAGE, self.image_options())
+            if limit and tokens_of(plan) > limit:
+                raise StartupError(
+                    f"--max-image-tokens is {limit}, but this model needs at least "
+                    f"{tokens_of(plan)} tokens for an image. Raise it, or leave it out."
+                )
+
     def merge(self, model: Model, plan: ImagePlan, pieces: Sequence[Tensor]) -> Tensor:
-        rows: Tensor = self._hooks.mmcore_merge(
+        rows: Tensor | None = self._hooks.mmcore_merge(
             config=self.claim.config, model=model, plan=plan, pieces=pieces
         )
+        if rows is None:
+            rows = _end_to_end(pieces)
         planned = (plan.cross_rows or len(plan.feature_positions), model.decoder.width)
         if rows.shape != planned:
             raise self._broken("mmcore_merge", f"shape {tuple(rows.shape)}, not {planned}")
@@ -202,60 +254,15 @@ class Family:
         return RuntimeError(f"The {self.claim.family} plugin's {hook} returned {what}.")
 
 
-def _claim(checkpoint: Checkpoint, quiet: bool) -> tuple[pluggy.HookRelay, Claim]:
-    if checkpoint.config.get("quantization_config"):
-        raise StartupError(
-            f"{checkpoint.name} is quantised, which is not supported. Use the original checkpoint."
-        )
-    plugins, failures = discover()
-    claims: dict[str, Claim] = {}
-    for name, hooks in plugins.items():
-        try:
-            if claim := hooks.mmcore_claim(checkpoint=checkpoint):
-                if not isinstance(claim, Claim):
-                    raise TypeError(f"mmcore_claim returned {claim!r:.60}, not a Claim")
-                claims[name] = claim
-        except StartupError:
-            raise
-        except (Exception, SystemExit) as error:
-            failures[name] = f"{type(error).__name__}: {error} (while reading this config)"
-    problems = [
-        f"The plugin {name} failed and was skipped: {why}" for name, why in failures.items()
-    ]
-    if not claims:
-        raise StartupError("\n".join([_unclaimed(checkpoint, plugins), *problems]))
-    for problem in [] if quiet else problems:
-        logger.warning("%s", problem)
-    if len(claims) > 1:
-        raise StartupError(
-            f"The plugins {' and '.join(claims)} both claim {checkpoint.name}. Uninstall one."
-        )
-    [(name, claim)] = claims.items()
-    if claim.api_version > API_VERSION:
-        raise StartupError(
-            f"The plugin {name} needs plugin API {claim.api_version}, but this mmcore has "
-            f"{API_VERSION}. Upgrade mmcore."
-        )
-    for hook in ("mmcore_build_model", *(_IMAGE_HOOKS if claim.image_marker else ())):
-        if not getattr(plugins[name], hook).get_hookimpls():
-            raise StartupError(f"The plugin {name} claims {checkpoint.name} but lacks {hook}.")
-    return plugins[name], claim
+def _without_limit(options: ImageOptions) -> ImageOptions:
+    own = {key: value for key, value in options.settings.items() if key != MAX_IMAGE_TOKENS}
+    return replace(options, settings=own)
 
 
-def _unclaimed(checkpoint: Checkpoint, plugins: Mapping[str, pluggy.HookRelay]) -> str:
-    families = sorted(
-        family for name, hooks in plugins.items() for family in hooks.mmcore_families() or [name]
-    )
-    installed = f"Installed families: {', '.join(families) or 'none'}."
-    package = package_for(checkpoint)
-    if not checkpoint.config and not package:
-        return f"{checkpoint.name} has no config.json, so it is not a checkpoint. {installed}"
-    architecture = ", ".join(checkpoint.architectures) or checkpoint.config.get("model_type")
-    remedy = f"To serve it, install {package}." if package else "Install a plugin for its family."
-    return (
-        f"No installed plugin serves {checkpoint.name}, whose architecture is "
-        f"{architecture or 'not stated'}. {installed} {remedy}"
-    )
+def _end_to_end(pieces: Sequence[Tensor]) -> Tensor:
+    import torch  # which the front process must not load
+
+    return torch.cat(list(pieces)) if len(pieces) > 1 else pieces[0]
 
 
 def _template_source(template: str | None) -> str | None:

@@ -7,6 +7,7 @@ from mmcore.plugin import Checkpoint, Claim, Graphs, TextConfig, hookimpl
 if TYPE_CHECKING:
     from mmcore.layers import Model, Weights
 
+MMCORE_API_VERSION = 1
 _FAMILIES = {"LlamaForCausalLM": "llama", "MistralForCausalLM": "mistral"}
 
 
@@ -26,10 +27,7 @@ def mmcore_claim(checkpoint: Checkpoint) -> Claim | None:
         stated.pop("sliding_window", None)  # left in some converted configs; Llama has none
     config = TextConfig.from_transformers(stated)
     return Claim(
-        family=family,
-        api_version=1,
-        config=config,
-        decoder=config,
+        family=family, config=config, decoder=config, reference=f"{family.title()}ForCausalLM"
     )
 
 

@@ -6,8 +6,10 @@ from pathlib import Path
 import pytest
 
 from mmcore import LLM, StartupError
-from mmcore.plugin import hookspecs
+from mmcore.discovery import discover
+from mmcore.plugin import InvalidRequest, hookspecs
 from support.chats import greedy, picture, user
+from support.families import claimed
 from support.plugins import install_plugin
 
 # A family of its own, which borrows another's hooks. Each test appends what it changes.
@@ -26,13 +28,19 @@ def mmcore_load_tokenizer():
     return None
 
 @hookimpl
+def mmcore_merge():
+    return None
+
+@hookimpl
+def mmcore_tool_format():
+    return None
+
+@hookimpl
 def mmcore_claim(checkpoint):
     if checkpoint.config["model_type"] == "heron":
         disguised = replace(checkpoint)
         disguised.config["model_type"] = "idefics3"
-        return replace(borrowed.mmcore_claim(disguised), family="heron", api_version=API)
-
-API = 1
+        return replace(borrowed.mmcore_claim(disguised), family="heron")
 """
 WITH_FORWARD = """
 @hookimpl
@@ -76,7 +84,7 @@ def spy(hook):
 for name in {names}:
     globals()[name] = spy(globals()[name])
 """
-    heron(spying)
+    assert heron(spying)._front.family.tool_format is None
     (tmp_path / "config.json").write_text('{"model_type": "egret"}')
     with pytest.raises(StartupError, match=r"egret.*heron"):
         LLM(tmp_path)
@@ -89,14 +97,69 @@ def test_a_plugin_that_fails_to_import_is_reported_and_skipped(heron, vision_mod
     assert "heron failed and was skipped: ModuleNotFoundError" in caplog.text
 
 
-def test_a_plugin_for_a_newer_api_is_refused(heron):
-    with pytest.raises(StartupError, match=r"needs plugin API 7.*has 1"):
-        heron("API = 7")
+@pytest.mark.parametrize(
+    "changes",
+    [
+        "MMCORE_API_VERSION = 7",
+        "MMCORE_API_VERSION = int('7')",
+        "from mmcore.plugin import Hologram\nMMCORE_API_VERSION: int = 7",
+        "MMCORE_API_VERSION = 7\n@hookimpl\ndef mmcore_plan_hologram(): ...",
+    ],
+    ids=["plain", "computed", "unknown name", "unknown hook"],
+)
+def test_a_plugin_for_a_newer_api_is_refused(heron, changes):
+    with pytest.raises(StartupError, match=r"heron.*needs plugin API 7.*has 1"):
+        heron(changes)
+
+    [listed] = [plugin for plugin in discover() if plugin.name == "heron"]
+    assert (listed.api_version, listed.version, listed.hooks) == (7, "1.0", None)
+
+
+def test_plugins_are_described_without_a_checkpoint():
+    plugins = {plugin.name: plugin for plugin in discover()}
+
+    assert plugins["text"].families == ("llama", "mistral")
+    smolvlm = plugins["smolvlm"]
+    assert (smolvlm.distribution, smolvlm.families) == ("mmcore-smolvlm", ("smolvlm",))
+    assert (smolvlm.api_version, smolvlm.failure) == (1, None)
+
+
+def test_a_flag_chooses_between_plugins_that_claim_one_checkpoint(heron, vision_model):
+    rival = """
+@hookimpl
+def mmcore_claim(checkpoint):
+    return replace(borrowed.mmcore_claim(checkpoint), family="heron")
+"""
+    with pytest.raises(StartupError, match="--plugin heron or --plugin smolvlm"):
+        heron(rival, model=vision_model)
+
+    for name, family in ("heron", "heron"), ("mmcore-smolvlm", "smolvlm"):
+        assert claimed(vision_model, plugin=name).claim.family == family
+    with pytest.raises(StartupError, match=r"'egret', which is not installed.*heron"):
+        claimed(vision_model, plugin="egret")
+    with pytest.raises(StartupError, match="text does not serve"):
+        claimed(vision_model, plugin="text")
+
+
+def test_a_plugin_that_ignores_the_scale_falls_back_to_low_detail(heron):
+    own = heron("""
+@hookimpl
+def mmcore_plan_image(config, tokenizer, width, height, options):
+    return borrowed.mmcore_plan_image(config, tokenizer, width, height, replace(options, scale=1))
+""")
+    family = own._front.family
+
+    def plan(**settings):
+        return family.plan_image(90, 90, family.image_options(settings=settings))
+
+    assert [len(plan(max_image_tokens=limit).pieces) for limit in (1000, 120)] == [10, 1]
+    with pytest.raises(InvalidRequest, match="at least 19 tokens"):
+        plan(max_image_tokens=18)
 
 
 def test_a_missing_hook_is_named(heron):
-    with pytest.raises(StartupError, match="lacks mmcore_merge"):
-        heron("del mmcore_merge")
+    with pytest.raises(StartupError, match="lacks mmcore_cut_image"):
+        heron("del mmcore_cut_image")
 
 
 @pytest.mark.parametrize(
@@ -126,7 +189,8 @@ def test_a_merge_that_miscounts_fails_only_its_own_request(heron, llm):
     own = heron("""
 @hookimpl
 def mmcore_merge(pieces):
-    return borrowed.mmcore_merge(pieces)[: -1 if len(pieces) == 4 else None]
+    import torch
+    return torch.cat(pieces)[: -1 if len(pieces) == 4 else None]
 """)
 
     bad, good = own.chat([[user(picture(size=(90, 20)))], [user(picture())]], greedy())

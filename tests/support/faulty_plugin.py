@@ -57,11 +57,6 @@ def starting(hook):
 
 
 @hookimpl
-def mmcore_families():
-    return ["faulty"]
-
-
-@hookimpl
 def mmcore_claim(checkpoint):
     if checkpoint.config.get("model_type") != "faulty":
         return None
@@ -108,9 +103,11 @@ def mmcore_cut_image(config, image, plan):
 
 @hookimpl
 def mmcore_merge(model, pieces):
+    import torch
+
     number = round(float(pieces[0][0, 0]) - _STAMP)
     model.decoder.next_fault = kind_at("forward", number) or model.decoder.next_fault
-    return spoiled(borrowed.mmcore_merge(pieces), kind_at("merge", number))
+    return spoiled(torch.cat(pieces), kind_at("merge", number))
 
 
 @hookimpl

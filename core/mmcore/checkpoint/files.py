@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import json
 import socket
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from mmcore.checkpoint import hub
 from mmcore.errors import StartupError
@@ -78,6 +81,24 @@ class Checkpoint:
         """The image processor's settings, from whichever file transformers saved them in."""
         nested = self.read_json("processor_config.json").get("image_processor")
         return nested or self.read_json("preprocessor_config.json")
+
+    def normalisation(
+        self, mean: float | Sequence[float], std: float | Sequence[float]
+    ) -> tuple[list[float], list[float]]:
+        """The image processor's mean and deviation for `normalise`, given the family's defaults.
+
+        Any rescaling other than by 1/255 is folded in.
+        """
+        stated = {key: value for key, value in self.image_config.items() if value is not None}
+        factor = stated.get("rescale_factor", 1 / 255) if stated.get("do_rescale", True) else 1
+
+        def per_channel(values: float | Sequence[float]) -> list[float]:
+            return [float(value) / (255 * factor) for value in np.broadcast_to(values, 3)]
+
+        if not stated.get("do_normalize", True):
+            return per_channel(0), per_channel(1)
+        mean, std = stated.get("image_mean", mean), stated.get("image_std", std)
+        return per_channel(mean), per_channel(std)
 
     @property
     def architectures(self) -> list[str]:

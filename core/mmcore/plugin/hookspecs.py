@@ -3,6 +3,9 @@
 `mmcore_families` and `mmcore_claim` are asked of every plugin; the others only of the one that
 claimed the checkpoint. An implementation takes just the arguments that it needs. Import torch and
 `mmcore.layers` inside the hooks that use them, not at the top of the hooks module.
+
+The module states the API that it was written for, as a plain number: `MMCORE_API_VERSION = 1`. The
+line is read without importing the module, so an older mmcore can refuse it and say why.
 """
 
 # mypy: disable-error-code="empty-body"
@@ -29,7 +32,7 @@ hookimpl = pluggy.HookimplMarker("mmcore")
 
 @hookspec(firstresult=True)
 def mmcore_families() -> Sequence[str]:
-    """Name the families that this plugin serves, for messages that list what is installed."""
+    """Optional: the families that this plugin serves. By default, its entry point's name."""
 
 
 @hookspec(firstresult=True)
@@ -64,7 +67,8 @@ def mmcore_plan_image(
 ) -> ImagePlan:
     """Input processing, first half: an image's tokens and pieces, by arithmetic alone.
 
-    Runs for each image of each request, outside the engine loop, before the image is decoded.
+    Runs for each image of each request, outside the engine loop, before the image is decoded, and
+    several times if `max_image_tokens` is set: see `ImageOptions.scaled`.
     Raise `InvalidRequest` to refuse this request alone.
     """
 
@@ -88,11 +92,14 @@ def mmcore_dummy_images(config: Any, options: ImageOptions) -> Sequence[Image]:
 
 
 @hookspec(firstresult=True)
-def mmcore_merge(config: Any, model: Model, plan: ImagePlan, pieces: Sequence[Tensor]) -> Tensor:
+def mmcore_merge(
+    config: Any, model: Model, plan: ImagePlan, pieces: Sequence[Tensor]
+) -> Tensor | None:
     """Embedding merge: turn an image's encoded pieces into the [rows, width] that were planned.
 
-    This is the place to unpad and to add newlines or separators. It runs for each prefill chunk
-    that overlaps the image, or once for cross-attention. The pieces are cached: do not change them.
+    Optional: without it, or if it returns None, the pieces are joined end to end. This is the place
+    to unpad and to add newlines or separators. It runs for each prefill chunk that overlaps the
+    image, or once for cross-attention. The pieces are cached: do not change them.
     """
 
 

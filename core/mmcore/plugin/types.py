@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,19 +23,33 @@ class Claim:
     """A plugin's answer that it serves a checkpoint."""
 
     family: str
-    api_version: int  # the one the plugin was written for; write the number, not the constant
     config: Any  # the plugin's own; passed back to its other hooks
     decoder: TextConfig  # gives the longest context, the cache regimes and the heads to shard
     image_marker: str | None = None  # what stands for an image in a raw prompt; None if text-only
     image_settings: Sequence[str] = ()  # the keys that mm_processor_kwargs may have
     stop_tokens: Sequence[str] = ()  # by name, beside those that the checkpoint's files give
     weights_file: str | None = None  # if not transformers' names; its .index.json lists any shards
+    # For `mmcore plugin check`: the name of a transformers model class, or of a golden file (.json)
+    # in the checkpoint's folder. A checkpoint without that file has no reference.
+    reference: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class ImageOptions:
+    """What the user asked of an image."""
+
     low_detail: bool = False  # use the cheapest layout
     settings: Mapping[str, Any] = field(default_factory=dict)  # mm_processor_kwargs
+    scale: float = 1.0  # lowered towards 0, until the plan is within `max_image_tokens`
+
+    def scaled(self, size: int) -> int:
+        """A number from 1 to `size`, which is `size` itself unless the tokens are limited.
+
+        Pass it what sets the layout's size, such as a count of tiles or a length in pixels, so that
+        a smaller number never gives more tokens. The core searches for the largest plan that fits.
+        A plugin that ignores the scale offers only its default and its low-detail layouts.
+        """
+        return max(1, math.ceil(size * self.scale))
 
 
 @dataclass(frozen=True)

@@ -146,9 +146,10 @@ def _rows(image: PlacedImage) -> int:
 
 
 def _dummy_images(family: Family) -> list[PlacedImage]:
+    family.check_image_token_limit()
     images = []
     for number, image in enumerate(family.dummy_images()):
-        plan = family.plan_image(*image.size, family.image_options())
+        plan = family.plan_image(*image.size, family.dummy_options)
         cut = zip(family.cut_image(image.convert("RGB"), plan), plan.pieces, strict=True)
         pieces = [
             Piece(b"%d.%d" % (number, index), pixels, planned.cost, planned.rows)

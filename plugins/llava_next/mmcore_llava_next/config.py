@@ -47,7 +47,7 @@ def read_config(checkpoint: Checkpoint) -> Config:
     if config.get("tie_word_embeddings"):
         text["tie_word_embeddings"] = True
     decoder, vision = TextConfig.from_transformers(text), VisionConfig.from_transformers(tower)
-    mean, std = _normalisation(images)
+    mean, std = checkpoint.normalisation(_CLIP_MEAN, _CLIP_STD)
     return Config(
         text=decoder,
         vision=vision,
@@ -113,16 +113,3 @@ def _canvases(config: Mapping[str, Any], images: Mapping[str, Any], tile: int) -
             f"Make every edge a multiple of {tile}."
         )
     return [(width, height) for height, width in pinpoints]
-
-
-def _normalisation(images: Mapping[str, Any]) -> tuple[list[float], list[float]]:
-    """The mean and deviation for values from 0 to 1, with any other rescaling folded in."""
-    gain = 255 * (images.get("rescale_factor", 1 / 255) if images.get("do_rescale", True) else 1)
-
-    def per_channel(stated: float | list[float]) -> list[float]:
-        return [value / gain for value in (stated if isinstance(stated, list) else [stated] * 3)]
-
-    if not images.get("do_normalize", True):
-        return per_channel(0), per_channel(1)
-    mean, std = images.get("image_mean", _CLIP_MEAN), images.get("image_std", _CLIP_STD)
-    return per_channel(mean), per_channel(std)

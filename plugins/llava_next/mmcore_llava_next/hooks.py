@@ -16,10 +16,7 @@ if TYPE_CHECKING:
     from mmcore.layers import Model, Weights
     from mmcore_llava_next.model import LlavaNext
 
-
-@hookimpl
-def mmcore_families() -> list[str]:
-    return ["llava_next"]
+MMCORE_API_VERSION = 1
 
 
 @hookimpl
@@ -30,11 +27,11 @@ def mmcore_claim(checkpoint: Checkpoint) -> Claim | None:
     config = read_config(checkpoint)
     return Claim(
         family="llava_next",
-        api_version=1,
         config=config,
         decoder=config.text,
         image_marker=config.marker,
         stop_tokens=("<|im_end|>",),
+        reference="LlavaNextForConditionalGeneration",
     )
 
 

@@ -21,6 +21,11 @@ class Layout:
     tiles_down: int = 0
     tiles_across: int = 0
 
+    @property
+    def tokens(self) -> int:
+        """Beside the overview's. Each row ends in a newline."""
+        return self.rows * (self.columns + 1)
+
 
 def _best_canvas(config: Config, size: Size) -> Size:
     """The one that keeps the most pixels, then the smallest, then the first.
@@ -36,29 +41,38 @@ def _best_canvas(config: Config, size: Size) -> Size:
     return max(config.canvases, key=merit)
 
 
-def _layout(config: Config, size: Size, options: ImageOptions) -> Layout:
+def _on_canvas(config: Config, size: Size, canvas: Size) -> Layout:
     width, height = size
-    across, down = (edge // config.vision.image_size for edge in _best_canvas(config, size))
+    across, down = (edge // config.vision.image_size for edge in canvas)
     rows, columns = down * config.vision.side, across * config.vision.side
     # In integers: a float quotient can fall just short of a whole number and lose two lines.
     if width * rows > height * columns:
         rows -= (rows - height * columns // width) // 2 * 2
     else:
         columns -= (columns - width * rows // height) // 2 * 2
-    if options.low_detail:  # an empty row is the newline that follows a lone overview
-        return Layout(min(rows, 1), 0)
     # Nothing of a sliver's tiles outlasts the unpadding, so they need not be encoded.
     return Layout(rows, columns, down, across) if rows and columns else Layout(rows, columns)
 
 
+def _layout(config: Config, size: Size, options: ImageOptions) -> Layout:
+    best = _on_canvas(config, size, _best_canvas(config, size))
+    overview = Layout(min(best.rows, 1), 0)  # an empty row is the newline after a lone overview
+    others = (_on_canvas(config, size, canvas) for canvas in config.canvases)
+    smaller = [one for one in others if one.tiles_down and one.tokens < best.tokens]
+    smaller.sort(key=lambda one: (one.tokens, -one.tiles_down * one.tiles_across))
+    choices = [overview, *smaller, best]
+    return overview if options.low_detail else choices[options.scaled(len(choices)) - 1]
+
+
 def plan(config: Config, size: Size, options: ImageOptions) -> ImagePlan:
     layout, patches = _layout(config, size, options), config.vision.side**2
-    count = patches + layout.rows * (layout.columns + 1)
+    count = patches + layout.tokens
     tiles = 1 + layout.tiles_down * layout.tiles_across
     return ImagePlan(
         token_ids=[config.image_id] * count,
         feature_positions=range(count),
         pieces=[PiecePlan(cost=patches, rows=patches)] * tiles,
+        grid=(layout.tiles_across or 1, layout.tiles_down or 1),
         layout=layout,
     )
 

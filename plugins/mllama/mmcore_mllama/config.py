@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import numpy as np
-
 from mmcore.plugin import Checkpoint, StartupError, TextConfig, VisionConfig
 
 Grid = tuple[int, int]  # rows and columns of tiles
@@ -93,6 +91,7 @@ def read_config(checkpoint: Checkpoint) -> Config:
             )
     vision = {"num_attention_heads": vision["attention_heads"], **vision}
     tower = VisionConfig.from_transformers({**vision, "layer_norm_eps": vision["norm_eps"]})
+    mean, std = checkpoint.normalisation(0.5, 0.5)
     return Config(
         text=decoder,
         cross_layers=cross_layers,
@@ -103,17 +102,10 @@ def read_config(checkpoint: Checkpoint) -> Config:
         grids=grids,
         embedding_rows=len(listed) + 1,
         resample=images.get("resample", 2),
-        mean=_statistic(images, "image_mean", neutral=0.0),
-        std=_statistic(images, "image_std", neutral=1.0),
+        mean=mean,
+        std=std,
     )
 
 
 def _stated(config: Mapping[str, Any] | None, defaults: Mapping[str, Any]) -> dict[str, Any]:
     return {**defaults, **{key: v for key, v in (config or {}).items() if v is not None}}
-
-
-def _statistic(images: Mapping[str, Any], key: str, neutral: float) -> list[float]:
-    """For `normalise`, which divides by 255: any other rescaling is folded in here."""
-    values = images.get(key, 0.5) if images.get("do_normalize", True) else neutral
-    factor = images.get("rescale_factor", 1 / 255) if images.get("do_rescale", True) else 1
-    return [float(value) / (255 * factor) for value in np.broadcast_to(values, 3)]

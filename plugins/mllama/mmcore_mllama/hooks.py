@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -21,14 +20,9 @@ from mmcore_mllama import images, tools
 from mmcore_mllama.config import Config, read_config
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from mmcore.layers import Model, Weights
 
-
-@hookimpl
-def mmcore_families() -> list[str]:
-    return ["mllama"]
+MMCORE_API_VERSION = 1
 
 
 @hookimpl
@@ -38,11 +32,11 @@ def mmcore_claim(checkpoint: Checkpoint) -> Claim | None:
     config = read_config(checkpoint)
     return Claim(
         family="mllama",
-        api_version=1,
         config=config,
         decoder=config.text,
         image_marker=images.MARKER,
         stop_tokens=("<|eot_id|>", "<|eom_id|>", "<|end_of_text|>"),
+        reference="golden_meta_rule.json",  # transformers departs from Meta's code
     )
 
 
@@ -70,11 +64,6 @@ def mmcore_cut_image(config: Config, image: Image, plan: ImagePlan) -> list[Pixe
 @hookimpl
 def mmcore_dummy_images(config: Config) -> list[Image]:
     return [images.costliest(config)]
-
-
-@hookimpl
-def mmcore_merge(pieces: Sequence[Tensor]) -> Tensor:
-    return pieces[0]
 
 
 @hookimpl

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -21,7 +22,7 @@ class Layout:
     grid: Grid
 
 
-def _best_grid(config: Config, width: int, height: int) -> Grid:
+def _best_grid(config: Config, width: int, height: int, most_tiles: int) -> Grid:
     """The tightest canvas that holds the image, else the one that shrinks it least."""
     tile = config.vision.image_size
 
@@ -30,7 +31,7 @@ def _best_grid(config: Config, width: int, height: int) -> Grid:
         scale = min(rows * tile / height, columns * tile / width)
         return scale < 1, -scale if scale < 1 else scale, rows * columns
 
-    return min(config.grids, key=rank)
+    return min((grid for grid in config.grids if math.prod(grid) <= most_tiles), key=rank)
 
 
 def _scaled(width: int, height: int, grid: Grid, tile: int) -> Size:
@@ -44,13 +45,14 @@ def _scaled(width: int, height: int, grid: Grid, tile: int) -> Size:
 
 
 def plan(config: Config, token_id: int, size: Size, options: ImageOptions) -> ImagePlan:
-    grid = (1, 1) if options.low_detail else _best_grid(config, *size)
+    grid = _best_grid(config, *size, 1 if options.low_detail else options.scaled(config.tiles))
     rows = grid[0] * grid[1] * config.tile_rows
     cost = config.tiles * (config.tile_rows + config.filler_rows)
     return ImagePlan(
         token_ids=[token_id],
         pieces=[PiecePlan(cost, rows)],
         cross_rows=rows,
+        grid=(grid[1], grid[0]),
         layout=Layout(_scaled(*size, grid, config.vision.image_size), grid),
     )
 

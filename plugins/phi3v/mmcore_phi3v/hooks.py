@@ -26,10 +26,7 @@ if TYPE_CHECKING:
     from mmcore.layers import Model, Weights
     from mmcore_phi3v.model import PhiVision
 
-
-@hookimpl
-def mmcore_families() -> list[str]:
-    return ["phi3v"]
+MMCORE_API_VERSION = 1
 
 
 @hookimpl
@@ -40,12 +37,12 @@ def mmcore_claim(checkpoint: Checkpoint) -> Claim | None:
     config = read_config(checkpoint)
     return Claim(
         family="phi3v",
-        api_version=1,
         config=config,
         decoder=config.text,
         image_marker=FIRST_MARKER,
         image_settings=("num_crops",),
         stop_tokens=("<|end|>", "<|endoftext|>"),
+        reference="golden.json",  # transformers has no class for it
     )
 
 

@@ -31,7 +31,7 @@ def _num_crops(config: Config, options: ImageOptions) -> int:
         raise InvalidRequest(
             f"num_crops must be a whole number from 1 to {MOST_CROPS}.", "mm_processor_kwargs"
         )
-    return 1 if options.low_detail else count
+    return 1 if options.low_detail else options.scaled(count)
 
 
 def _layout(size: Size, crop: int, num_crops: int) -> Layout:
@@ -56,6 +56,7 @@ def plan(config: Config, tokenizer: Tokenizer, size: Size, options: ImageOptions
         token_ids=[placeholder] * length,
         feature_positions=range(length),
         pieces=[piece] * (layout.rows * layout.columns + 1),
+        grid=(layout.columns, layout.rows),
         layout=layout,
     )
 

@@ -159,11 +159,7 @@ def _converted(checkpoint: Checkpoint) -> Config:
     bounds = read_bounds(images.get("size") or {"longest_edge": 1024})
     if bounds is None:
         raise StartupError('Set the size in the image processor\'s config to {"longest_edge": N}.')
-    # Another rescaling than 1/255 is the same as another mean and deviation.
-    gain = 255 * (images.get("rescale_factor", 1 / 255) if images.get("do_rescale", True) else 1)
-    mean, std = images.get("image_mean", _MEAN), images.get("image_std", _STD)
-    if not images.get("do_normalize", True):
-        mean, std = 0, 1
+    mean, std = checkpoint.normalisation(_MEAN, _STD)
     return Config(
         native=False,
         text=TextConfig.from_transformers(text),
@@ -175,10 +171,6 @@ def _converted(checkpoint: Checkpoint) -> Config:
         bounds=bounds,
         markers=[processor.get(key, default) for key, default in MARKERS.items()],
         resample=images.get("resample", 3),
-        mean=_per_channel(mean, gain),
-        std=_per_channel(std, gain),
+        mean=mean,
+        std=std,
     )
-
-
-def _per_channel(values: float | Sequence[float], gain: float) -> list[float]:
-    return [value / gain for value in (values if isinstance(values, Sequence) else [values] * 3)]

@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from PIL.Image import Image
@@ -21,14 +20,9 @@ from mmcore_pixtral.config import NATIVE_WEIGHTS, Config, read_config
 from mmcore_pixtral.tokenizer import load
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from mmcore.layers import Model, Weights
 
-
-@hookimpl
-def mmcore_families() -> list[str]:
-    return ["pixtral"]
+MMCORE_API_VERSION = 1
 
 
 @hookimpl
@@ -38,12 +32,12 @@ def mmcore_claim(checkpoint: Checkpoint) -> Claim | None:
         return None
     return Claim(
         family="pixtral",
-        api_version=1,
         config=config,
         decoder=config.text,
         image_marker=config.markers[0],
         image_settings=("size",),
         weights_file=NATIVE_WEIGHTS if config.native else None,
+        reference="golden.json" if config.native else "LlavaForConditionalGeneration",
     )
 
 
@@ -74,11 +68,6 @@ def mmcore_cut_image(config: Config, image: Image, plan: ImagePlan) -> list[Pixe
 @hookimpl
 def mmcore_dummy_images(config: Config, options: ImageOptions) -> list[Image]:
     return [images.costliest(config, options)]
-
-
-@hookimpl
-def mmcore_merge(pieces: Sequence[Tensor]) -> Tensor:
-    return pieces[0]
 
 
 @hookimpl

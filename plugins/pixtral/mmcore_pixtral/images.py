@@ -31,6 +31,9 @@ def _bounds(config: Config, options: ImageOptions) -> Size:
 def plan(config: Config, tokenizer: Tokenizer, size: Size, options: ImageOptions) -> ImagePlan:
     bounds, patch = _bounds(config, options), config.vision.patch_size
     ratio = max(1, size[0] / bounds[0], size[1] / bounds[1])
+    longest = math.ceil(max(size) / ratio)
+    if options.scaled(longest) < longest:
+        ratio = max(size) / options.scaled(longest)
     shrunk = (round(edge / ratio) if config.native else int(edge / ratio) for edge in size)
     columns, rows = (max(1, math.ceil(edge / patch)) for edge in shrunk)
     image, line_break, end = (tokenizer.encode(marker)[0] for marker in config.markers)

@@ -42,13 +42,13 @@ def read_config(checkpoint: Checkpoint) -> Config:
             f"The image processor cuts tiles of {tile} pixels, but the vision tower takes "
             f"{vision.image_size}. Use the preprocessor_config.json published with the model."
         )
-    normalised = images.get("do_normalize", True)
+    mean, std = checkpoint.normalisation(0.5, 0.5)
     return Config(
         text=TextConfig.from_transformers(text),
         vision=vision,
         shuffle=config.get("scale_factor", 2),
         settings={key: images.get(key, default) for key, default in IMAGE_DEFAULTS.items()},
         resample=images.get("resample", 1),
-        mean=images.get("image_mean", [0.5] * 3) if normalised else [0.0] * 3,
-        std=images.get("image_std", [0.5] * 3) if normalised else [1.0] * 3,
+        mean=mean,
+        std=std,
     )

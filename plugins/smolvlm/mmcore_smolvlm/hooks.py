@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -20,28 +19,25 @@ from mmcore_smolvlm import images
 from mmcore_smolvlm.config import IMAGE_DEFAULTS, Config, read_config
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from mmcore.layers import Model, Weights
 
-
-@hookimpl
-def mmcore_families() -> list[str]:
-    return ["smolvlm"]
+MMCORE_API_VERSION = 1
+_CLASS_NAMES = {"idefics3": "Idefics3", "smolvlm": "SmolVLM"}
 
 
 @hookimpl
 def mmcore_claim(checkpoint: Checkpoint) -> Claim | None:
-    if checkpoint.config.get("model_type") not in ("idefics3", "smolvlm"):
+    name = _CLASS_NAMES.get(str(checkpoint.config.get("model_type")))
+    if name is None:
         return None
     config = read_config(checkpoint)
     return Claim(
         family="smolvlm",
-        api_version=1,
         config=config,
         decoder=config.text,
         image_marker=images.MARKER,
         image_settings=tuple(IMAGE_DEFAULTS),
+        reference=f"{name}ForConditionalGeneration",
     )
 
 
@@ -67,13 +63,6 @@ def mmcore_cut_image(config: Config, image: Image, plan: ImagePlan) -> list[Pixe
 @hookimpl
 def mmcore_dummy_images(config: Config, options: ImageOptions) -> list[Image]:
     return [images.costliest(config, options)]
-
-
-@hookimpl
-def mmcore_merge(pieces: Sequence[Tensor]) -> Tensor:
-    from mmcore_smolvlm.model import merge
-
-    return merge(pieces)
 
 
 @hookimpl

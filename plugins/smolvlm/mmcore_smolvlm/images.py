@@ -51,7 +51,11 @@ def _layout(config: Config, size: Size, options: ImageOptions) -> Layout:
     if options.low_detail or not settings["do_image_splitting"]:
         return Layout(size, 1, 1)
     tile = config.vision.image_size
-    width, height = _fit(size, math.ceil(max(size) / tile) * tile, even=False)
+    along = math.ceil(max(size) / tile)
+    if options.scaled(along) < along:
+        along = options.scaled(along)
+        size = _fit(size, along * tile, even=False)
+    width, height = _fit(size, along * tile, even=False)
     return Layout(size, math.ceil(width / tile), math.ceil(height / tile))
 
 
@@ -74,7 +78,13 @@ def plan(config: Config, tokenizer: Tokenizer, size: Size, options: ImageOptions
         token_ids += [token] * (config.tile_tokens if token == marker else 1)
     piece = PiecePlan(cost=config.vision.side**2, rows=config.tile_tokens)
     pieces = [piece] * (tiles + 1 if tiles > 1 else 1)
-    return ImagePlan(token_ids=token_ids, feature_positions=positions, pieces=pieces, layout=layout)
+    return ImagePlan(
+        token_ids=token_ids,
+        feature_positions=positions,
+        pieces=pieces,
+        grid=(layout.columns, layout.rows),
+        layout=layout,
+    )
 
 
 def cut(config: Config, image: Image.Image, layout: Layout) -> list[Pixels]:

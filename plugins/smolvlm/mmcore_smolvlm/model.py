@@ -33,7 +33,3 @@ class TileEncoder:
 def build(config: Config, weights: Weights) -> Model:
     decoder = Decoder(weights.at("model.text_model"), weights.at("lm_head"), config.text)
     return Model(decoder, TileEncoder(weights.at("model"), config))
-
-
-def merge(tiles: Sequence[Tensor]) -> Tensor:
-    return torch.cat(list(tiles))
