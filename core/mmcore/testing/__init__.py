@@ -1,0 +1,30 @@
+"""The conformance kit: shows that a plugin keeps the contract on a checkpoint."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any
+
+from mmcore.args import EngineArgs
+from mmcore.testing.supervisor import run_checks
+
+__all__ = ["check_plugin"]
+
+
+def check_plugin(
+    model: str | os.PathLike[str], *, checks: Sequence[str] | None = None, **settings: Any
+) -> dict[str, str]:
+    """Run `mmcore plugin check`, and raise AssertionError if any check fails.
+
+    `checks` names the ones to run, and `settings` are the fields of `EngineArgs`. Returns "passed"
+    or "skipped" for each check.
+    """
+    __tracebackhide__ = True
+    verdicts = []
+    for verdict in run_checks(EngineArgs(model=os.fspath(model), **settings), checks):
+        print(verdict, flush=True)
+        verdicts.append(verdict)
+    if failed := [str(verdict) for verdict in verdicts if verdict.status == "failed"]:
+        raise AssertionError("\n".join([f"The plugin for {model} breaks the contract:", *failed]))
+    return {verdict.check: verdict.status for verdict in verdicts}

@@ -1,0 +1,132 @@
+"""Answers requests on engines that share the bench's one model, and compares the answers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
+
+from mmcore.api.front import Front
+from mmcore.api.stepping import LocalSteps, RemoteSteps
+from mmcore.engine.core import EngineCore
+from mmcore.engine.scheduler import Scheduler
+from mmcore.inputs.image_work import LocalImageWork
+from mmcore.inputs.prompts import Prompt
+from mmcore.outputs import RequestOutput
+from mmcore.sampling_params import RequestOutputKind, SamplingParams
+from mmcore.testing.bench import Bench
+from mmcore.testing.probes import Probe, has_chat_template
+from mmcore.testing.verdicts import DECODER, MODEL, Failure
+from mmcore.worker.capture import CapturedGraphs
+from mmcore.worker.runner import StepRunner
+from mmcore.worker.step import Runner, RunningStep, StepPlan
+
+TOKENS = 8
+_ALTERNATIVES = 10
+_TOLERANCE = 5e-4
+_TOKENIZING = "mmcore_load_tokenizer or the chat template"
+
+
+@dataclass(frozen=True)
+class Reply:
+    token_ids: Sequence[int]
+    logprobs: Sequence[Mapping[int, float]]  # for each token, its own and perhaps others'
+    cached_tokens: int = 0
+
+    def difference(self, expected: Reply, tolerance: float = _TOLERANCE) -> str | None:
+        """Tokens alone show little: a model with random weights may repeat one whatever it sees."""
+        steps = zip(
+            self.token_ids, expected.token_ids, self.logprobs, expected.logprobs, strict=True
+        )
+        for index, (token, wanted, ours, theirs) in enumerate(steps):
+            if wanted not in ours:
+                return f"output token {index} is {token}, not {wanted}"
+            gaps = [abs(ours[one] - theirs[one]) for one in ours.keys() & theirs.keys()]
+            if not all(gap <= tolerance for gap in gaps):
+                return f"the logprobs of output token {index} differ by {max(gaps):.3g}"
+            if token != wanted:  # after a tie, the two go separate ways
+                tied = ours[token] - ours[wanted] <= 2 * tolerance
+                return None if tied else f"output token {index} is {token}, not {wanted}"
+        return None
+
+
+class Engine:
+    def __init__(self, bench: Bench, steps: LocalSteps | RemoteSteps) -> None:
+        self._witness, self._steps, self._ids = bench.witness, steps, count()
+        self.front = steps.front
+        with self._witness(_TOKENIZING, "a message of one word"):
+            self.has_chat_template = has_chat_template(self.front)
+
+    def prompt(self, probe: Probe) -> Prompt:
+        with self._witness(_TOKENIZING, str(probe)):
+            return probe.prompt(self.front, chat=self.has_chat_template)
+
+    def ask(self, probes: Sequence[Probe], case: str) -> list[Reply]:
+        return self.run([self.prompt(probe) for probe in probes], case)
+
+    def run(self, prompts: Sequence[Prompt], case: str, tokens: int = TOKENS) -> list[Reply]:
+        """All at once."""
+        params = SamplingParams(
+            temperature=0,
+            max_tokens=tokens,
+            ignore_eos=True,
+            logprobs=min(_ALTERNATIVES, self.front.worker.output_vocab_size),
+            output_kind=RequestOutputKind.FINAL_ONLY,
+        )
+        ids = [str(next(self._ids)) for _ in prompts]
+        outputs: dict[str, RequestOutput] = {}
+        with self._witness("mmcore_plan_image or mmcore_cut_image", case):
+            for request_id, prompt in zip(ids, prompts, strict=True):
+                self._steps.add(request_id, *self.front.prepare(prompt, params))
+        while len(self._steps):
+            with self._witness(MODEL, case):
+                outputs |= {output.request_id: output for output in self._steps.step()}
+            # The engine would recover from a failed step, which must not hide it.
+            if isinstance(self._steps, _SharedSteps) and self._steps.error:
+                raise Failure.from_error(self._steps.error, DECODER, case)
+        return [_reply(outputs[request_id], case) for request_id in ids]
+
+
+def _reply(output: RequestOutput, case: str) -> Reply:
+    if output.error:
+        raise Failure(MODEL, output.error, case)
+    [answer] = output.outputs
+    logprobs = [{token: one.logprob for token, one in row.items()} for row in answer.logprobs or ()]
+    return Reply(answer.token_ids, logprobs, output.num_cached_tokens)
+
+
+class _SharedSteps(LocalSteps):
+    """A new scheduler, and so empty caches, in front of a worker that is already loaded."""
+
+    def __init__(self, front: Front, scheduler: Scheduler, runner: Runner) -> None:
+        self.front, self._runner = front, runner
+        self.core = EngineCore(scheduler, self)
+        self.error: BaseException | None = None
+
+    def launch(self, plan: StepPlan) -> RunningStep:
+        try:
+            step = self._runner.launch(plan)
+            step.result()
+        except (Exception, SystemExit) as error:
+            self.error = error
+            raise
+        return step
+
+
+def fresh_engine(
+    bench: Bench,
+    *,
+    chunk: int | None = None,
+    prefix_caching: bool = False,
+    graphs: CapturedGraphs | None = None,
+) -> Engine:
+    loaded, family = bench.loaded, bench.family
+    info = loaded.worker.info
+    capacity = info.capacity
+    if chunk:
+        chunk = min(chunk, capacity.step_tokens)
+        capacity = replace(capacity, step_tokens=chunk, sequences=min(chunk, capacity.sequences))
+    front = Front(bench.args, family, info, LocalImageWork(bench.args, family))
+    scheduler = Scheduler(capacity, prefix_caching=prefix_caching)
+    runner = StepRunner(family, loaded.model, loaded.kernels, loaded.buffers, graphs)
+    return Engine(bench, _SharedSteps(front, scheduler, runner))

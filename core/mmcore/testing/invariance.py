@@ -1,0 +1,158 @@
+"""In float32, an answer is the same alone, batched, chunked, cached and sharded."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import permutations
+
+import torch
+
+from mmcore.api.stepping import RemoteSteps
+from mmcore.errors import StartupError
+from mmcore.testing.bench import SLOW, Bench
+from mmcore.testing.engines import TOKENS, Engine, Reply, fresh_engine
+from mmcore.testing.probes import Probe, sample_probes
+from mmcore.testing.verdicts import DECODER, MODEL, Failure, Skipped, failure_of
+from mmcore.worker.capture import CapturedGraphs
+
+_MOST_CHUNKS = 150  # for one prompt, each a pass through the whole model
+_ODD_CHUNKS = (7, 61)
+_IMAGE_PATH = f"mmcore_merge or {MODEL}"
+
+
+@cache
+def expected(bench: Bench) -> Mapping[Probe, Reply]:
+    """Each request that fits the context, answered eagerly on an engine that has seen nothing."""
+    replies, room = {}, bench.loaded.worker.info.capacity.context - TOKENS
+    for probe in sample_probes(bench):
+        engine = fresh_engine(bench)
+        if len((prompt := engine.prompt(probe)).token_ids) <= room:
+            [replies[probe]] = engine.run([prompt], str(probe))
+    if not replies:
+        raise Skipped("no request fits the context; raise --max-model-len")
+    return replies
+
+
+def compare(
+    bench: Bench, engine: Engine, probes: Sequence[Probe], how: str, hook: str = ""
+) -> list[Reply]:
+    """Ask for `probes` at once, and raise unless each gets the answer that it gets alone."""
+    case = f"{' beside '.join(map(str, probes))}, {how}"
+    replies = engine.ask(probes, case)
+    for probe, reply in zip(probes, replies, strict=True):
+        if gap := reply.difference(expected(bench)[probe]):
+            blamed = hook or (_IMAGE_PATH if probe.pictures else DECODER)
+            raise Failure(blamed, f"{gap}, compared with a first, eager run alone", case)
+    return replies
+
+
+def compare_batch(
+    bench: Bench,
+    probes: Sequence[Probe],
+    how: str,
+    hook: str = "",
+    graphs: CapturedGraphs | None = None,
+) -> None:
+    """Reports a pair that fails, if there is one, instead of the whole batch."""
+
+    def run(batch: Sequence[Probe]) -> None:
+        compare(bench, fresh_engine(bench, graphs=graphs), batch, how, hook)
+
+    if failure := failure_of(lambda: run(probes)):
+        for pair in permutations(probes[:4], 2):
+            run(pair)
+        for probe in probes:  # or else what is left when every bystander has gone
+            rest = [other for other in probes if other != probe]
+            if len(rest) > 1 and (smaller := failure_of(lambda: run(rest))):  # noqa: B023
+                probes, failure = rest, smaller
+        raise failure
+
+
+def alone(bench: Bench) -> str:
+    replies = expected(bench)
+    for probe in list(replies)[:3]:
+        compare(bench, fresh_engine(bench), [probe], "asked a second time")
+    seen: dict[str, Reply] = {}  # probes that read alike differ in their images' colours
+    for probe, reply in replies.items():
+        twin = seen.setdefault(str(probe), reply)
+        if twin is not reply and twin.logprobs == reply.logprobs:
+            what = "the answer does not depend on the image"
+            raise Failure(_IMAGE_PATH, what, f"{probe}, in two colourings")
+    left_out = len(sample_probes(bench)) - len(replies)
+    aside = f"; {left_out} more do not fit the context, and are left out of every check"
+    return f"{len(replies)} requests are answered, repeatably{aside if left_out else ''}"
+
+
+def batched(bench: Bench) -> str:
+    probes = list(expected(bench))
+    compare_batch(bench, probes, "in one batch")
+    return f"{len(probes)} requests get the same answers in one batch"
+
+
+def chunked(bench: Bench) -> str:
+    sizes: set[int] = set()
+
+    def run(probe: Probe, chunk: int) -> None:
+        how = f"in chunks of {chunk} token(s)"
+        compare(bench, fresh_engine(bench, chunk=chunk), [probe], how)
+
+    for index, probe in enumerate(expected(bench)):
+        length = len(fresh_engine(bench).prompt(probe).token_ids)
+        least = -(-length // _MOST_CHUNKS)
+        odd = least + _ODD_CHUNKS[index % 2] - 1
+        # Only the shortest prompts of each kind can afford the smallest chunks.
+        for chunk in (least, odd) if index < 3 else (odd + length // 30,):
+            sizes.add(chunk)
+            if failure := failure_of(lambda: run(probe, chunk)):  # noqa: B023
+                for smaller in range(1, min(chunk, 9)):
+                    run(probe, smaller)
+                raise failure
+    return f"the answers are the same in chunks of {', '.join(map(str, sorted(sizes)))} tokens"
+
+
+def cached(bench: Bench) -> str:
+    probes, reused = list(expected(bench)), 0
+    for prefix_caching, cache_name in ((False, "piece cache"), (True, "prefix cache")):
+        asked = [probe for probe in probes if prefix_caching or probe.pictures]
+        engine = fresh_engine(bench, prefix_caching=prefix_caching)
+        for index, probe in enumerate(asked):
+            after = f"after {index} other request(s), with the {cache_name}"
+            for how in (after, f"asked twice, with the {cache_name}"):
+                [reply] = compare(bench, engine, [probe], how)
+                reused += reply.cached_tokens
+    pieces = "cached pieces and " if any(probe.pictures for probe in probes) else ""
+    return f"the answers are the same from {pieces}{reused} cached tokens"
+
+
+def sharded(bench: Bench) -> str:
+    ranks, replies = _ranks(bench), expected(bench)
+    context = bench.loaded.worker.info.capacity.context
+    args = replace(bench.args, tensor_parallel_size=ranks)
+    too_few = bench.loaded.kernels.device.type == "cuda" and torch.cuda.device_count() < ranks
+    if too_few and args.distributed_executor_backend != "ray":
+        args = replace(args, device="cpu")
+    bench.release()
+    how = f"at --tensor-parallel-size {ranks}"
+    with bench.witness(MODEL, f"start-up {how}", SLOW):
+        engine = Engine(bench, RemoteSteps(args))
+    room = min(context, engine.front.worker.capacity.context) - TOKENS
+    for probe in replies:
+        if len(engine.prompt(probe).token_ids) <= room:
+            compare(bench, engine, [probe], how)
+    where = ", on the CPU for lack of GPUs" if args.device != bench.args.device else ""
+    return f"the answers are the same on {ranks} ranks{where}"
+
+
+def _ranks(bench: Bench) -> int:
+    decoder, asked = bench.family.claim.decoder, bench.asked.tensor_parallel_size
+    for ranks in [asked] if asked > 1 else range(2, decoder.heads + 1):
+        try:
+            decoder.check_shardable(ranks)
+        except StartupError as error:
+            if asked > 1:
+                raise Skipped(str(error)) from None
+        else:
+            return ranks
+    raise Skipped(f"{decoder.heads} head(s) cannot be spread over more than one rank")

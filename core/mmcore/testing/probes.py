@@ -1,0 +1,103 @@
+"""The images and requests that the checks try, chosen to be cheap and unlike each other."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+from mmcore.api.front import Front
+from mmcore.errors import InvalidRequest
+from mmcore.inputs.prompts import Prompt
+from mmcore.testing.bench import Bench
+from mmcore.testing.pictures import Picture, smallest_first
+from mmcore.testing.verdicts import Failure
+from mmcore.tokenizing.base import ChatOptions
+
+_SIZES = [
+    (40, 30),
+    (90, 41),
+    (50, 130),
+    (150, 110),
+    (400, 90),
+    (210, 700),
+    (1000, 450),
+    (900, 1200),
+]
+_QUESTION = "What is in this picture? Say what you see, and then say why."
+_STORY = (
+    "A heron stood in the river at dawn and waited. Two boats went by, then a third with a red "
+    "sail, and still it did not move. Write the rest of the story in 25 words, and give it a title."
+)
+
+
+@dataclass(frozen=True)
+class Probe:
+    """One user's message."""
+
+    parts: tuple[str | Picture, ...]
+
+    def __str__(self) -> str:
+        words = (p if isinstance(p, Picture) else f"{len(p.split())} word(s)" for p in self.parts)
+        return f"a message of {', '.join(map(str, words))}"
+
+    @property
+    def pictures(self) -> list[Picture]:
+        return [part for part in self.parts if isinstance(part, Picture)]
+
+    def prompt(self, front: Front, *, chat: bool) -> Prompt:
+        family = front.family
+        if not chat:
+            marker = family.claim.image_marker or ""
+            text = "".join(part if isinstance(part, str) else marker for part in self.parts)
+            images = [picture.draw() for picture in self.pictures]
+            return front.prompts.from_input({"prompt": text, "multi_modal_data": {"image": images}})
+        content = [part if isinstance(part, str) else _image_part(part) for part in self.parts]
+        return front.prompts.from_messages([{"role": "user", "content": content}], ChatOptions())
+
+
+def _image_part(picture: Picture) -> dict[str, Any]:
+    detail = "low" if picture.low_detail else "auto"
+    return {"type": "image_pil", "image_pil": picture.draw(), "detail": detail}
+
+
+def has_chat_template(front: Front) -> bool:
+    try:
+        front.prompts.from_messages([{"role": "user", "content": "Hello"}], ChatOptions())
+    except InvalidRequest:  # a base model
+        return False
+    return True
+
+
+@cache
+def sample_pictures(bench: Bench) -> list[Picture]:
+    """Up to three, cheapest first, with different plans: wide and tall ones, and several pieces."""
+    bench.need_images()
+    plans = bench.plans([Picture(*size) for size in _SIZES])
+    if not plans:
+        bench.plan(Picture(*_SIZES[0]))
+        raise Failure("mmcore_plan_image", "takes no ordinary image", str(Picture(*_SIZES[0])))
+
+    def cost(picture: Picture) -> int:
+        return sum(piece.cost for piece in plans[picture].pieces)
+
+    unlike: dict[Any, Picture] = {}
+    for picture in sorted(plans, key=lambda picture: (cost(picture), smallest_first(picture))):
+        unlike.setdefault((tuple(plans[picture].pieces), plans[picture].grid), picture)
+    cheapest, *others = [*unlike.values(), *(p for p in plans if p not in unlike.values())]
+    wide = [picture for picture in others if picture.width > picture.height][:1]
+    tall = [picture for picture in others if picture.width < picture.height][:1]
+    chosen = [cheapest, *sorted([*wide, *tall], key=cost)]
+    return [replace(picture, seed=seed) for seed, picture in enumerate(chosen)]
+
+
+def sample_probes(bench: Bench) -> list[Probe]:
+    """Smallest first. Some share a beginning or an image, as requests that meet in a cache do."""
+    texts = [Probe(("Hello",)), Probe((_STORY,))]
+    if not bench.family.takes_images:
+        return [*texts, Probe((f"{_STORY} {_QUESTION}",)), Probe((" ".join([_STORY] * 4),))]
+    first, *others = sample_pictures(bench)
+    twin = replace(first, seed=len(others) + 1)
+    pairs = [Probe(("Compare", twin, "with", first, "briefly."))] * (bench.args.image_limit > 1)
+    singles = [Probe((picture, _QUESTION)) for picture in (first, twin, *others)]
+    return [*texts, *singles, Probe((replace(first, low_detail=True), _STORY)), *pairs]

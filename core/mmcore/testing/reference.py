@@ -1,0 +1,138 @@
+"""Compares answers with the reference that the plugin declares: transformers, or a golden file."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from mmcore.testing.bench import SLOW, Bench
+from mmcore.testing.engines import Reply, fresh_engine
+from mmcore.testing.invariance import expected
+from mmcore.testing.verdicts import DECODER, ENCODER, Failure, Skipped
+from mmcore.testing.weights import listed, skipped_tensors
+from mmcore.tokenizing.base import ChatOptions
+
+_TOLERANCE = 2e-3
+_DECLARATION = "mmcore_claim (its reference)"
+
+
+def reference(bench: Bench) -> str:
+    declared, found = bench.family.claim.reference, bench.family.reference
+    if declared is None:
+        raise Skipped("the plugin declares no reference")
+    if found is None:
+        raise Skipped(f"the plugin's reference is {declared}, which this checkpoint lacks")
+    if bench.args.load_format == "dummy":
+        raise Skipped("--load-format dummy has no weights to compare")
+    if bench.args.chat_template or bench.source.tokenizer != bench.source.checkpoint:
+        raise Skipped("the reference does not follow --chat-template or --tokenizer")
+    return _golden(bench, found) if isinstance(found, Path) else _transformers(bench, found)
+
+
+def _transformers(bench: Bench, class_name: str) -> str:
+    from mmcore.testing.transformers_model import TransformersModel
+
+    replies, engine = expected(bench), fresh_engine(bench)
+    # No processor has a low-detail mode.
+    probes = [probe for probe in replies if not any(p.low_detail for p in probe.pictures)]
+    prompts = {probe: engine.prompt(probe).token_ids for probe in probes}
+    chat, hint = engine.has_chat_template, _hint(bench)
+    del engine
+    bench.release()
+    with bench.witness(_DECLARATION, f"loading transformers' {class_name}", SLOW):
+        model = TransformersModel(class_name, bench.family, bench.args, chat=chat)
+    for probe in probes:
+        case, images = str(probe), bool(probe.pictures)
+        with bench.witness(_DECLARATION, f"{case}, in transformers", SLOW):
+            inputs = model.inputs(probe)
+            _compare_prompts(prompts[probe], inputs["input_ids"][0].tolist(), case, images)
+            theirs = model.follow(inputs, replies[probe])
+        _compare_replies(replies[probe], theirs, case, images, hint)
+    return f"{len(probes)} prompts and answers equal those of transformers' {class_name}"
+
+
+def _golden(bench: Bench, file: Path) -> str:
+    if bench.args.mm_processor_kwargs:
+        raise Skipped(f"{file.name} does not follow --mm-processor-kwargs")
+    with bench.witness(_DECLARATION, f"reading {file}"):
+        cases = sorted(_Case(file, *item) for item in enumerate(json.loads(file.read_bytes())))
+    context, left_out = bench.loaded.worker.info.capacity.context, dict[str, int]()
+    for case in cases:
+        tokens, why = len(case.reply.token_ids), None
+        if case.missing_image:
+            why = f"there is no image such as {case.missing_image}"
+        elif case.images and not bench.family.takes_images:
+            why = "the image limit is 0"
+        elif len(case.prompt) + tokens > context:
+            why = "the context is too short"
+        if why:
+            why = next((seen for seen in left_out if seen[:17] == why[:17]), why)
+            left_out[why] = left_out.get(why, 0) + 1
+            continue
+        engine = fresh_engine(bench)
+        with bench.witness("mmcore_load_tokenizer or mmcore_plan_image", case.name):
+            prompt = engine.front.prompts.from_messages(case.messages, ChatOptions())
+        _compare_prompts(prompt.token_ids, case.prompt, case.name, case.images)
+        [reply] = engine.run([prompt], case.name, tokens)
+        _compare_replies(reply, case.reply, case.name, case.images, _hint(bench))
+    aside = "".join(f"; {count} skipped, because {why}" for why, count in left_out.items())
+    if not (compared := len(cases) - sum(left_out.values())):
+        raise Skipped(f"no case of {file.name} was compared{aside}")
+    return f"{compared} prompts and answers equal those in {file.name}{aside}"
+
+
+class _Case:
+    """Text comes before images, and short before long, so that the smallest fails first."""
+
+    def __init__(self, file: Path, index: int, stored: Mapping[str, Any]) -> None:
+        self.name = f"the case {stored.get('name', index)!r} of {file.name}"
+        self.messages = stored["messages"]
+        runs = (run if isinstance(run, list) else [run, 1] for run in stored["prompt_token_ids"])
+        self.prompt = [token for token, count in runs for _ in range(count)]
+        steps = zip(stored["output_token_ids"], stored["output_logprobs"], strict=True)
+        self.reply = Reply(stored["output_token_ids"], [dict([step]) for step in steps])
+        self.images, self.missing_image = False, None
+        for part in self._image_parts():
+            self.images, url = True, part["image_url"]["url"]
+            if not url.startswith("data:"):
+                folders = (file.parent, *(parent / "images" for parent in file.parents))
+                found = next((folder / url for folder in folders if (folder / url).is_file()), None)
+                self.missing_image = self.missing_image or (None if found else url)
+                part.update(
+                    type="image", image={**part["image_url"], "url": found and found.read_bytes()}
+                )
+
+    def _image_parts(self) -> Iterator[dict[str, Any]]:
+        for message in self.messages:
+            parts = message["content"] if isinstance(message["content"], list) else []
+            yield from (part for part in parts if part["type"] == "image_url")
+
+    def __lt__(self, other: _Case) -> bool:
+        return (self.images, len(self.prompt)) < (other.images, len(other.prompt))
+
+
+def _compare_prompts(ours: Sequence[int], theirs: Sequence[int], case: str, images: bool) -> None:
+    """A negative id in the reference stands for any placeholder."""
+    pairs = enumerate(zip(ours, theirs, strict=False))
+    wrong = next((index for index, (own, other) in pairs if own != other >= 0), None)
+    if wrong is not None or len(ours) != len(theirs):
+        start = min(len(ours), len(theirs)) if wrong is None else wrong
+        own, other = (list(ids[start : start + 4]) for ids in (ours, theirs))
+        what = (
+            f"the prompt has {len(ours)} tokens and the reference's {len(theirs)}; from token "
+            f"{start}, it reads {own}, not {other}"
+        )
+        raise Failure("mmcore_plan_image" if images else "mmcore_load_tokenizer", what, case)
+
+
+def _compare_replies(ours: Reply, theirs: Reply, case: str, images: bool, hint: str) -> None:
+    if gap := ours.difference(theirs, _TOLERANCE):
+        hook = f"mmcore_cut_image, {ENCODER} or mmcore_merge" if images else DECODER
+        raise Failure(hook, f"{gap}, compared with the reference{hint}", case)
+
+
+def _hint(bench: Bench) -> str:
+    skipped = skipped_tensors(bench)
+    return f". It may need what the plugin skips: {listed(skipped)}" if skipped else ""

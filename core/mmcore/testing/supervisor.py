@@ -1,0 +1,64 @@
+"""Runs the checks in a child process, and goes on in a new one if a plugin kills or hangs it."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Iterator, Sequence
+
+from mmcore.args import EngineArgs
+from mmcore.errors import StartupError
+from mmcore.processes.child import Channel, Process, introduce, obituary
+from mmcore.testing.verdicts import CHECKS, Attempt, Failure, Verdict
+
+_EXIT_SECONDS = 10
+_STARTING = Attempt("mmcore_claim", "the checkpoint", patience=None)
+
+
+def run_checks(args: EngineArgs, names: Sequence[str] | None = None) -> Iterator[Verdict]:
+    names = [names] if isinstance(names, str) else names
+    if unknown := [name for name in names or () if name not in CHECKS]:
+        raise StartupError(f"There is no check {unknown[0]!r}. Choose from {', '.join(CHECKS)}.")
+    waiting = [name for name in CHECKS if not names or name in names]
+    while waiting:
+        for verdict in _in_a_child(args, list(waiting)):
+            waiting.remove(verdict.check)
+            yield verdict
+            if verdict.status == "failed" and verdict.check == "claim":
+                why = "no plugin has claimed the checkpoint and loaded its tokenizer"
+                yield from (Verdict(name, "skipped", why) for name in waiting)
+                return
+
+
+def _in_a_child(args: EngineArgs, names: list[str]) -> Iterator[Verdict]:
+    """Yields at least one verdict."""
+    ours, theirs = socket.socketpair()
+    process, channel = Process("mmcore.testing.child_main", theirs), Channel(ours)
+    attempt, grace = _STARTING, 0
+    try:
+        introduce(channel, (args, tuple(names)))
+        while names:
+            seconds = attempt.patience and attempt.patience * args.step_timeout
+            try:
+                message = channel.receive(seconds)
+            except TimeoutError:
+                what = (
+                    f"did not return within {seconds:g} s; if it is only slow, raise --step-timeout"
+                )
+                break
+            except EOFError:
+                what = f"the process {obituary(process.kill(_EXIT_SECONDS))}"
+                break
+            if isinstance(message, StartupError):
+                raise message
+            if isinstance(message, Attempt):
+                attempt = message
+            else:
+                names.remove(message.check)
+                yield message
+        else:
+            grace = _EXIT_SECONDS
+            return
+    finally:
+        process.kill(grace)
+        channel.close()
+    yield Verdict(names[0], "failed", str(Failure(attempt.hook, what, attempt.case)))

@@ -1,0 +1,111 @@
+"""Follows each stored tensor from the moment it is read to the moment a step computes with it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from mmcore.checkpoint.sources import Part, Shape
+from mmcore.layers import Weights
+from mmcore_kernels import Matrix
+
+# After these a value cannot be followed, so it counts as used.
+_READ_ON_THE_HOST = {"item", "tolist", "numpy", "equal", "allclose", "data_ptr"}
+_READ_ON_THE_HOST |= {"__array__", "__bool__", "__float__", "__int__"}
+_TAKING_A_MATRIX = ("linear", "embed", "add_and_norm")
+
+
+def _holders(value: Any) -> Iterator[Any]:
+    """What may hold weights: a tensor's storage, or a packed matrix, whose memory is shared."""
+    if isinstance(value, Tensor):
+        yield value.untyped_storage()
+    elif isinstance(value, Matrix):
+        yield value
+    elif isinstance(value, list | tuple | dict):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _holders(inner)
+
+
+class WeightTrace(TorchFunctionMode):
+    """Stands in for the source of `weights`."""
+
+    def __init__(self, weights: Weights) -> None:
+        super().__init__()
+        self._weights, self.source = weights, weights._source
+        self._origins = WeakIdKeyDictionary()  # from a holder to the names of what went into it
+        self._running = self._packing = False
+        self.read_names: set[str] = set()
+        self.used_names: set[str] = set()
+
+    @property
+    def shapes(self) -> Mapping[str, Shape] | None:
+        return self.source.shapes
+
+    def read(self, name: str, shape: Shape, part: Part) -> Tensor:
+        tensor = self.source.read(name, shape, part)
+        self.read_names.add(name)
+        self._mark(tensor, {name})
+        return tensor
+
+    @contextmanager
+    def building(self) -> Iterator[Weights]:
+        with self._watching_kernels("pack"), self:
+            yield replace(self._weights, _source=self)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        self._running = True
+        try:
+            with self._watching_kernels(*_TAKING_A_MATRIX), self:
+                yield
+        finally:
+            self._running = False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        name = getattr(func, "__name__", "")
+        if not self._packing and (name != "__get__" or isinstance(result, Tensor)):
+            origins = self._origins_of((args, kwargs))
+            if self._running or name in _READ_ON_THE_HOST:
+                self.used_names |= origins
+            else:
+                self._mark(args[0] if name == "__setitem__" else result, origins)
+        return result
+
+    def _origins_of(self, value: Any) -> set[str]:
+        return {name for holder in _holders(value) for name in self._origins.get(holder, ())}
+
+    def _mark(self, value: Any, origins: set[str]) -> None:
+        for holder in _holders(value) if origins else ():
+            self._origins[holder] = origins | self._origins.get(holder, set())
+
+    @contextmanager
+    def _watching_kernels(self, *names: str) -> Iterator[None]:
+        kernels = self._weights.kernels
+        for name in names:
+            setattr(kernels, name, partial(self._kernel_call, getattr(kernels, name)))
+        try:
+            yield
+        finally:
+            for name in names:
+                delattr(kernels, name)
+
+    def _kernel_call(self, kernel: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        origins = self._origins_of((args, kwargs))
+        if self._running:
+            self.used_names |= origins
+            return kernel(*args, **kwargs)
+        self._packing = True
+        try:
+            matrix = kernel(*args, **kwargs)
+        finally:
+            self._packing = False
+        self._mark(matrix, origins)
+        return matrix

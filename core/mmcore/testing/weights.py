@@ -1,0 +1,67 @@
+"""Every stored tensor is computed with, or skipped where skipping it can be right."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+
+from mmcore.checkpoint.weights import _DERIVED
+from mmcore.errors import InvalidRequest
+from mmcore.testing.bench import Bench
+from mmcore.testing.engines import fresh_engine
+from mmcore.testing.invariance import expected
+from mmcore.testing.verdicts import MODEL, Failure, Skipped
+
+
+def listed(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
+
+
+def skipped_tensors(bench: Bench) -> list[str]:
+    trace = bench.loaded.trace
+    return sorted(
+        n for n in trace.shapes or () if n not in trace.read_names and not n.endswith(_DERIVED)
+    )
+
+
+def weights(bench: Bench) -> str:
+    trace = bench.loaded.trace  # start-up fails on a tensor that is neither read nor skipped
+    if trace.shapes is None:
+        raise Skipped("--load-format dummy has no stored weights")
+    skipped = skipped_tensors(bench)
+    for name in skipped:
+        if (why := _why_needed(name, trace.read_names)) and trace.source.read(
+            name, trace.shapes[name], ()
+        ).any():
+            raise Failure(MODEL, f"skips {name}, though {why}", f"the tensor {name}")
+
+    if bench.family.claim.image_marker and not bench.family.takes_images:
+        raise Skipped("the image limit is 0, so the encoder's weights cannot be seen in use")
+    probes = list(expected(bench))
+    with trace.running():
+        for probe in sorted(probes, key=lambda probe: not probe.pictures):
+            if trace.read_names - trace.used_names:
+                engine = fresh_engine(bench)
+                engine.run([engine.prompt(probe)], str(probe), tokens=2)
+        for dummy in bench.dummies() if bench.family.takes_images else ():
+            if trace.read_names - trace.used_names:  # some may serve only the largest layout
+                with suppress(InvalidRequest):
+                    encoded = [bench.encode([piece], str(dummy))[0] for piece in bench.cut(dummy)]
+                    bench.merge(bench.plan(dummy), encoded, str(dummy))
+    if unused := sorted(trace.read_names - trace.used_names):
+        what = f"reads {listed(unused)}, but no request computes with it. Use it, or skip it"
+        raise Failure(MODEL, what, f"the tensor {unused[0]}")
+    aside = f"; the plugin skips {listed(skipped)}" if skipped else ""
+    return f"{len(trace.read_names)} tensors are read and computed with{aside}"
+
+
+def _why_needed(name: str, read: Collection[str]) -> str | None:
+    """A whole module or a stack's last layers may be spare; a part of one that is used is not."""
+    if name.endswith(".bias") and (weight := f"{name.removesuffix('bias')}weight") in read:
+        return f"it reads {weight}"
+    for number in re.finditer(r"\.(\d+)\.", name):
+        later = f"{name[: number.start()]}.{int(number[1]) + 1}.{name[number.end() :]}"
+        if later in read:
+            return f"it reads {later}"
+    return None
