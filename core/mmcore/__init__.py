@@ -17,10 +17,12 @@ if TYPE_CHECKING:
     from mmcore.outputs import CompletionOutput as CompletionOutput
     from mmcore.outputs import Logprob as Logprob
     from mmcore.outputs import RequestOutput as RequestOutput
+    from mmcore.outputs import ToolCall as ToolCall
     from mmcore.prompt_types import TextPrompt as TextPrompt
     from mmcore.prompt_types import TokensPrompt as TokensPrompt
     from mmcore.sampling_params import RequestOutputKind as RequestOutputKind
     from mmcore.sampling_params import SamplingParams as SamplingParams
+    from mmcore.sampling_params import StructuredOutputsParams as StructuredOutputsParams
 
 _HOMES = {
     "LLM": "api.llm",
@@ -29,11 +31,13 @@ _HOMES = {
     "EngineArgs": "args",
     "AsyncEngineArgs": "args",
     "SamplingParams": "sampling_params",
+    "StructuredOutputsParams": "sampling_params",
     "RequestOutputKind": "sampling_params",
     "TextPrompt": "prompt_types",
     "TokensPrompt": "prompt_types",
     "RequestOutput": "outputs",
     "CompletionOutput": "outputs",
+    "ToolCall": "outputs",
     "Logprob": "outputs",
     "InvalidRequest": "errors",
     "StartupError": "errors",

@@ -6,7 +6,7 @@ import copy
 import enum
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
@@ -19,6 +19,33 @@ class RequestOutputKind(enum.Enum):
     CUMULATIVE = 0  # each output holds everything so far
     DELTA = 1  # each output holds only what is new
     FINAL_ONLY = 2
+
+
+@dataclass
+class StructuredOutputsParams:
+    """What the answer must be. Give one of the first five."""
+
+    json: str | dict[str, Any] | None = None  # a JSON Schema
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None  # in Lark or GBNF
+    json_object: bool | None = None
+    disable_any_whitespace: bool = False
+    disable_additional_properties: bool = False  # vLLM's; that is the default here
+
+    def __post_init__(self) -> None:
+        name = "structured_outputs"
+        kinds = (self.json, self.regex, self.choice, self.grammar, self.json_object or None)
+        if sum(kind is not None for kind in kinds) != 1:
+            raise InvalidRequest(
+                f"{name} needs exactly one of json, regex, choice, grammar and json_object.", name
+            )
+        if not all(isinstance(text, str | None) for text in (self.regex, self.grammar)):
+            raise InvalidRequest(f"The regex or grammar of {name} must be a string.", name)
+        if self.choice is not None:
+            self.choice = [] if isinstance(self.choice, str) else _listed(name, self.choice)
+            if not (self.choice and all(isinstance(text, str) for text in self.choice)):
+                raise InvalidRequest(f"The choice of {name} must be a list of strings.", name)
 
 
 @dataclass
@@ -47,6 +74,7 @@ class SamplingParams:
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
     output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
+    structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
         self._number("temperature", 0, math.inf)
@@ -77,6 +105,10 @@ class SamplingParams:
             )
         self._check_stops()
         self._check_token_ids()
+        if not isinstance(self.structured_outputs, StructuredOutputsParams | None):
+            raise InvalidRequest(
+                "structured_outputs must be a StructuredOutputsParams.", "structured_outputs"
+            )
 
     def _number(self, name: str, low: float, high: float, *, above: bool = False) -> None:
         value = getattr(self, name)
@@ -125,6 +157,7 @@ class SamplingParams:
         """A copy that shares nothing with this one, checked again."""
         clone = copy.copy(self)
         clone.__post_init__()
+        clone.structured_outputs = self.structured_outputs and replace(self.structured_outputs)
         return clone
 
 

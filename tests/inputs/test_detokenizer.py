@@ -2,7 +2,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from mmcore import SamplingParams
-from mmcore.inputs.detokenizer import Detokenizer
+from mmcore.inputs.calls import detokenizer_for
 
 texts = st.text("ab c\né日😀", max_size=25)
 
@@ -10,7 +10,7 @@ texts = st.text("ab c\né日😀", max_size=25)
 def stream(tokenizer, text, **params):
     """What has been given out after each token of `text`, which follows the prompt "日h"."""
     prompt = tokenizer.encode("日h")
-    detokenizer, seen = Detokenizer(tokenizer, prompt, SamplingParams(**params)), []
+    detokenizer, seen = detokenizer_for(tokenizer, prompt, SamplingParams(**params)), []
     for token in tokenizer.encode("日h" + "\n" + text)[len(prompt) :]:
         detokenizer.add(token)
         seen.append(detokenizer.text)
@@ -53,7 +53,7 @@ def test_only_what_could_begin_a_stop_string_is_held_back(tokenizer):
 
 def test_the_first_word_keeps_its_space(tokenizer):
     prompt = tokenizer.encode("h")
-    detokenizer = Detokenizer(tokenizer, prompt, SamplingParams())
+    detokenizer = detokenizer_for(tokenizer, prompt, SamplingParams())
     for token in tokenizer.encode("h a")[len(prompt) :]:
         detokenizer.add(token)
 
@@ -61,7 +61,7 @@ def test_the_first_word_keeps_its_space(tokenizer):
 
 
 def test_a_character_cut_off_by_the_end_becomes_a_replacement(tokenizer):
-    detokenizer = Detokenizer(tokenizer, tokenizer.encode("h"), SamplingParams())
+    detokenizer = detokenizer_for(tokenizer, tokenizer.encode("h"), SamplingParams())
 
     detokenizer.add(tokenizer.encode("😀")[-4])
     held = detokenizer.text

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from mmcore.engine.request import Request, Update
-from mmcore.inputs.detokenizer import Detokenizer
-from mmcore.outputs import CompletionOutput, Logprob, RequestOutput
+from mmcore.inputs.calls import CallingDetokenizer, detokenizer_for
+from mmcore.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
 from mmcore.sampling_params import RequestOutputKind, SamplingParams
 from mmcore.tokenizing.base import Tokenizer
 from mmcore.worker.step import Scores
@@ -20,18 +20,28 @@ class _Choice:
         self.output = CompletionOutput(
             index, "", [], 0.0 if scored else None, [] if scored else None
         )
-        self.detokenizer = Detokenizer(tokenizer, request.prompt, request.params)
+        self.detokenizer = detokenizer_for(tokenizer, request.prompt, request.params)
         self.changed = False
         self._taken_tokens = self._taken_text = 0
+        self._taken_arguments: dict[int, int] = {}  # characters, by call
 
     def take(self, *, only_new: bool) -> CompletionOutput:
         output, text = self.output, self.detokenizer.text
         tokens, characters = (self._taken_tokens, self._taken_text) if only_new else (0, 0)
         self._taken_tokens, self._taken_text, self.changed = len(output.token_ids), len(text), False
         logprobs = None if output.logprobs is None else output.logprobs[tokens:]
-        return replace(
+        taken = replace(
             output, text=text[characters:], token_ids=output.token_ids[tokens:], logprobs=logprobs
         )
+        if isinstance(self.detokenizer, CallingDetokenizer):
+            taken.tool_calls = self._take_calls(self.detokenizer.calls, only_new)
+        return taken
+
+    def _take_calls(self, calls: list[ToolCall], only_new: bool) -> list[ToolCall]:
+        taken = self._taken_arguments if only_new else {}
+        self._taken_arguments = {call.index: len(call.arguments) for call in calls}
+        rests = ((call, call.arguments[taken.get(call.index, 0) :]) for call in calls)
+        return [replace(call, arguments=rest) for call, rest in rests if rest]
 
 
 class Answer:

@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 from mmcore.api.llm_engine import LLMEngine
 from mmcore.args import DEFAULT_MODEL, EngineArgs
 from mmcore.errors import InvalidRequest
+from mmcore.grammar.tools import ToolUse, read_tool_choice, read_tools
 from mmcore.inputs.images import RawImage
 from mmcore.inputs.prompts import Prompt
 from mmcore.outputs import RequestOutput
@@ -57,12 +58,24 @@ class LLM:
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        tool_choice: str | Mapping[str, Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """Answer one conversation, in OpenAI's message format, or a list of them."""
+        """Answer one conversation, in OpenAI's message format, or a list of them.
+
+        `tools` only reach the prompt, as in vLLM. With a `tool_choice` too, calls are constrained
+        and come back as `tool_calls`.
+        """
+        offered = read_tools(tools)
+        use = None if tool_choice is None else read_tool_choice(tool_choice, offered)
         options = ChatOptions(
-            add_generation_prompt, continue_final_message, chat_template, chat_template_kwargs or {}
+            add_generation_prompt,
+            continue_final_message,
+            chat_template,
+            chat_template_kwargs or {},
+            () if tool_choice == "none" else offered,
         )
         several = (
             isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
@@ -72,6 +85,7 @@ class LLM:
             lambda chat: self._front.prompts.from_messages(chat, options, mm_processor_kwargs),
             sampling_params,
             use_tqdm,
+            use,
         )
 
     def get_default_sampling_params(self) -> SamplingParams:
@@ -87,11 +101,16 @@ class LLM:
         return PreTrainedTokenizerFast.from_pretrained(family.source.tokenizer.folder)
 
     def _run(
-        self, inputs: Sequence[Any], build: Any, params: Params, use_tqdm: bool
+        self,
+        inputs: Sequence[Any],
+        build: Any,
+        params: Params,
+        use_tqdm: bool,
+        use: ToolUse | None = None,
     ) -> list[RequestOutput]:
         # Pixels are made only for as many requests as keep the engine busy.
         window = 2 * self._front.worker.capacity.sequences
-        jobs = self._checked(inputs, build, params, window)
+        jobs = self._checked(inputs, build, params, window, use)
         ids = [next(self._request_ids) for _ in jobs]
         queue = list(zip(ids, jobs, strict=True))[::-1]
         results: dict[str, RequestOutput | None] = dict.fromkeys(ids)
@@ -119,7 +138,7 @@ class LLM:
         return [output for output in results.values() if output]
 
     def _checked(
-        self, inputs: Sequence[Any], build: Any, params: Params, window: int
+        self, inputs: Sequence[Any], build: Any, params: Params, window: int, use: ToolUse | None
     ) -> list[tuple[Prompt, SamplingParams]]:
         params = self.get_default_sampling_params() if params is None else params
         each = params if isinstance(params, Sequence) else [params] * len(inputs)
@@ -131,6 +150,7 @@ class LLM:
         for index, (one, own) in enumerate(zip(inputs, each, strict=True)):
             try:
                 prompt, own = build(one), replace(own, output_kind=RequestOutputKind.FINAL_ONLY)
+                own = self._front.admission.grammars.constrain(own, use)
                 self._front.admission.check(prompt, own)
                 for image in prompt.images if index >= window else ():
                     # A damaged file must not surface hours into the run.

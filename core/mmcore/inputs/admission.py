@@ -10,6 +10,8 @@ from mmcore.args import EngineArgs
 from mmcore.engine.request import Request, with_spans
 from mmcore.errors import InvalidRequest
 from mmcore.family import Family
+from mmcore.grammar.compiler import Compiler
+from mmcore.grammar.constraint import constraint_of
 from mmcore.inputs.budget import Budget, Holdings
 from mmcore.inputs.image_pipeline import ImagePipeline
 from mmcore.inputs.prompts import Prompt, check_unicode
@@ -30,10 +32,13 @@ class Admission:
         self._pixels = Budget(int(available_memory() * _WAITING_PIXELS_SHARE))
         self._seeds = random.Random(args.seed)
         self._ids = count()
+        self.grammars = Compiler(family, worker.output_vocab_size)
 
-    def check(self, prompt: Prompt, params: SamplingParams) -> None:
+    def check(self, prompt: Prompt, params: SamplingParams) -> SamplingParams:
+        """Returns the params as the engine takes them, with their grammar compiled."""
         self._check_prompt(prompt)
         self._check_params(params)
+        return self.grammars.constrain(params)
 
     def check_token_ids(self, name: str, token_ids: Iterable[int]) -> None:
         _check_ids(name, token_ids, self._worker.input_vocab_size)
@@ -57,7 +62,7 @@ class Admission:
 
         A caller that gives `holdings` waits while too many pixels are held, and must close them.
         """
-        self.check(prompt, params)
+        params = self.check(prompt, params)
         patches = sum(piece.cost for image in prompt.images for piece in image.plan.pieces)
         if holdings and patches:
             holdings.wait_for(self._pixels, int(patches * self._worker.pixel_bytes_per_patch))
@@ -91,6 +96,8 @@ class Admission:
         )
 
     def _stop_token_ids(self, params: SamplingParams) -> frozenset[int]:
+        if constraint := constraint_of(params):
+            return constraint.stop_token_ids
         ids = {
             *(params.stop_token_ids or ()),
             *(() if params.ignore_eos else self._family.stop_token_ids),

@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Protocol
 
 from mmcore.sampling_params import SamplingParams
 from mmcore.tokenizing.base import Tokenizer
 
 _PARTIAL = "\ufffd"
 _LONGEST_CONTEXT = 8
+
+
+class Decoder(Protocol):
+    def add(self, token_id: int) -> str: ...
+
+    def finish(self) -> str: ...
 
 
 class IncrementalDecoder:
@@ -51,10 +58,10 @@ class IncrementalDecoder:
 class Detokenizer:
     """`text` only ever grows: what might be the start of a stop string is held back."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], params: SamplingParams) -> None:
+    def __init__(self, decoder: Decoder, params: SamplingParams) -> None:
         self.text = ""
         self.stopped_by: str | None = None
-        self._decoder = IncrementalDecoder(tokenizer, prompt, params.skip_special_tokens)
+        self._decoder = decoder
         self._stops = list(params.stop or ())
         self._include_stop = params.include_stop_str_in_output
         self._held = ""

@@ -11,7 +11,9 @@ import json
 import re
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from hashlib import sha256
 from typing import Any
 
@@ -23,6 +25,20 @@ Parts = list[dict[str, str]]
 
 _REMEMBERED_OUTLINES = 1024
 _WORD = re.compile(r"q\d+z")
+_TOOL_WORD = "q00z"
+_TOOL_OUTLINE = {
+    "type": "function",
+    "function": {
+        "name": _TOOL_WORD,
+        "description": "",
+        "parameters": {"type": "object", "properties": {}},
+    },
+}
+_GREETING: Messages = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
+_TOOL_INSTRUCTION = (
+    "You can call the functions below. To call one, answer only with JSON in the form "
+    '{"name": "<its name>", "arguments": {<its arguments>}}.'
+)
 
 
 def _text(text: str) -> dict[str, str]:
@@ -42,6 +58,16 @@ def _followed_by(first: Parts, second: Parts) -> Parts:
     if first and second and first[-1]["type"] == "text":
         first = [*first[:-1], _text(first[-1]["text"] + "\n\n")]
     return _joined([*first, *second], "")
+
+
+def _with_instruction(messages: Messages, tools: Sequence[Mapping[str, Any]]) -> Messages:
+    """For a template that has no place for tools: they end the system message."""
+    functions = (json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
+    instruction = [_text("\n".join([_TOOL_INSTRUCTION, *functions]))]
+    first, *rest = messages
+    if first["role"] != "system":
+        return [{"role": "system", "content": instruction}, *messages]
+    return [{**first, "content": _followed_by(first["content"], instruction)}, *rest]
 
 
 def _tool_calls_as_text(messages: Messages) -> Messages:
@@ -150,6 +176,14 @@ class Reshaper:
         self._lock = threading.Lock()
 
     def encode(self, messages: Messages, options: ChatOptions) -> Encoded:
+        if not options.tools:
+            return self._fitted(messages, options)
+        with suppress(InvalidRequest):
+            if self._loses_nothing(_GREETING, [], replace(options, continue_final_message=False)):
+                return self._fitted(messages, options)
+        return self._fitted(_with_instruction(messages, options.tools), replace(options, tools=()))
+
+    def _fitted(self, messages: Messages, options: ChatOptions) -> Encoded:
         outline, words = _outline(messages)
         refusal, tried = None, None
         for real, sketch in zip(_simplifications(messages), _simplifications(outline), strict=True):
@@ -168,6 +202,8 @@ class Reshaper:
         )
 
     def _loses_nothing(self, outline: Messages, words: list[str], options: ChatOptions) -> bool:
+        if options.tools:
+            options, words = replace(options, tools=[_TOOL_OUTLINE]), [*words, _TOOL_WORD]
         key = sha256(ascii((outline, options)).encode()).digest()
         if key in self._whole:
             return True

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from mmcore.errors import InvalidRequest
-from mmcore.outputs import CompletionOutput, Logprob, RequestOutput
+from mmcore.grammar.tools import read_tool_choice
+from mmcore.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
 from mmcore.server.generation import Call, Generation, alternatives, finite, prompt_logprobs
 from mmcore.server.protocol import ChatBody
 from mmcore.server.transport import Json
@@ -29,15 +30,20 @@ class ChatGeneration(Generation):
             logprobs=body.top_logprobs if body.logprobs else None,
         )
         call.limits.check_request(1, params.n, params.stop or ())
+        options = body.chat_options()
+        use = read_tool_choice(body.tool_choice, options.tools, several=body.parallel_tool_calls)
+        params = front.admission.grammars.constrain(params, use, body.structure_field)
         prompt = front.prompts.from_messages(
             body.messages,
-            body.chat_options(),
+            options,
             body.image_settings,
             call.holdings,
             body.background,
         )
         self.admit(replace(prompt, cache_salt=body.cache_salt), params, limit_given=True)
         self._choices = params.n
+        self._may_call = use is not None
+        self._calls_begun = [0] * params.n
 
     def opening_choices(self) -> list[Json]:
         delta = {"role": "assistant", "content": ""}
@@ -48,13 +54,14 @@ class ChatGeneration(Generation):
 
     def choice(self, prompt_index: int, output: RequestOutput, part: CompletionOutput) -> Json:
         choice: Json = {"index": part.index}
+        said = self._said(part) if self._may_call else {"content": part.text}
         if self._body.stream:
-            choice["delta"] = {"content": part.text}
+            choice["delta"] = said
         else:
-            choice["message"] = {"role": "assistant", "content": part.text, "refusal": None}
+            choice["message"] = {"role": "assistant", "content": None, **said, "refusal": None}
         choice |= {
             "logprobs": self._logprobs(part),
-            "finish_reason": part.finish_reason,
+            "finish_reason": self._finish_reason(part),
             "stop_reason": part.stop_reason,
         }
         if self._body.return_token_ids:
@@ -66,6 +73,28 @@ class ChatGeneration(Generation):
             "prompt_logprobs": prompt_logprobs(output),
             "prompt_token_ids": output.prompt_token_ids if self._body.return_token_ids else None,
         }
+
+    def _said(self, part: CompletionOutput) -> Json:
+        said: Json = {"content": part.text} if part.text else {}
+        if part.tool_calls:
+            said["tool_calls"] = [self._call(part.index, call) for call in part.tool_calls]
+        elif not self._body.stream:
+            said["content"] = part.text
+        return said
+
+    def _call(self, choice_index: int, call: ToolCall) -> Json:
+        """In a stream, only a call's first part names it."""
+        place = {"index": call.index} if self._body.stream else {}
+        if call.index < self._calls_begun[choice_index]:
+            return {**place, "function": {"arguments": call.arguments}}
+        self._calls_begun[choice_index] += 1
+        function = {"name": call.name, "arguments": call.arguments}
+        return {**place, "id": call.id, "type": "function", "function": function}
+
+    def _finish_reason(self, part: CompletionOutput) -> str | None:
+        """As with OpenAI and vLLM, a call to the function that the request named is a "stop"."""
+        chose = self._calls_begun[part.index] and isinstance(self._body.tool_choice, str)
+        return "tool_calls" if chose and part.finish_reason == "stop" else part.finish_reason
 
     def _logprobs(self, part: CompletionOutput) -> Json | None:
         if part.logprobs is None:

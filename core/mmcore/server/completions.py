@@ -40,6 +40,7 @@ class CompletionGeneration(Generation):
         prompts: Sequence[Any] = [body.prompt] if single else body.prompt
         call.limits.check_request(len(prompts), params.n, params.stop or ())
         call.limits.join_queue(call.holdings, len(prompts) - 1)
+        params = front.admission.grammars.constrain(params, name=body.structure_field)
         for one in prompts:
             prompt = front.prompts.from_input(
                 one, call.holdings, add_special_tokens=body.add_special_tokens

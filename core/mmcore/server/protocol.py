@@ -8,8 +8,10 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, StrictInt, StrictStr, model_validator
 
 from mmcore.errors import InvalidRequest
+from mmcore.grammar.tools import read_tools
 from mmcore.inputs.colour import WHITE, Colour
 from mmcore.sampling_params import RequestOutputKind, SamplingParams
+from mmcore.server.formats import FormatFields
 from mmcore.tokenizing.base import ChatOptions
 
 # Fields of OpenAI's, vLLM's and other servers' that would change the answer, with the values that
@@ -107,6 +109,8 @@ class ChatFields(Body):
     mm_processor_kwargs: dict[str, Any] | None = None
     max_image_tokens: Annotated[int, Field(ge=1)] | None = None
     media_io_kwargs: MediaDecoding = MediaDecoding()
+    tools: _List[dict[str, Any]] = []
+    tool_choice: str | dict[str, Any] = "auto"
 
     @property
     def image_settings(self) -> dict[str, Any]:
@@ -119,7 +123,10 @@ class ChatFields(Body):
 
     def chat_options(self) -> ChatOptions:
         return ChatOptions(
-            self.add_generation_prompt, self.continue_final_message, None, self.chat_template_kwargs
+            self.add_generation_prompt,
+            self.continue_final_message,
+            template_kwargs=self.chat_template_kwargs,
+            tools=() if self.tool_choice == "none" else read_tools(self.tools),
         )
 
 
@@ -151,7 +158,7 @@ class SamplingFields(Body):
     include_stop_str_in_output: bool | None = None
 
 
-class GenerationBody(ModelBody, SamplingFields):
+class GenerationBody(ModelBody, SamplingFields, FormatFields):
     max_tokens: int | None = None
     max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
     stream: bool = False
@@ -168,13 +175,16 @@ class GenerationBody(ModelBody, SamplingFields):
         given = {name: getattr(self, name) for name in SamplingFields.model_fields}
         given = {name: value for name, value in given.items() if value is not None}
         kind = RequestOutputKind.DELTA if self.stream else RequestOutputKind.FINAL_ONLY
-        return SamplingParams(**{**defaults, **given, **own}, output_kind=kind)
+        return SamplingParams(
+            **{**defaults, **given, **own}, output_kind=kind, structured_outputs=self.structure()
+        )
 
 
 class ChatBody(GenerationBody, ChatFields):
     messages: _Messages
     logprobs: bool = False
     top_logprobs: Annotated[int, Field(ge=0)] = 0
+    parallel_tool_calls: bool = True
 
 
 class CompletionBody(GenerationBody):

@@ -23,6 +23,8 @@ class ChatOptions:
     continue_final_message: bool = False
     template: str | None = None
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    # As OpenAI's API takes them. If the encoding leaves them out, the core adds an instruction.
+    tools: Sequence[Mapping[str, Any]] = ()
 
 
 @dataclass(frozen=True)
@@ -65,3 +67,7 @@ class Tokenizer(ABC):
     @abstractmethod
     def token_id(self, token: str) -> int | None:
         """The id of a token with exactly this name."""
+
+    def is_special(self, token_id: int) -> bool:
+        """Whether the token is a control token, which constrained text may not hold."""
+        return self.decode([token_id], skip_special_tokens=True) != self.decode([token_id])

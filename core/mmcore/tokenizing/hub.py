@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from itertools import count
 from typing import Any
@@ -81,8 +82,9 @@ class HubTokenizer(Tokenizer):
     def encode_chat(self, messages: Sequence[Message], options: ChatOptions) -> Encoded:
         template = self._template(options.template)
         marked = text = template.render(messages, options, self.message_text)
-        if table := self._special.disguise_for(messages):
-            marked = template.render(translated(messages, table), options, self.message_text)
+        if table := self._special.disguise_for([messages, options.tools]):
+            disguised = replace(options, tools=translated(options.tools, table))
+            marked = template.render(translated(messages, table), disguised, self.message_text)
             specials = self._special.pattern.findall
             if undisguised(marked, table) != text and specials(marked) == specials(text):
                 marked, table = text, {}  # the template reads the text, and no disguise is needed
@@ -109,6 +111,9 @@ class HubTokenizer(Tokenizer):
     def token_id(self, token: str) -> int | None:
         token_id: int | None = self._backend.token_to_id(token)
         return token_id
+
+    def is_special(self, token_id: int) -> bool:
+        return token_id in self._special
 
     def _starts_with_bos(self, text: str) -> bool:
         return "bos_token" in self._named and text.startswith(self._named["bos_token"])

@@ -59,6 +59,9 @@ class SpecialTokens:
         self.pattern = re.compile("|".join([self._names.pattern, *numbered]))
         self._openers = {name[0] for name in (*names, *markers)}
 
+    def __contains__(self, token_id: int) -> bool:
+        return token_id in self._tokens
+
     def disguise_for(self, value: Any) -> dict[int, int]:
         """A translation table for the strings in `value`; empty if they need none."""
         present = set("".join(strings_in(value)))

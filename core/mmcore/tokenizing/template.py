@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import Any
 
 from mmcore.checkpoint.files import Checkpoint
@@ -17,6 +16,11 @@ _PROBES = {
     "system": ["system", "user"],
     "assistant": ["user", "assistant", "user"],
     "tool": ["user", "assistant", "tool"],
+}
+_PROBE_FUNCTION = {
+    "name": "f",
+    "description": "",
+    "parameters": {"type": "object", "properties": {}},
 }
 _RESERVED = {"messages", "conversations", "chat_template", "return_assistant_tokens_mask"}
 
@@ -37,12 +41,15 @@ class ChatTemplate:
     def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
         self._source = source
         self._special_tokens = special_tokens
+        self._roles: dict[bool, set[str]] = {}  # those that take parts, with tools and without
 
     def render(self, messages: Sequence[Message], options: ChatOptions, as_string: AsString) -> str:
-        shaped, images = [], 0
+        shaped, images, with_tools = [], 0, bool(options.tools)
+        if with_tools not in self._roles:
+            self._roles[with_tools] = self._roles_taking_parts(with_tools)
         for message in messages:
             parts = message["content"]
-            as_parts = message["role"] in self._roles_taking_parts
+            as_parts = message["role"] in self._roles[with_tools]
             shaped.append(
                 {**message, "content": _parts(parts) if as_parts else as_string(parts, images)}
             )
@@ -58,6 +65,7 @@ class ChatTemplate:
                     "add_generation_prompt": options.add_generation_prompt,
                     "continue_final_message": options.continue_final_message,
                     **options.template_kwargs,
+                    **({"tools": list(options.tools)} if with_tools else {}),
                 },
             )
         except Exception as error:  # a template is a program, and may raise anything
@@ -73,10 +81,10 @@ class ChatTemplate:
         )
         return str(rendered[0])
 
-    @cached_property
-    def _roles_taking_parts(self) -> set[str]:
+    def _roles_taking_parts(self, with_tools: bool) -> set[str]:
         """Templates take a list of parts, a string, or one or the other by role. Try each."""
         roles: set[str] = set()
+        tools = [{"type": "function", "function": _PROBE_FUNCTION}] if with_tools else None
         for role, conversation in _PROBES.items():
             probe = []
             for speaker in conversation:
@@ -85,7 +93,8 @@ class ChatTemplate:
                 content = _parts([{"type": "text", "text": text}]) if as_parts else text
                 probe.append({"role": speaker, "content": content})
             try:
-                if "probe\ttext" in self._render(probe):  # a printed list would escape the tab
+                # A printed list would escape the tab.
+                if "probe\ttext" in self._render(probe, tools=tools):
                     roles.add(role)
             except Exception:
                 continue

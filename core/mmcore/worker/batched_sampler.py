@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -18,26 +19,35 @@ from mmcore.worker.sampler import (
     is_adjusted,
     is_penalised,
     is_truncated,
+    masked,
 )
 from mmcore.worker.step import Draw
 from mmcore.worker.transfers import indices, put, take
 from mmcore_kernels.capture_safety import upload
 
+if TYPE_CHECKING:
+    from mmcore.grammar.masks import Mask
+
 _BLOCK_ROWS = 64  # bounds the memory of a sort
 
 
 class BatchedSampler(Sampler):
-    def choose(
-        self, logits: Tensor, draws: Sequence[Draw], in_flight: Sequence[Tensor | None]
-    ) -> tuple[Tensor, Tensor]:
-        tokens = self._kernels.argmax(logits)
-        top = logits.gather(1, tokens[:, None])[:, 0]
-        for greedy, rows in _blocks(draws):
+    def _replace_tokens(
+        self,
+        tokens: Tensor,
+        logits: Tensor,
+        draws: Sequence[Draw],
+        in_flight: Sequence[Tensor | None],
+        masks: Mapping[int, Mask],
+    ) -> None:
+        for greedy, rows in _blocks(draws, masks):
             own, own_draws = take(logits, rows), [draws[row] for row in rows]
             if any(map(is_adjusted, own_draws)):
                 own = _adjust(own, own_draws, [in_flight[row] for row in rows])
+            if places := [place for place, row in enumerate(rows) if row in masks]:
+                own, allowed = own.clone(), np.stack([masks[rows[place]] for place in places])
+                put(own, places, masked(take(own, places), allowed))
             put(tokens, rows, self._kernels.argmax(own) if greedy else self._race(own, own_draws))
-        return tokens, top
 
     def _race(self, logits: Tensor, draws: Sequence[Draw]) -> Tensor:
         vocabulary, device = logits.shape[1], logits.device
@@ -70,9 +80,13 @@ class BatchedSampler(Sampler):
         return ordered.gather(1, reached.clamp_(first, last))
 
 
-def _blocks(draws: Sequence[Draw]) -> Iterator[tuple[bool, list[int]]]:
+def _blocks(draws: Sequence[Draw], constrained: Container[int]) -> Iterator[tuple[bool, list[int]]]:
     """The rows for which the plain argmax will not do, and whether they are greedy."""
-    adjusted = [row for row, d in enumerate(draws) if d.params.greedy and is_adjusted(d)]
+    adjusted = [
+        row
+        for row, d in enumerate(draws)
+        if d.params.greedy and (is_adjusted(d) or row in constrained)
+    ]
     sampled = [row for row, d in enumerate(draws) if not d.params.greedy]
     for greedy, rows in ((True, adjusted), (False, sampled)):
         for start in range(0, len(rows), _BLOCK_ROWS):

@@ -9,10 +9,16 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from mmcore.grammar.constraint import constraint_of
 from mmcore.worker.faults import stop_if_device_is_lost
 from mmcore.worker.sampler import ScoredRows
 from mmcore.worker.step import ChunkResult, NotFiniteError, Scores, StepPlan, StepResult
 from mmcore.worker.transfers import download
+
+
+class StuckGrammar(RuntimeError):
+    def __init__(self) -> None:
+        super().__init__("its schema or grammar came to a dead end, or took too long. Simplify it.")
 
 
 @dataclass
@@ -53,7 +59,12 @@ class LaunchedStep:
                 stop_if_device_is_lost(device)
                 raise
         tokens = [] if self.tokens is None else self.tokens.tolist()
-        if not all(math.isfinite(value) for check in self.checks for value in check.tolist()):
+        faults = {v for check in self.checks for v in check.tolist() if not math.isfinite(v)}
+        if faults == {-math.inf} and any(
+            chunk.draw and constraint_of(chunk.draw.params) for chunk in self.plan.chunks
+        ):
+            raise StuckGrammar
+        if faults:
             if self.discard:
                 self.discard()
             raise NotFiniteError

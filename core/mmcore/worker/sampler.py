@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -12,9 +13,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from mmcore.family import Family
+from mmcore.grammar.constraint import constraint_of
 from mmcore.sampling_params import SamplingParams
 from mmcore.worker.step import Draw, Scores
+from mmcore.worker.transfers import indices
 from mmcore_kernels import Kernels
+from mmcore_kernels.capture_safety import upload
+
+if TYPE_CHECKING:
+    from mmcore.grammar.masks import Mask, Masks
 
 GROUP = 256
 LARGEST = 1e30  # keeps extreme penalties and biases finite, even at the lowest temperature
@@ -51,23 +58,67 @@ class Sampler:
     def __init__(self, kernels: Kernels, family: Family | None = None) -> None:
         self._family = family
         self._kernels = kernels
+        self._masks: Masks | None = None
 
     def choose(
         self, logits: Tensor, draws: Sequence[Draw], in_flight: Sequence[Tensor | None]
     ) -> tuple[Tensor, Tensor]:
-        """Each row's token, and its top logit, which is finite unless the model went wrong."""
+        """Each row's token, and its top logit, which is finite unless something went wrong.
+
+        It is minus infinity where a grammar allows no token. Raising that here would leave other
+        ranks waiting for the tokens.
+        """
         tokens = self._kernels.argmax(logits)
         top = logits.gather(1, tokens[:, None])[:, 0]
+        masks = self._masks_by_row(logits.shape[1], draws, in_flight)
+        if stuck := [row for row, mask in masks.items() if not mask.any()]:
+            top.index_fill_(0, indices(stuck, top.device), -torch.inf)
+        self._replace_tokens(tokens, logits, draws, in_flight, masks)
+        return tokens, top
+
+    def _masks_by_row(
+        self, width: int, draws: Sequence[Draw], in_flight: Sequence[Tensor | None]
+    ) -> dict[int, Mask]:
+        if self._masks:
+            self._masks.begin_step()
+        constraints = {r: c for r, draw in enumerate(draws) if (c := constraint_of(draw.params))}
+        if not (constraints and self._family):
+            return {}
+        if not self._masks:
+            from mmcore.grammar.masks import Masks
+
+            self._masks = Masks(self._family, width)
+        # A grammar runs on the host, so this is the one place where a step waits for its device.
+        pending = {row: token for row in constraints if (token := in_flight[row]) is not None}
+        values = torch.stack([*pending.values()]).tolist() if pending else []
+        last = {row: [token] for row, token in zip(pending, values, strict=True)}
+        masks = {}
+        for row, constraint in constraints.items():
+            draw = draws[row]
+            output = [*draw.tokens[draw.prompt_length :], *last.get(row, ())]
+            may_end = not (draw.banned or draw.params.ignore_eos)
+            masks[row] = self._masks.allowed(constraint, draw.tokens, output, may_end=may_end)
+        return masks
+
+    def _replace_tokens(
+        self,
+        tokens: Tensor,
+        logits: Tensor,
+        draws: Sequence[Draw],
+        in_flight: Sequence[Tensor | None],
+        masks: Mapping[int, Mask],
+    ) -> None:
+        """Choose again for the rows for which the plain argmax will not do."""
         for row, draw in enumerate(draws):
             adjusted = is_adjusted(draw)
-            if adjusted or not draw.params.greedy:
+            if adjusted or row in masks or not draw.params.greedy:
                 own = _adjust(logits[row], draw, in_flight[row]) if adjusted else logits[row]
+                own = masked(own, masks[row]) if row in masks else own
                 tokens[row] = (
                     self._kernels.argmax(own[None])[0]
                     if draw.params.greedy
                     else self._sample(own, draw)
                 )
-        return tokens, top
 
     def _sample(self, logits: Tensor, draw: Draw) -> Tensor:
         params = draw.params
@@ -95,6 +146,11 @@ class Sampler:
         return ordered[(mass < params.top_p * mass[-1]).sum(dim=0, keepdim=True)]
 
 
+def masked(logits: Tensor, allowed: Mask) -> Tensor:
+    """What a grammar allows is possible even if it was banned, since nothing else may be."""
+    return torch.where(upload(allowed, logits.device), logits.clamp(min=-LARGEST), -torch.inf)
+
+
 def clocks(draw: Draw, groups: int) -> NDArray[np.float32]:
     """A draw's random numbers, made on the host so that they are the same on every device."""
     random = np.random.default_rng([draw.seed % 2**64, draw.index])
@@ -107,7 +163,7 @@ def is_truncated(params: SamplingParams, vocabulary: int) -> bool:
 
 def reads_history(params: SamplingParams) -> bool:
     """Whether the choice depends on the tokens before it, so on one that is still in flight."""
-    return is_penalised(params)
+    return is_penalised(params) or constraint_of(params) is not None
 
 
 def is_penalised(params: SamplingParams) -> bool:

@@ -22,6 +22,7 @@ from mmcore.plugin import (
     image_slot,
 )
 from mmcore_pixtral.config import Config
+from mmcore_pixtral.tools import with_mistral_call_ids
 
 
 def load(config: Config, checkpoint: Checkpoint) -> Tokenizer:
@@ -66,7 +67,8 @@ def _images_to_user(messages: Sequence[Message], roles: Collection[str]) -> list
 class TemplateTokenizer(HubTokenizer):
     def encode_chat(self, messages: Sequence[Message], options: ChatOptions) -> Encoded:
         # The system prompt goes in the last turn, where its images would be taken for later ones.
-        return super().encode_chat(_images_to_user(messages, ["system"]), options)
+        moved = _images_to_user(messages, ["system"])
+        return super().encode_chat(with_mistral_call_ids(moved), options)
 
 
 class TekkenTokenizer(Tokenizer):
@@ -118,7 +120,8 @@ class TekkenTokenizer(Tokenizer):
                 "Leave it out, or serve the model in transformers' format.",
                 "chat_template",
             )
-        shaped = [_shaped(m) for m in _images_to_user(messages, ["system", "assistant", "tool"])]
+        moved = _images_to_user(messages, ["system", "assistant", "tool"])
+        shaped = [*map(_shaped, with_mistral_call_ids(moved))]
         if assistant_is_last := shaped[-1]["role"] == "assistant":
             shaped[-1]["prefix"] = True  # the only way that mistral-common takes it
         elif options.continue_final_message:
@@ -127,7 +130,8 @@ class TekkenTokenizer(Tokenizer):
                 "continue_final_message",
             )
         try:
-            request = {"messages": shaped, "tools": options.template_kwargs.get("tools")}
+            tools = options.tools or options.template_kwargs.get("tools")
+            request = {"messages": shaped, "tools": tools}
             ids = self._chat.encode_chat_completion(
                 ChatCompletionRequest.model_validate(request)
             ).tokens
@@ -154,6 +158,9 @@ class TekkenTokenizer(Tokenizer):
     def token_id(self, token: str) -> int | None:
         ids = self.encode(token)
         return ids[0] if len(ids) == 1 else None
+
+    def is_special(self, token_id: int) -> bool:
+        return token_id < len(self._names)
 
 
 def _shaped(message: Message) -> Message:

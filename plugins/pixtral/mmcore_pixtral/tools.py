@@ -1,7 +1,33 @@
+"""Mistral's tool calls."""
+
 from __future__ import annotations
 
-from mmcore.plugin import Tokenizer, ToolFormat
+import re
+from collections.abc import Sequence
+from hashlib import sha256
+
+from mmcore.plugin import Message, Tokenizer, ToolFormat
+
+_CALL_ID = re.compile("[a-zA-Z0-9]{9}")
 
 
 def tool_format(tokenizer: Tokenizer) -> ToolFormat | None:
-    return None
+    marker = tokenizer.token_id("[TOOL_CALLS]")
+    return None if marker is None else ToolFormat(marker_id=marker, listed=True)
+
+
+def with_mistral_call_ids(messages: Sequence[Message]) -> list[Message]:
+    """The format takes only nine letters or digits, and a history may come from another model."""
+
+    def fitted(holder: Message, key: str) -> Message:
+        given = holder.get(key)
+        if not isinstance(given, str) or _CALL_ID.fullmatch(given):
+            return holder
+        return {**holder, key: sha256(given.encode()).hexdigest()[:9]}
+
+    return [
+        {**message, "tool_calls": [fitted(call, "id") for call in message["tool_calls"]]}
+        if "tool_calls" in message
+        else fitted(message, "tool_call_id")
+        for message in messages
+    ]

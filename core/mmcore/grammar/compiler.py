@@ -1,0 +1,115 @@
+"""The door's side: turns what a request asks for into a constraint, or refuses it."""
+
+from __future__ import annotations
+
+import json
+import os
+import threading
+from dataclasses import fields
+from functools import cached_property, lru_cache
+
+from mmcore.errors import InvalidRequest
+from mmcore.family import Family
+from mmcore.grammar.constraint import ConstrainedParams, Constraint
+from mmcore.grammar.definitions import Part, call_parts, content_part
+from mmcore.grammar.special import SpecialTokens
+from mmcore.grammar.tools import ToolUse
+from mmcore.grammar.trial import Trial, UnusableGrammar
+from mmcore.sampling_params import SamplingParams
+
+_REMEMBERED_GRAMMARS = 128
+_SAME_GRAMMAR_LOCKS = 64
+
+
+class Compiler:
+    """May be used from any thread. A new grammar takes a tenth of a second or more."""
+
+    def __init__(self, family: Family, vocabulary_size: int) -> None:
+        self._family, self._size = family, vocabulary_size
+        self._verdict = lru_cache(_REMEMBERED_GRAMMARS)(self._try)
+        self._trials = threading.Semaphore(max(2, (os.cpu_count() or 1) // 4))
+        self._locks = [threading.Lock() for _ in range(_SAME_GRAMMAR_LOCKS)]
+
+    def constrain(
+        self, params: SamplingParams, use: ToolUse | None = None, name: str = "structured_outputs"
+    ) -> SamplingParams:
+        """`name` is the field that `params.structured_outputs` came from."""
+        wanted = None if use and use.forced else params.structured_outputs
+        if not (wanted or use):
+            return params
+        content, calls = content_part(wanted, name) if wanted else None, None
+        parts = [content] if content else []
+        if use:
+            self._check_tool_use(use)
+            form, marker_id = self._family.tool_format, self._special.call_marker
+            parts, calls = call_parts(use, form, marker_id, content)
+        what = name if wanted else "tools"
+        stop_token_ids = self._stop_token_ids(params, what)
+        settings = {field.name: getattr(params, field.name) for field in fields(SamplingParams)}
+        if wanted:
+            self._check_stop_strings(params, name)
+            settings["stop"] = None
+        if wanted and use:
+            self._compiled([content_part(wanted, name)], name)  # so that the right one is blamed
+        constraint = Constraint(
+            self._compiled(parts, "tools" if use else name), stop_token_ids, calls
+        )
+        return ConstrainedParams(**settings | {"structured_outputs": None}, constraint=constraint)
+
+    @cached_property
+    def _special(self) -> SpecialTokens:
+        return SpecialTokens.of(self._family, self._size)
+
+    def _check_tool_use(self, use: ToolUse) -> None:
+        if not (use.forced or self._family.tool_format):
+            raise InvalidRequest(
+                f'tool_choice is "auto", as it is by default, but {self._family.claim.family} has '
+                f"no format for tool calls, so it cannot choose whether to make one. Set "
+                f'tool_choice to "required" or "none", or name a function.',
+                "tool_choice",
+            )
+
+    def _stop_token_ids(self, params: SamplingParams, what: str) -> frozenset[int]:
+        if params.allowed_token_ids:
+            raise InvalidRequest(
+                f"allowed_token_ids could leave {what} no token to go on with. Leave one out.",
+                "allowed_token_ids",
+            )
+        own = {*(params.stop_token_ids or ())}
+        if unfit := own - (self._special.names.keys() - {self._special.call_marker}):
+            raise InvalidRequest(
+                f"stop_token_ids has {min(unfit)}, which could cut {what} short. Only special "
+                f"tokens can end such an answer; leave it out.",
+                "stop_token_ids",
+            )
+        return self._special.stops | own
+
+    def _check_stop_strings(self, params: SamplingParams, name: str) -> None:
+        """Clients often name the model's own end token, which ends the answer anyway."""
+        ends = {
+            self._special.names[token].decode(errors="replace") for token in self._special.stops
+        }
+        if not ends.issuperset(params.stop or ()):
+            raise InvalidRequest(
+                f"A stop string could cut the answer short of what {name} asks for. Leave stop "
+                f"out: the answer ends when it is complete.",
+                "stop",
+            )
+
+    def _compiled(self, parts: list[Part], name: str) -> str:
+        source = json.dumps(parts)
+        with self._locks[hash(source) % len(self._locks)]:  # a burst of one grammar is tried once
+            grammar, problem = self._verdict(source)
+        if problem:
+            raise InvalidRequest(
+                f"{name} cannot be compiled: {problem.strip():.500}. Correct or simplify it.", name
+            )
+        return grammar
+
+    def _try(self, source: str) -> tuple[str, str]:
+        special = self._special
+        try:
+            with self._trials:
+                return Trial(json.loads(source), self._size, special.names, special.eos).run(), ""
+        except UnusableGrammar as error:
+            return "", str(error)

@@ -1,0 +1,35 @@
+"""What the door tells the worker and the detokenizer about a constrained request. Plain data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from mmcore.sampling_params import SamplingParams
+
+# How a call may begin, up to the tool's name.
+CALL_OPENINGS = ('{"name": "', '{"name":"', '{"type": "function", "name": "')
+
+
+@dataclass(frozen=True)
+class CallSyntax:
+    """Where the calls in an answer begin."""
+
+    forced: bool  # at once
+    marker_id: int | None  # after this token
+    heads: tuple[str, ...]  # at once, if the answer starts with one of these
+
+
+@dataclass(frozen=True)
+class Constraint:
+    grammar: str  # in llguidance's format, and known to compile quickly
+    stop_token_ids: frozenset[int]  # allowed only where the grammar may end
+    calls: CallSyntax | None = None
+
+
+@dataclass(kw_only=True)
+class ConstrainedParams(SamplingParams):
+    constraint: Constraint
+
+
+def constraint_of(params: SamplingParams) -> Constraint | None:
+    return params.constraint if isinstance(params, ConstrainedParams) else None

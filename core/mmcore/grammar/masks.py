@@ -1,0 +1,96 @@
+"""The worker's side: which tokens each constrained answer may go on with.
+
+Matchers are only a cache. Each is checked against the answer's tokens and, if a step was rolled
+back or the answer comes from another engine, rebuilt from them.
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits
+from numpy.typing import NDArray
+
+from mmcore.family import Family
+from mmcore.grammar.constraint import Constraint
+from mmcore.grammar.special import SpecialTokens
+from mmcore.grammar.vocabulary import Vocabulary
+from mmcore.log import logger
+
+Mask = NDArray[np.bool_]
+
+_COMPILED_GRAMMARS = 32
+_IDLE_STEPS = 64  # after which an answer's matcher is dropped
+# The processor time that one answer's masks may take from everybody's steps.
+_SECONDS = 2.0
+_SECONDS_PER_TOKEN = 0.025
+
+
+@dataclass
+class _Cursor:
+    tokens: Sequence[int]  # held so that no other answer's list gets the same id
+    matcher: LLMatcher
+    consumed: list[int] = field(default_factory=list)
+    seconds: float = 0.0
+    last_step: int = 0
+
+
+class Masks:
+    def __init__(self, family: Family, vocabulary_size: int) -> None:
+        special, tokenizer = SpecialTokens.of(family, vocabulary_size), family.tokenizer
+        tokens = [special.names.get(t) or tokenizer.token_bytes(t) for t in range(vocabulary_size)]
+        vocabulary = Vocabulary(tokens, [*special.names], special.eos, tokenizer.encode)
+        self._tokenizer, self._size = vocabulary.for_llguidance(), vocabulary_size
+        self._compiled = lru_cache(_COMPILED_GRAMMARS)(self._compile)
+        self._cursors: dict[int, _Cursor] = {}
+        self._step = 0
+
+    def begin_step(self) -> None:
+        self._step += 1
+        if self._step % _IDLE_STEPS == 0:
+            recent = self._step - _IDLE_STEPS
+            self._cursors = {k: c for k, c in self._cursors.items() if c.last_step >= recent}
+
+    def allowed(
+        self, constraint: Constraint, tokens: Sequence[int], output: list[int], *, may_end: bool
+    ) -> Mask:
+        """What may follow `output`; nothing, if the grammar cannot go on.
+
+        `tokens` is the list that the answer's request grows, and names the answer. Without
+        `may_end`, it ends only when nothing else is allowed.
+        """
+        if output and output[-1] in constraint.stop_token_ids:  # a step planned before it ended
+            return np.ones(self._size, np.bool_)
+        cursor, mask = self._cursor(constraint, tokens, output), np.zeros(self._size, np.bool_)
+        if cursor.seconds > _SECONDS + _SECONDS_PER_TOKEN * len(output):
+            logger.warning("A grammar took %.1f s over %d tokens.", cursor.seconds, len(output))
+            return mask
+        matcher, began = cursor.matcher, time.thread_time()
+        matcher.consume_tokens(output[len(cursor.consumed) :])
+        bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+        cursor.consumed, cursor.seconds = output, cursor.seconds + time.thread_time() - began
+        if matcher.is_error():
+            logger.warning("A grammar could not go on: %.200r", matcher.get_error())
+            return mask
+        mask = np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
+        stops = [*constraint.stop_token_ids]
+        mask[stops] = False
+        mask[stops] = matcher.is_accepting() and (may_end or not mask.any())
+        return mask
+
+    def _cursor(self, constraint: Constraint, tokens: Sequence[int], output: list[int]) -> _Cursor:
+        cursor = self._cursors.get(id(tokens))
+        if not cursor or output[: len(cursor.consumed)] != cursor.consumed:
+            matcher = self._compiled(constraint.grammar).deep_copy()
+            cursor = _Cursor(tokens, matcher, seconds=cursor.seconds if cursor else 0.0)
+            self._cursors[id(tokens)] = cursor
+        cursor.last_step = self._step
+        return cursor
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        limits = LLParserLimits(verbose_errors=False)
+        return LLMatcher(self._tokenizer, grammar, log_level=0, limits=limits)

@@ -1,0 +1,144 @@
+"""Makes a JSON Schema ready for llguidance, so that whatever it lets through is valid.
+
+llguidance refuses the keywords that it cannot enforce. This deals with those that it enforces
+loosely, and with harmless ones that it would refuse.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from typing import Any
+
+from mmcore.errors import InvalidRequest
+
+Schema = dict[str, Any]
+
+_LONGEST_SOURCE = 1 << 20  # characters
+
+_LARGEST_EXACT = 2**53 - 1  # llguidance holds numbers as doubles
+_HOLD_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
+_HOLD_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties")
+_COMBINERS = ("allOf", "anyOf", "oneOf")
+_OBJECT_RULES = {"properties", "patternProperties", "additionalProperties", "required"}
+_FORMATS_OF_ANY_STRING = ("password", "binary", "path")
+# llguidance's own dates include the year 0, and 29 February of every year.
+_YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
+_FOURS = "(0[48]|[2468][048]|[13579][26])"
+_REAL_DATE = f"^({_YEAR}-(0[13-9]|1[0-2]|02-([01]|2[0-8]))|([0-9]{{2}}{_FOURS}|{_FOURS}00)-02-29)"
+
+
+def copied(value: Any, name: str) -> Any:
+    """A copy of a JSON value, which may be given as text."""
+    try:
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        if len(text) <= _LONGEST_SOURCE:
+            copy = json.loads(text)
+            json.dumps(copy, ensure_ascii=False, allow_nan=False).encode()
+            return copy
+    except (TypeError, ValueError, RecursionError) as error:
+        raise InvalidRequest(f"{name} is not valid JSON: {error!s:.200}.", name) from None
+    raise InvalidRequest(f"{name} has over {_LONGEST_SOURCE:,} characters. Shorten it.", name)
+
+
+def prepared(source: Any, name: str, *, compact: bool = False) -> Schema:
+    schema = copied(source, name)
+    schema = {} if schema is True else schema
+    if not isinstance(schema, dict):
+        raise InvalidRequest(f"{name} needs a JSON Schema that is an object.", name)
+    nodes = list(_nodes(schema))
+    may_close = not any(map(_combines, nodes))
+    for node in nodes:
+        _drop_harmless(node)
+        _keep_numbers_exact(node, name)
+        _check_property_count(node, name)
+        if may_close:
+            _close(node)
+    for node in nodes:
+        if node.get("format") in ("date", "date-time") and isinstance(node.get("allOf", []), list):
+            node["allOf"] = [*node.get("allOf", []), {"pattern": _REAL_DATE}]
+    space = "" if compact else " ?"
+    schema["x-guidance"] = {  # replaces the request's own, which could switch checks off
+        "whitespace_flexible": False,
+        "item_separator": f",{space}",
+        "key_separator": f":{space}",
+        # Or an extra key could be a declared one, spelt with escapes.
+        "json_allow_general_unicode_escapes": not any(map(_takes_extra_keys, nodes)),
+    }
+    return schema
+
+
+def _nodes(schema: Schema) -> Iterator[Schema]:
+    waiting: list[Any] = [schema]
+    while waiting:
+        node = waiting.pop()
+        if isinstance(node, list):
+            waiting += node
+        elif isinstance(node, dict):
+            yield node
+            waiting += [node.get(key) for key in (*_HOLD_SCHEMAS, *_COMBINERS)]
+            for named in map(node.get, _HOLD_NAMED_SCHEMAS):
+                waiting += named.values() if isinstance(named, dict) else ()
+
+
+def _combines(node: Schema) -> bool:
+    """Whether one object might have to satisfy several sets of properties."""
+    joins = sum(key in node for key in (*_COMBINERS, "$ref"))
+    several = isinstance(node.get("allOf"), list) and len(node["allOf"]) > 1
+    return several or joins + bool(node.keys() & {*_OBJECT_RULES, "minProperties"}) > 1
+
+
+def _close(node: Schema) -> None:
+    """Left free to, a small model invents keys until it runs out of tokens."""
+    properties, required = node.get("properties"), node.get("required", [])
+    if not (properties and isinstance(properties, dict) and isinstance(required, list)):
+        return
+    declared = all(isinstance(key, str) and key in properties for key in required)
+    if declared and "patternProperties" not in node and "minProperties" not in node:
+        node.setdefault("additionalProperties", False)
+
+
+def _takes_extra_keys(node: Schema) -> bool:
+    names_keys = node.get("properties") or node.get("required")
+    is_open = node.get("additionalProperties") is not False
+    return bool(node.get("patternProperties") or (names_keys and is_open))
+
+
+def _drop_harmless(node: Schema) -> None:
+    if node.get("uniqueItems") is False:
+        del node["uniqueItems"]
+    if node.get("format") in _FORMATS_OF_ANY_STRING:
+        del node["format"]
+    if node.get("propertyNames") in (True, {}, {"type": "string"}):
+        del node["propertyNames"]
+
+
+def _keep_numbers_exact(node: Schema, name: str) -> None:
+    for sign, keys in ((1, ("maximum", "exclusiveMaximum")), (-1, ("minimum", "exclusiveMinimum"))):
+        for key in keys:
+            if isinstance(node.get(key), int | float) and sign * node[key] > _LARGEST_EXACT:
+                node[key] = sign * _LARGEST_EXACT
+    numeric = ("const", "enum", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+    waiting = [node.get(key) for key in numeric]
+    while waiting:
+        value = waiting.pop()
+        if isinstance(value, list | dict):
+            waiting += value.values() if isinstance(value, dict) else value
+        elif isinstance(value, int | float) and abs(value) > _LARGEST_EXACT:
+            raise InvalidRequest(
+                f"{name} asks for a number beyond {_LARGEST_EXACT}, which cannot be kept exact. "
+                f"Ask for a string instead.",
+                name,
+            )
+
+
+def _check_property_count(node: Schema, name: str) -> None:
+    """A grammar cannot keep a key from being repeated, and a repeated key counts once."""
+    least, required = node.get("minProperties"), node.get("required")
+    certain = max(1, len(required) if isinstance(required, list) else 0)
+    if isinstance(least, int | float) and least > certain:
+        raise InvalidRequest(
+            f"{name} has minProperties {least}, which cannot be enforced. List the keys under "
+            f"required instead.",
+            name,
+        )

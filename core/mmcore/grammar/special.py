@@ -1,0 +1,36 @@
+"""The tokens of a family that are not text."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from mmcore.errors import InvalidRequest
+from mmcore.family import Family
+
+
+@dataclass(frozen=True)
+class SpecialTokens:
+    """Only those that have a logit."""
+
+    names: dict[int, bytes]
+    stops: frozenset[int]
+    call_marker: int | None
+
+    @classmethod
+    def of(cls, family: Family, vocabulary_size: int) -> SpecialTokens:
+        tokenizer, form = family.tokenizer, family.tool_format
+        stops = frozenset(token for token in family.stop_token_ids if token < vocabulary_size)
+        if not stops:
+            raise InvalidRequest(
+                "This model has no end-of-text token, so a constrained answer could not end. Give "
+                "eos_token_id in its generation_config.json."
+            )
+        marker = form.marker_id if form else None
+        ids = {*filter(tokenizer.is_special, range(vocabulary_size)), *stops}
+        ids |= set() if marker is None else {marker}
+        names = {token: tokenizer.token_bytes(token) or b"<unnamed>" for token in sorted(ids)}
+        return cls(names, stops, marker)
+
+    @property
+    def eos(self) -> int:
+        return min(self.stops)

@@ -1,0 +1,102 @@
+"""Constrained answers and tools on every family's tokenizer and logits."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from mmcore import LLM, InvalidRequest, SamplingParams, StructuredOutputsParams
+from support.chats import picture, say, user
+from support.structures import ARGUMENTS, LABEL, TOOLS, assert_valid, named
+
+PLUGINS = Path(__file__).parents[2] / "plugins"
+CHECKPOINTS = {
+    "mllama": "mllama/tests/data/tiny",
+    "tekken": "pixtral/tests/data/native",
+    "phi3v": "phi3v/tests/data/tiny",
+    "pixtral": "pixtral/tests/data/hf",
+    "llava_next": "llava_next/tests/data",
+}
+WITH_A_FORMAT = ("mllama", "tekken", "pixtral")
+
+
+@pytest.fixture(scope="module", params=["smolvlm", *CHECKPOINTS])
+def family(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def model(family, request):
+    if family == "smolvlm":
+        return request.getfixturevalue("llm")
+    return LLM(str(PLUGINS / CHECKPOINTS[family]), dtype="float32", max_model_len=4096)
+
+
+def wild(structure=None, **changes):
+    """So hot that every allowed token is likely."""
+    settings = {"temperature": 50, "n": 6, "seed": 1, "max_tokens": 300, **changes}
+    return SamplingParams(
+        structured_outputs=structure and StructuredOutputsParams(**structure), **settings
+    )
+
+
+def test_answers_about_an_image_validate(model):
+    """Mllama's image id, one past its last logit, is in the prompt that the penalty reads."""
+    params = wild({"json": LABEL}, repetition_penalty=1.3, logprobs=2, skip_special_tokens=False)
+
+    [result] = model.chat([user(picture(size=(40, 30)), "Label it.")], params)
+
+    for answer in result.outputs:
+        assert answer.finish_reason == "stop"
+        assert_valid(answer.text, LABEL)
+    assert len({answer.text for answer in result.outputs}) > 1
+
+
+def test_spaces_and_the_names_of_special_tokens_come_out_as_written(model):
+    choices = [" a , b .", "</s><image>[IMG]<|image|>", "  é\n日\x7f"]
+
+    [result] = model.generate("Hello", wild({"choice": choices}, n=24))
+
+    assert {answer.text for answer in result.outputs} == set(choices)
+
+
+@pytest.mark.parametrize("choice", ["required", named("weather")])
+def test_a_forced_call_is_made_with_valid_arguments(model, choice):
+    [result] = model.chat([user("Go.")], wild(max_tokens=600), tools=TOOLS, tool_choice=choice)
+
+    for answer in result.outputs:
+        assert (answer.text, answer.finish_reason) == ("", "stop") and answer.tool_calls
+        for call in answer.tool_calls:
+            assert_valid(call.arguments, ARGUMENTS[call.name])
+            assert re.fullmatch("[a-zA-Z0-9]{9}", call.id)
+        if choice != "required":
+            assert [call.name for call in answer.tool_calls] == ["weather"]
+
+
+def test_auto_needs_a_tool_format(model, family):
+    def ask():
+        return model.chat([user("Go.")], wild(max_tokens=4), tools=TOOLS, tool_choice="auto")
+
+    if family in WITH_A_FORMAT:
+        assert any(answer.text for answer in ask()[0].outputs)
+    else:
+        with pytest.raises(InvalidRequest, match='Set tool_choice to "required"'):
+            ask()
+
+
+def test_tools_calls_and_results_all_reach_the_prompt(model, family):
+    function = {"name": "weather", "arguments": '{"city": "Oslo"}'}
+    messages = [
+        say("system", "Be brief."),
+        user("Go."),
+        {"role": "assistant", "tool_calls": [{"id": "call_from_elsewhere", "function": function}]},
+        {**say("tool", "Drizzle", picture(size=(40, 30))), "tool_call_id": "call_from_elsewhere"},
+    ]
+
+    [result] = model.chat(messages, SamplingParams(max_tokens=1), tools=TOOLS)
+
+    for word in ("Be brief.", "screenshot", "Sky", "maxLength", "Oslo", "Drizzle"):
+        assert word in result.prompt
+    assert ("You can call" in result.prompt) == (family != "tekken")
+    for token in ("[AVAILABLE_TOOLS]", "[TOOL_CALLS]", "[TOOL_RESULTS]"):
+        assert (token in result.prompt) == (family == "tekken")
