@@ -4,8 +4,20 @@ from __future__ import annotations
 
 import logging
 import os
+from contextvars import ContextVar
 
 logger = logging.getLogger("mmcore")
+# The id of the HTTP request that is being worked on, if any.
+current_request: ContextVar[str] = ContextVar("current_request", default="")
+
+
+def _name_the_request(record: logging.LogRecord) -> bool:
+    if request := current_request.get():
+        record.msg, record.args = f"[{request}] {record.getMessage()}", ()
+    return True
+
+
+logger.addFilter(_name_the_request)
 
 
 def show_logs() -> None:

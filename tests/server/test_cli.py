@@ -61,6 +61,8 @@ def test_help_does_not_import_torch(command):
         (["./nowhere"], "no folder ./nowhere"),
         (["--dtype", "int4"], "choose from"),
         (["--max-num-seqs", "0"], "positive"),
+        (["--allowed-origins", "example.com"], "https://example.com"),
+        (["--allowed-origins", "[https://example.com]"], "not a JSON list"),
         (["--max-model-len", "9999"], "at most 1024"),
         (["--chat-template", "missing.jinja"], "neither Jinja nor a readable file"),
     ],

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
+from mmcore.server.page import PAGE_PATHS
 from support.chats import encoded, image_part, picture, user
 from support.loopback import loopback_server
 from support.serving import serving, wait_until
@@ -15,7 +16,8 @@ from support.serving import serving, wait_until
 FLAGS = (
     "--api-key first second --max-body-bytes 50000 --max-json-depth 8 --max-n 2 "
     "--max-stop-strings 2 --max-queue-length 3 --max-image-pixels 5400 --max-media-bytes 30000 "
-    "--limit-mm-per-prompt image=2 --allowed-media-domains 127.0.0.1 --media-fetch-timeout 60"
+    "--limit-mm-per-prompt image=2 --allowed-media-domains 127.0.0.1 --media-fetch-timeout 60 "
+    '--allowed-origins https://One.example:443/ ["http://two.example:3000"]'
 )
 
 
@@ -38,7 +40,47 @@ def test_every_route_but_health_needs_the_key(strict):
                 assert stranger.request(method, path, headers=headers).status_code == 401, path
         assert stranger.get("/health").is_success
         assert stranger.get("/version", headers={"Authorization": "bearer second"}).is_success
-    assert ("post", "/tokenize") in routes
+        assert stranger.get("/version", headers={"X-Api-Key": "second"}).is_success
+        assert stranger.get("/version", headers={"X-Api-Key": "third"}).status_code == 401
+    assert {("post", "/tokenize"), ("get", "/metrics")} <= set(routes)
+
+
+def test_only_the_playgrounds_files_take_the_key_as_a_password(strict):
+    with httpx.Client(base_url=strict.url, trust_env=False) as browser:
+        for path in PAGE_PATHS:
+            refused = browser.get(path, auth=("first", "wrong"))
+            assert refused.status_code == 401
+            assert refused.headers["WWW-Authenticate"].startswith("Basic ")
+            assert browser.get(path, auth=("anyone", "second")).status_code != 401
+        for method, path in [("GET", "/version"), ("POST", "/tokenize"), ("POST", "/")]:
+            refused = browser.request(method, path, auth=("anyone", "second"))
+            assert (refused.status_code, refused.headers["WWW-Authenticate"]) == (401, "Bearer")
+
+
+def preflight(server, origin):
+    asked = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "x-api-key"}
+    return httpx.options(
+        f"{server.url}/v1/chat/completions", headers={"Origin": origin, **asked}, trust_env=False
+    )
+
+
+@pytest.mark.parametrize("origin", ["https://one.example", "http://two.example:3000"])
+def test_an_allowed_origin_needs_no_key_to_ask_and_can_read_a_refusal(strict, origin):
+    asked = preflight(strict, origin)
+    refused = httpx.get(f"{strict.url}/version", headers={"Origin": origin}, trust_env=False)
+
+    assert (asked.status_code, refused.status_code) == (200, 401)
+    assert asked.headers["Access-Control-Allow-Headers"] == "x-api-key"
+    assert "X-Request-Id" in refused.headers["Access-Control-Expose-Headers"]
+    for response in (asked, refused):
+        assert response.headers["Access-Control-Allow-Origin"] == origin
+        assert response.headers["X-Request-Id"]
+
+
+def test_other_origins_are_not_allowed_and_by_default_none_is(strict, server):
+    for response in preflight(strict, "http://two.example"), preflight(server, "https://a.example"):
+        assert not response.is_success
+        assert "Access-Control-Allow-Origin" not in response.headers
 
 
 @pytest.mark.parametrize("chunked", [False, True])

@@ -6,6 +6,7 @@ import asyncio
 from collections.abc import AsyncGenerator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from contextvars import copy_context
 from typing import Any, TypeVar
 
 from mmcore.api.answers import Answer
@@ -56,7 +57,7 @@ class EngineClient:
             except SystemExit as error:  # asyncio would let it end the program
                 raise EngineError("A plugin tried to exit while preparing this request.") from error
 
-        return await asyncio.wrap_future(self._threads.submit(guarded))
+        return await asyncio.wrap_future(self._threads.submit(copy_context().run, guarded))
 
     def submit(
         self, request_id: str, prompt: Prompt, requests: list[Request], wake: Callable[[], None]
@@ -84,6 +85,7 @@ class EngineClient:
                 loop.call_soon_threadsafe(moved.set)
 
         answer = self.submit(request_id, prompt, requests, wake)
+        reasons = ["abort"] * len(requests)
         try:
             if aborted:
                 self.abort(request_id)
@@ -91,16 +93,20 @@ class EngineClient:
                 await moved.wait()
                 moved.clear()
                 output = self.take(answer)
-                if output and output.error:
+                if output is None:
+                    continue
+                for part in output.outputs:
+                    reasons[part.index] = part.finish_reason or "abort"
+                if output.error:
                     raise EngineError(output.error)
-                if output:
-                    yield output
-                    if output.finished:
-                        return
+                yield output
+                if output.finished:
+                    return
         finally:
             with self._lock:
                 if not answer.finished:  # else its id may already be another request's
                     self.abort(request_id)
+                self.fleet.observer.ended(requests, reasons)
 
     def abort(self, request_id: str, error: str | None = None) -> None:
         with self._lock:

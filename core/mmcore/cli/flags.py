@@ -6,7 +6,7 @@ import argparse
 import json
 import re
 from collections.abc import Sequence
-from dataclasses import fields
+from dataclasses import Field, fields
 from decimal import Decimal
 from typing import Any, TypeVar
 
@@ -14,7 +14,10 @@ from mmcore.args import EngineArgs
 
 Settings = TypeVar("Settings")
 
-_TRUTH = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+TRUTH = {
+    **dict.fromkeys(("true", "1", "yes", "on"), True),
+    **dict.fromkeys(("false", "0", "no", "off"), False),
+}
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 _SHORT = {"tensor_parallel_size": ["-tp"], "data_parallel_size": ["-dp"]}
 _SWITCHES = {f.name.replace("_", "-") for f in fields(EngineArgs) if str(f.type).startswith("bool")}
@@ -31,8 +34,8 @@ def with_dashes(argv: Sequence[str]) -> list[str]:
         if name.startswith("--"):
             name = name.replace("_", "-")
         switch = name.removeprefix("--").removeprefix("no-")
-        if name.startswith("--") and switch in _SWITCHES and value.lower() in _TRUTH:
-            on = _TRUTH[value.lower()] != name.startswith("--no-")
+        if name.startswith("--") and switch in _SWITCHES and value.lower() in TRUTH:
+            on = TRUTH[value.lower()] != name.startswith("--no-")
             spelled.append(f"--{switch}" if on else f"--no-{switch}")
         else:
             spelled.append(name + equals + value)
@@ -76,24 +79,29 @@ def mapping(text: str) -> Any:
         ) from None
 
 
+KINDS: dict[str, dict[str, Any]] = {
+    "bool": {"action": argparse.BooleanOptionalAction},
+    "int": {"type": count, "metavar": "N"},
+    "float": {"type": float, "metavar": "X"},
+    "Mapping": {"type": mapping, "metavar": "JSON"},
+    "Sequence": {"nargs": "+", "metavar": "TEXT"},
+}
+
+
+def kind_of(field: Field[Any]) -> str:
+    return re.split(r"\W", str(field.type))[0]
+
+
 def add_flags(parser: argparse.ArgumentParser, title: str, settings: type[Any]) -> None:
     group = parser.add_argument_group(title)
-    kinds: dict[str, dict[str, Any]] = {
-        "bool": {"action": argparse.BooleanOptionalAction},
-        "int": {"type": count, "metavar": "N"},
-        "float": {"type": float, "metavar": "X"},
-        "Mapping": {"type": mapping, "metavar": "JSON"},
-        "Sequence": {"nargs": "+", "metavar": "TEXT"},
-    }
     for field in fields(settings):
-        kind = kinds.get(re.split(r"\W", str(field.type))[0], {"metavar": "TEXT"})
         default = "" if field.default in (None, False) else f" (default: {field.default})"
         group.add_argument(
             f"--{field.name.replace('_', '-')}",
             *_SHORT.get(field.name, ()),
             default=argparse.SUPPRESS,
             help=field.metadata["help"] + default,
-            **kind,
+            **KINDS.get(kind_of(field), {"metavar": "TEXT"}),
         )
 
 

@@ -15,6 +15,7 @@ def add_command(commands: Any) -> None:
     parser = commands.add_parser("serve", help=summary, description=summary, allow_abbrev=False)
     parser.set_defaults(run=run)
     parser.add_argument("named_model", nargs="?", metavar="MODEL", help="the same as --model")
+    parser.add_argument("--config", metavar="FILE", help="flags in YAML; the command line wins")
     add_flags(parser, "server", ServerArgs)
     add_flags(parser, "engine", EngineArgs)
 
@@ -26,6 +27,11 @@ def run(options: argparse.Namespace) -> None:
                 f"Both {options.named_model} and {options.model} are named. Give one model."
             )
         options.model = options.named_model
+    if options.config is not None:
+        from mmcore.cli.config_file import read_config
+
+        in_file = read_config(options.config, EngineArgs, ServerArgs)
+        options = argparse.Namespace(**{**in_file, **vars(options)})
     engine, server = read_flags(options, EngineArgs), read_flags(options, ServerArgs)
 
     from mmcore.server.run import serve

@@ -21,6 +21,7 @@ class PieceCache:
     def __init__(self, rows: int) -> None:
         self.job: EncoderJob | None = None
         self.pinned_rows = 0
+        self.queries = self.hits = 0  # pieces reserved, and those that needed no more encoding
         self._capacity = rows
         self._stored_rows = 0
         self._entries: dict[bytes, _Entry] = {}
@@ -35,6 +36,8 @@ class PieceCache:
         unpinned = [p for p in pieces if p.key not in self._entries or p.key in self._idle]
         if self.pinned_rows + sum(piece.rows for piece in unpinned) > self._capacity:
             return False
+        self.queries += len(pieces)
+        self.hits += sum(piece.key in self._entries for piece in pieces)
         for piece in pieces:
             self._pin(piece)
         while self._stored_rows > self._capacity:

@@ -10,10 +10,9 @@ from dataclasses import replace
 from queue import SimpleQueue
 from typing import Any
 
-from mmcore.engine.request import Request, Update
 from mmcore.processes.child import introduce, obituary
 from mmcore.processes.launching import Launch
-from mmcore.processes.reports import Failed, Heartbeat, Ready, Setup
+from mmcore.processes.reports import Command, Failed, Heartbeat, Load, Ready, Report, Setup, Work
 from mmcore.worker.seat import OUT_OF_STEP, SERVING
 from mmcore.worker.step import WorkerInfo
 
@@ -34,12 +33,13 @@ class EngineLost(Exception):
 class EngineGroup:
     def __init__(self, launch: Launch, setup: Setup) -> None:
         self._launch, self._ranks, self._setup = launch, launch.ranks, setup
+        self.load, self.work = Load(), Work()  # as last reported
         self._beats = [Heartbeat() for _ in self._ranks]
         self._heard = [time.monotonic() for _ in self._ranks]
         self._advanced, self._stalled_seconds = False, 0.0
         self._lost: EngineLost | None = None
         self._ending = threading.RLock()
-        self._outbox: SimpleQueue[Sequence[Request | int] | None] = SimpleQueue()
+        self._outbox: SimpleQueue[Sequence[Command] | None] = SimpleQueue()
         for rank in self._ranks:
             introduce(rank.channel, replace(setup, seat=rank.seat))
         threading.Thread(target=self._transmit, name="mmcore-transmit", daemon=True).start()
@@ -50,20 +50,17 @@ class EngineGroup:
     def alive(self) -> bool:
         return not self._lost and all(rank.process.alive for rank in self._ranks)
 
-    @property
-    def load(self) -> Heartbeat:
-        return self._beats[0]
-
     def wait_until_ready(self) -> WorkerInfo | None:
         ready: Ready = self._next_from_leader()
         return ready.worker
 
-    def receive(self) -> list[Update]:
-        updates: list[Update] = self._next_from_leader()
-        return updates
+    def receive(self) -> Report:
+        report: Report = self._next_from_leader()
+        self.load, self.work = report.load, report.work
+        return report
 
-    def send(self, commands: Sequence[Request | int]) -> None:
-        """Add requests, or drop those with the given ids. Never blocks."""
+    def send(self, commands: Sequence[Command]) -> None:
+        """Never blocks."""
         if commands:
             self._outbox.put(commands)
 

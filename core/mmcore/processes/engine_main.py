@@ -1,7 +1,7 @@
 """One rank of an engine.
 
-It answers its Setup with Ready or Failed. Rank 0 then takes lists of requests to add and of ids to
-drop, and sends lists of updates. Every rank sends heartbeats throughout.
+It answers its Setup with Ready or Failed. Rank 0 then takes lists of commands, and sends reports.
+Every rank sends heartbeats throughout.
 """
 
 from __future__ import annotations
@@ -17,14 +17,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
 
-from mmcore.engine.core import EngineCore
-from mmcore.engine.request import Request
 from mmcore.errors import StartupError
 from mmcore.family import Family
 from mmcore.log import logger
-from mmcore.processes.assembly import core_for
 from mmcore.processes.child import join_parent
-from mmcore.processes.reports import Failed, Heartbeat, Ready, Setup, StepRecord
+from mmcore.processes.reports import Command, Failed, Heartbeat, Ready, Setup, StepRecord
+from mmcore.processes.step_loop import StepLoop
 from mmcore.worker.seat import SERVING, Pulse
 
 
@@ -33,8 +31,7 @@ class EngineProcess:
         self._setup: Setup
         self._channel, self._setup = join_parent()
         self._record = StepRecord(int(sys.argv[2]))
-        self._inbox: SimpleQueue[list[Request | int]] = SimpleQueue()
-        self._core: EngineCore | None = None
+        self._inbox: SimpleQueue[list[Command]] = SimpleQueue()
         self._pulse = Pulse()
 
     def run(self) -> None:
@@ -69,26 +66,9 @@ class EngineProcess:
         self._channel.send(Ready(worker.info))
         if (group := worker.group) and setup.seat.rank:
             return lambda: follow(worker.runner, group, self._pulse)
-        return lambda: self._lead(core_for(args, worker))
-
-    def _lead(self, core: EngineCore) -> None:
-        self._core, core.before_launch = core, self._record.write
-        while True:
-            self._take_commands(core)
-            if updates := core.step():
-                self._channel.send(updates)
-            self._pulse.beat()
-
-    def _take_commands(self, core: EngineCore) -> None:
-        while not core.busy or not self._inbox.empty():
-            self._pulse.idle = True
-            commands = self._inbox.get()
-            self._pulse.idle = False
-            for command in commands:
-                if isinstance(command, Request):
-                    core.add(command)
-                else:
-                    core.scheduler.remove(command)
+        return lambda: StepLoop(args, worker, self._channel, self._record).run(
+            self._inbox, self._pulse
+        )
 
     def _listen(self) -> None:
         while True:
@@ -100,13 +80,7 @@ class EngineProcess:
             time.sleep(self._setup.beat_seconds)
             advanced, pulse.advanced = pulse.advanced, False
             advanced |= modules != (modules := len(sys.modules))  # importing torch takes a while
-            blocks = rows = 0
-            if self._core:
-                pool = self._core.scheduler.blocks
-                blocks, rows = pool.size - pool.available, self._core.scheduler.pieces.pinned_rows
-            self._channel.send(
-                Heartbeat(pulse.stage, advanced, pulse.idle, pulse.waiting, blocks, rows)
-            )
+            self._channel.send(Heartbeat(pulse.stage, advanced, pulse.idle, pulse.waiting))
 
 
 def _until_disconnected(work: Callable[[], object]) -> None:

@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from mmcore.args import EngineArgs
 from mmcore.engine.request import Request, Update
 from mmcore.errors import StartupError
 from mmcore.family import Source
-from mmcore.log import logger
+from mmcore.log import current_request, logger
 from mmcore.processes.background import in_background
 from mmcore.processes.engine_group import EngineGroup, EngineLost
+from mmcore.processes.observer import Observer
 from mmcore.processes.replica import Replica
+from mmcore.processes.reports import Added
 from mmcore.processes.routing import Router
 from mmcore.worker.step import WorkerInfo
 
@@ -36,9 +38,10 @@ class Fleet:
 
     def __init__(self, args: EngineArgs, source: Source) -> None:
         self.lock = threading.RLock()
-        self.restarts = 0
+        self.observer = Observer()
         self.replicas = [Replica(args, source, n) for n in range(args.data_parallel_size)]
         self._router = Router()
+        self._labels: dict[int, str] = {}  # the HTTP request that each one came with
         self._starts = [in_background(replica.start) for replica in self.replicas]
 
     def wait_until_ready(self) -> WorkerInfo:
@@ -57,7 +60,15 @@ class Fleet:
     def healthy(self) -> bool:
         return any(r.serving and r.group and r.group.alive for r in self.replicas)
 
+    @property
+    def restarts(self) -> int:
+        return sum(replica.restarts for replica in self.replicas)
+
     def add(self, requests: Sequence[Request]) -> None:
+        self._labels.update(dict.fromkeys((r.id for r in requests), current_request.get()))
+        self._place(requests)
+
+    def _place(self, requests: Sequence[Request]) -> None:
         """They go to one replica, since they share a prompt. One that is restarting queues them."""
         usable = [r for r in self.replicas if r.serving] or [
             r for r in self.replicas if not r.retired
@@ -67,13 +78,22 @@ class Fleet:
             loads = {r.number: len(r.requests) for r in usable}
             replica = self.replicas[self._router.choose(requests[0], loads)]
         replica.requests.update(request.id for request in requests)
+        self.observer.queued(replica.number, requests)
         if replica.serving and replica.group:
-            replica.group.send(requests)
+            replica.group.send(self._labelled(requests))
+
+    def _labelled(self, requests: Sequence[Request]) -> list[Added]:
+        return [Added(request, self._labels[request.id]) for request in requests]
+
+    def _forget(self, replica: Replica, request_ids: Iterable[int]) -> None:
+        for request_id in request_ids:
+            replica.requests.remove(request_id)
+            del self._labels[request_id]
 
     def drop(self, request_ids: Sequence[int]) -> None:
         for replica in self.replicas if request_ids else ():
             own = replica.requests.intersection(request_ids)
-            replica.requests -= own
+            self._forget(replica, own)
             if replica.serving and replica.group:
                 replica.group.send(sorted(own))
 
@@ -86,20 +106,26 @@ class Fleet:
         try:
             while group:
                 try:
-                    updates = group.receive()
+                    report = group.receive()
                 except EngineLost as lost:
                     fruitless = self._assign_blame(owner, replica, group, str(lost), fruitless)
                     group = self._restart(owner, replica, str(lost), fruitless)
                 else:
-                    fruitless = 0
-                    self._deliver(owner, replica, updates)
+                    if report.started:
+                        with self.lock:
+                            self.observer.started(report.started)
+                    if report.updates:
+                        fruitless = 0
+                        self._deliver(owner, replica, report.updates)
         except Exception as error:
             logger.error("The engine can no longer be supervised.", exc_info=error)
             owner.shutdown(f"The engine has stopped: {type(error).__name__}: {error}")
 
     def _deliver(self, owner: Owner, replica: Replica, updates: list[Update]) -> None:
         with self.lock:
-            replica.requests.difference_update(u.request_id for u in updates if u.finish_reason)
+            updates = [u for u in updates if u.request_id in replica.requests]  # others are dropped
+            self._forget(replica, (u.request_id for u in updates if u.finish_reason))
+            self.observer.advanced(replica.number, updates)
             owner.deliver(updates)
 
     def _assign_blame(
@@ -123,8 +149,7 @@ class Fleet:
             if replica.retired:
                 return None
             logger.warning("%s Restarting the engine; open requests will continue.", why)
-            with self.lock:
-                self.restarts += 1
+            replica.restarts += 1
             try:
                 group = replica.start()
             except StartupError as error:
@@ -133,7 +158,7 @@ class Fleet:
                 continue
             with self.lock:
                 replica.serving = not replica.retired
-                group.send(self._resumable(owner, replica))
+                group.send(self._labelled(self._resumable(owner, replica)))
             return group
         logger.error("%s Giving up on it.", why)
         with self.lock:
@@ -153,4 +178,4 @@ class Fleet:
                 for request in self._resumable(owner, replica):
                     if suspects_too or not request.trial_tokens:
                         replica.requests.remove(request.id)
-                        self.add([request])
+                        self._place([request])

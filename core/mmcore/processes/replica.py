@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import threading
 from dataclasses import replace
@@ -12,7 +13,7 @@ from mmcore.family import Source
 from mmcore.log import logger
 from mmcore.processes.engine_group import EngineGroup, EngineLost
 from mmcore.processes.launching import Launcher, launch_locally
-from mmcore.processes.reports import Setup
+from mmcore.processes.reports import Load, Setup, Work
 from mmcore.processes.suspects import Suspects
 from mmcore.worker import seat as stages
 from mmcore.worker.step import WorkerInfo
@@ -37,17 +38,30 @@ class Replica:
         self.group: EngineGroup | None = None
         self.serving = False  # whether `group` knows of `requests`
         self.retired = False
+        self.restarts = 0
         self.requests: set[int] = set()
         self.suspects = Suspects()
         self.environment: dict[str, str] = {}
         self._args, self._source = args, source
-        self._lock = threading.Lock()
+        self._earlier_work = Work()  # of the groups that were lost
+        self._lock = threading.RLock()
+
+    @property
+    def load(self) -> Load:
+        return self.group.load if self.serving and self.group else Load()
+
+    @property
+    def work(self) -> Work:
+        with self._lock:
+            latest = self.group.work if self.group else Work()
+            return Work(*map(operator.add, self._earlier_work, latest))
 
     def start(self) -> EngineGroup:
         """Blocks until it is ready. What had to be turned off stays off for later starts."""
         while True:
             launch = _launcher(self._args)(self._args, self.number, self.environment)
             with self._lock:
+                self._earlier_work = self.work
                 self.group = group = EngineGroup(
                     launch, Setup(self._args, self._source, self.worker)
                 )

@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import mmap
 import struct
+from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from mmcore.args import EngineArgs
+from mmcore.engine.request import Request, Update
 from mmcore.family import Source
 from mmcore.worker.seat import STARTING, Seat
 from mmcore.worker.step import WorkerInfo
@@ -43,8 +46,40 @@ class Heartbeat:
     advanced: bool = False  # since the last one
     idle: bool = False
     waiting: bool = False  # for other ranks
-    kv_blocks: int = 0  # in use
-    piece_rows: int = 0  # in use
+
+
+class Added(NamedTuple):
+    request: Request
+    label: str  # what log lines call it
+
+
+Command = Added | int  # a number is the id of a request to drop
+
+
+class Load(NamedTuple):
+    """What an engine is using."""
+
+    running: int = 0  # requests in its latest step
+    kv_blocks: int = 0
+    piece_rows: int = 0
+
+
+class Work(NamedTuple):
+    """What an engine has done since it started."""
+
+    preemptions: int = 0
+    piece_queries: int = 0
+    piece_hits: int = 0
+    encoder_seconds: float = 0.0
+
+
+class Report(NamedTuple):
+    """The figures travel with the tokens, so they are never behind an answer."""
+
+    updates: list[Update]
+    started: Collection[int]  # requests whose first step is about to run
+    load: Load
+    work: Work
 
 
 class StepRecord:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp
 
 from mmcore.api.client import EngineClient
 from mmcore.args import ServerArgs
@@ -18,8 +19,11 @@ from mmcore.server.chat import ChatGeneration
 from mmcore.server.completions import CompletionGeneration
 from mmcore.server.generation import Call, Generation
 from mmcore.server.guard import Gate, Limits
+from mmcore.server.metrics import Metrics
+from mmcore.server.origins import open_to
 from mmcore.server.page import add_playground, describe_images
 from mmcore.server.protocol import ChatBody, CompletionBody, DetokenizeBody, ModelBody, TokenizeBody
+from mmcore.server.reception import Reception
 from mmcore.server.transport import (
     ApiError,
     Json,
@@ -41,6 +45,7 @@ class Routes:
         self._names = args.served_model_name or [client.front.family.checkpoint.name]
         self._limits = Limits(args)
         self._started = int(time.time())
+        self.statistics = Metrics(client, self._names[0])
 
     def endpoint(self, shape: type[B], handle: Callable[[Call, B], Generation | Response]) -> Any:
         """Parsing and `handle` run in a thread, so that a large request holds no stream up."""
@@ -68,7 +73,7 @@ class Routes:
             except ClientDisconnect:
                 return Response(None, _GONE)
             except Exception as error:
-                return error_response(error)
+                return error_response(error, request.scope["path"])
 
         return route
 
@@ -113,9 +118,8 @@ class Routes:
         return Response()
 
     async def load(self) -> Response:
-        """The engine's figures are up to half a second old."""
         replicas = self._client.fleet.replicas
-        loads = [replica.group.load for replica in replicas if replica.serving and replica.group]
+        loads = [replica.load for replica in replicas]
         return json_response(
             {
                 "server_load": self._limits.queue.used,
@@ -124,6 +128,10 @@ class Routes:
                 "replicas": [len(replica.requests) for replica in replicas],
             }
         )
+
+    async def metrics(self) -> Response:
+        text = await self._client.in_thread(self.statistics.render)
+        return Response(text, media_type=self.statistics.media_type)
 
     async def version(self) -> Response:
         worker = self._front.worker
@@ -154,10 +162,9 @@ class Routes:
             raise ApiError(404, message, "model_not_found", "model")
 
 
-def build_app(client: EngineClient, args: ServerArgs) -> FastAPI:
+def build_app(client: EngineClient, args: ServerArgs, origins: Sequence[str]) -> ASGIApp:
     # FastAPI's documentation pages load their scripts from elsewhere.
     app = FastAPI(title="mmcore", version=__version__, docs_url=None, redoc_url=None)
-    app.add_middleware(Gate, keys=args.api_key or ())
     routes = Routes(client, args)
     posts: list[tuple[str, type[ModelBody], Any]] = [
         ("/v1/chat/completions", ChatBody, ChatGeneration),
@@ -175,15 +182,17 @@ def build_app(client: EngineClient, args: ServerArgs) -> FastAPI:
     app.get("/v1/models/{name:path}")(routes.model)
     app.get("/health")(routes.health)
     app.get("/load")(routes.load)
+    app.get("/metrics")(routes.metrics)
     app.get("/version")(routes.version)
     add_playground(app)
 
-    async def on_error(_: Request, error: Exception) -> Response:
-        return error_response(error)
+    async def on_error(request: Request, error: Exception) -> Response:
+        return error_response(error, request.scope["path"])
 
-    for kind in (HTTPException, ApiError):
+    for kind in (HTTPException, ApiError, Exception):
         app.add_exception_handler(kind, on_error)
-    return app
+    guarded = Gate(app, args.api_key or ())
+    return Reception(open_to(origins, guarded), routes.statistics.count_response)
 
 
 def _inlined(schema: Any, definitions: Json | None = None) -> Any:

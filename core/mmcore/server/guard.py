@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import asyncio
+import base64
 import secrets
 from collections.abc import Sequence
+from contextlib import suppress
 
 from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mmcore.args import ServerArgs
 from mmcore.errors import InvalidRequest
 from mmcore.inputs.budget import Budget, Holdings
-from mmcore.server.transport import ApiError, error_response
+from mmcore.server.page import PAGE_PATHS
+from mmcore.server.transport import ApiError, error_response, is_anthropic
 
 _BODY_SILENCE_SECONDS = 60
 _LEAST_BODY_BUDGET = 1 << 30
@@ -27,10 +31,7 @@ class Gate:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._keys and scope["path"] != "/health" and not self._has_key(scope):
-            message = "This server needs an API key. Send it as 'Authorization: Bearer KEY'."
-            refusal = error_response(ApiError(401, message, "invalid_api_key"))
-            refusal.headers["WWW-Authenticate"] = "Bearer"
-            return await refusal(scope, receive, send)
+            return await _challenge(scope)(scope, receive, send)
         holdings = scope.setdefault("state", {})["holdings"] = Holdings()
         try:
             return await self._app(scope, receive, send)
@@ -38,9 +39,38 @@ class Gate:
             holdings.close()
 
     def _has_key(self, scope: Scope) -> bool:
-        scheme, _, given = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
-        matches = [secrets.compare_digest(given.strip(), key) for key in self._keys]
-        return scheme.lower() == b"bearer" and any(matches)
+        offered = _offered_keys(scope)
+        return any(secrets.compare_digest(given, key) for given in offered for key in self._keys)
+
+
+def _is_page(scope: Scope) -> bool:
+    """A browser cannot send a Bearer header when it opens a page, but can ask for a password."""
+    return scope["method"] in ("GET", "HEAD") and scope["path"] in PAGE_PATHS
+
+
+def _offered_keys(scope: Scope) -> list[bytes]:
+    headers = dict(scope["headers"])
+    offered = [headers.get(b"x-api-key", b"").strip()]
+    scheme, _, given = headers.get(b"authorization", b"").partition(b" ")
+    if scheme.lower() == b"bearer":
+        offered.append(given.strip())
+    elif scheme.lower() == b"basic" and _is_page(scope):
+        with suppress(ValueError):
+            offered.append(base64.b64decode(given).partition(b":")[2])
+    return offered
+
+
+def _challenge(scope: Scope) -> Response:
+    scheme, how = "Bearer", "Send it as 'Authorization: Bearer KEY'."
+    if _is_page(scope):
+        scheme = 'Basic realm="mmcore", charset="UTF-8"'
+        how = "Give it as the password, with any user name."
+    elif is_anthropic(scope["path"]):
+        how = "Send it as 'x-api-key: KEY'."
+    error = ApiError(401, f"This server needs an API key. {how}", "invalid_api_key")
+    response = error_response(error, scope["path"])
+    response.headers["WWW-Authenticate"] = scheme
+    return response
 
 
 class Limits:

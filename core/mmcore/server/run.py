@@ -18,11 +18,13 @@ from mmcore.errors import StartupError
 from mmcore.inputs import heap
 from mmcore.log import logger
 from mmcore.server.app import build_app
+from mmcore.server.origins import read_origins
 
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep idle connections, so they close first
 
 
 def serve(engine: EngineArgs, args: ServerArgs) -> None:
+    origins = read_origins(args.allowed_origins or ())
     heap.share_between_threads()
     # uvicorn takes SIGTERM over while it serves, drains, and then raises it again.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
@@ -30,7 +32,7 @@ def serve(engine: EngineArgs, args: ServerArgs) -> None:
         client = EngineClient(engine, threads=args.max_queue_length + 1)
         try:
             config = uvicorn.Config(
-                build_app(client, args),
+                build_app(client, args, origins),
                 log_level="warning",
                 lifespan="off",
                 ws="none",

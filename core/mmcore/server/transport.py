@@ -1,10 +1,10 @@
-"""JSON in, JSON or server-sent events out, and errors in OpenAI's shape."""
+"""JSON in, JSON or server-sent events out, and errors in the caller's shape."""
 
 from __future__ import annotations
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
 from contextlib import aclosing
 from typing import Any, TypeVar
 
@@ -15,7 +15,7 @@ from starlette.types import Receive, Scope, Send
 
 from mmcore.errors import EngineError, InvalidRequest, Overloaded
 from mmcore.inputs.messages import check_depth
-from mmcore.log import logger
+from mmcore.log import current_request, logger
 
 Json = dict[str, Any]
 T = TypeVar("T")
@@ -25,6 +25,14 @@ _encode = json.JSONEncoder(separators=(",", ":"), allow_nan=False).encode
 _RETRY_SECONDS = 2
 # Parsing holds the interpreter lock, and each value costs far more memory than its text.
 _MOST_JSON_VALUES = 2_000_000
+_ANTHROPIC_ERRORS = {
+    401: "authentication_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+    500: "api_error",
+    503: "overloaded_error",
+}
 
 
 class ApiError(Exception):
@@ -47,7 +55,9 @@ def describe_error(error: Exception) -> tuple[int, Json]:
         status, code, message = 429, "rate_limit_exceeded", f"{error} Try again shortly."
     elif isinstance(error, HTTPException):
         status, message = error.status_code, error.detail
-    elif not isinstance(error, EngineError):
+    elif isinstance(error, EngineError):
+        logger.error("A request failed: %r", message)
+    else:
         logger.error("A request failed unexpectedly.", exc_info=error)
         message = f"The server failed on this request: {type(error).__name__}: {error}"
     kind = "invalid_request_error" if status < 500 else "server_error"
@@ -55,8 +65,23 @@ def describe_error(error: Exception) -> tuple[int, Json]:
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
 
 
-def error_response(error: Exception) -> Response:
+def describe_error_as_anthropic(error: Exception) -> tuple[int, Json]:
+    """This shape has no `param`, so the message names the field."""
     status, content = describe_error(error)
+    message, param = content["error"]["message"], content["error"]["param"]
+    described = {
+        "type": _ANTHROPIC_ERRORS.get(status, "invalid_request_error"),
+        "message": f"{param}: {message}" if param and param not in message else message,
+    }
+    return status, {"type": "error", "error": described, "request_id": current_request.get()}
+
+
+def is_anthropic(path: str) -> bool:
+    return f"{path}/".startswith("/v1/messages/")
+
+
+def error_response(error: Exception, path: str) -> Response:
+    status, content = (describe_error_as_anthropic if is_anthropic(path) else describe_error)(error)
     response = json_response(content, status)
     response.headers.update(getattr(error, "headers", None) or {})
     if status in (429, 503):
@@ -75,6 +100,10 @@ def parse_body(raw: bytes, shape: type[B], max_depth: int) -> B:
     if not isinstance(data, dict):
         raise InvalidRequest("The body must be a JSON object.")
     check_depth(data, max_depth, "The body")
+    return validated(data, shape)
+
+
+def validated(data: Json, shape: type[B]) -> B:
     try:
         return shape.model_validate(data)
     except ValidationError as error:
@@ -100,9 +129,15 @@ async def unless_disconnected(receive: Receive, work: Coroutine[Any, Any, T]) ->
 
 
 class EventStream(Response):
-    def __init__(self, events: AsyncGenerator[Json, None]) -> None:
+    _ending = "data: [DONE]\n\n"
+
+    def __init__(
+        self,
+        events: AsyncGenerator[Json, None],
+        on_error: Callable[[Exception], Iterable[Json]] = lambda error: [describe_error(error)[1]],
+    ) -> None:
         super().__init__()
-        self._events = events
+        self._events, self._on_error = events, on_error
         self.raw_headers = [
             (b"content-type", b"text/event-stream; charset=utf-8"),
             (b"cache-control", b"no-cache"),
@@ -112,15 +147,27 @@ class EventStream(Response):
         await unless_disconnected(receive, self._stream(send))
 
     async def _stream(self, send: Send) -> None:
-        async def emit(data: str, more: bool = True) -> None:
-            body = f"data: {data}\n\n".encode()
-            await send({"type": "http.response.body", "body": body, "more_body": more})
+        async def emit(text: str, more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": text.encode(), "more_body": more})
 
         await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
         try:
             async with aclosing(self._events) as events:
                 async for event in events:
-                    await emit(_encode(event))
+                    await emit(self._frame(event))
         except Exception as error:
-            await emit(_encode(describe_error(error)[1]))
-        await emit("[DONE]", more=False)
+            for event in self._on_error(error):
+                await emit(self._frame(event))
+        await emit(self._ending, more=False)
+
+    def _frame(self, event: Json) -> str:
+        return f"data: {_encode(event)}\n\n"
+
+
+class NamedEventStream(EventStream):
+    """Each event is named after its type, and the last one says that it is the last."""
+
+    _ending = ""
+
+    def _frame(self, event: Json) -> str:
+        return f"event: {event['type']}\ndata: {_encode(event)}\n\n"

@@ -1,0 +1,85 @@
+"""Rank 0's loop: takes the front's commands, runs steps, and reports."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from queue import SimpleQueue
+from typing import TYPE_CHECKING
+
+from mmcore.args import EngineArgs
+from mmcore.engine.request import Update
+from mmcore.log import current_request
+from mmcore.processes.assembly import core_for
+from mmcore.processes.child import Channel
+from mmcore.processes.reports import Added, Command, Load, Report, StepRecord, Work
+from mmcore.worker.seat import Pulse
+
+if TYPE_CHECKING:
+    from mmcore.worker.startup import Worker
+
+
+class StepLoop:
+    def __init__(
+        self, args: EngineArgs, worker: Worker, channel: Channel, record: StepRecord
+    ) -> None:
+        self._channel, self._record = channel, record
+        pieces = worker.runner.pieces
+        self._encoder = getattr(pieces, "_local", pieces)  # of several ranks, this one's own
+        self._start_up_seconds = self._encoder.seconds
+        self._core = core_for(args, worker)
+        self._core.before_launch = self._before_launch
+        self._labels: dict[int, str] = {}
+        self._unstarted: set[int] = set()
+        self._in_step = 0
+        self._reported = Load(), Work()
+
+    def run(self, inbox: SimpleQueue[list[Command]], pulse: Pulse) -> None:
+        while True:
+            while not self._core.busy or not inbox.empty():
+                pulse.idle = True
+                commands = inbox.get()
+                pulse.idle = False
+                self._obey(commands)
+                del commands  # or their pixels would stay until the next ones come
+            updates = self._core.step()
+            for update in updates:
+                if update.finish_reason:
+                    self._forget(update.request_id)
+            self._report(updates)
+            pulse.beat()
+
+    def _obey(self, commands: list[Command]) -> None:
+        for command in commands:
+            if isinstance(command, Added):
+                self._labels[command.request.id] = command.label
+                self._unstarted.add(command.request.id)
+                self._core.add(command.request)
+            else:
+                self._forget(command)
+                self._core.scheduler.remove(command)
+        self._report([])
+
+    def _forget(self, request_id: int) -> None:
+        self._labels.pop(request_id, None)
+        self._unstarted.discard(request_id)
+
+    def _before_launch(self, request_ids: list[int], alone: bool) -> None:
+        self._record.write(request_ids, alone)
+        self._in_step = len(request_ids)
+        current_request.set(self._labels.get(request_ids[0], "") if self._in_step == 1 else "")
+        if self._unstarted and (started := self._unstarted.intersection(request_ids)):
+            self._unstarted -= started
+            self._report([], started)
+
+    def _report(self, updates: list[Update], started: Collection[int] = ()) -> None:
+        scheduler = self._core.scheduler
+        blocks, pieces = scheduler.blocks, scheduler.pieces
+        running = min(self._in_step, len(scheduler))
+        seconds = self._encoder.seconds - self._start_up_seconds
+        figures = (
+            Load(running, blocks.size - blocks.available, pieces.pinned_rows),
+            Work(scheduler.preemptions, pieces.queries, pieces.hits, seconds),
+        )
+        if updates or started or figures != self._reported:
+            self._reported = figures
+            self._channel.send(Report(updates, started, *figures))
