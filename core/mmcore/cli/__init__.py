@@ -6,7 +6,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from mmcore.cli import doctor, serve
+from mmcore.cli import doctor, plugin, serve
 from mmcore.cli.flags import with_dashes
 from mmcore.errors import StartupError
 from mmcore.version import __version__
@@ -18,6 +18,7 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     serve.add_command(commands)
     doctor.add_command(commands)
+    plugin.add_command(commands)
     return parser
 
 
