@@ -10,6 +10,8 @@ from typing import Any
 
 from mmcore.inputs.budget import Budget, Holdings
 from mmcore.inputs.colour import WHITE, Colour
+from mmcore.inputs.documents import Document
+from mmcore.inputs.formats import PAGED_FORMATS, format_of
 from mmcore.inputs.image_work import ImageWork, Inspected
 from mmcore.plugin import ImageOptions, ImagePlan
 from mmcore.worker.step import Piece, PlacedImage
@@ -38,14 +40,30 @@ class ImagePipeline:
         self._decoding = Budget(max_pixels * 5 // 4)  # one of the largest, and small ones beside it
         self._recent: OrderedDict[bytes | None, tuple[Inspected, list[Piece]]] = OrderedDict()
         self._recent_bytes = 0
+        self._page_counts: dict[bytes, int] = {}
         self._lock = threading.Lock()
+
+    def open_file(self, data: bytes, name: str) -> tuple[Document | None, int]:
+        """The document and its number of pages, or (None, 1) if the file is a single image."""
+        kind = format_of(data)
+        if kind not in PAGED_FORMATS:
+            return None, 1
+        document = Document.of(data, name)
+        count = self._page_counts.get(document.digest) or self._work.count_pages(document)
+        with self._lock:
+            self._page_counts[document.digest] = count
+            if len(self._page_counts) > _REMEMBERED_FILES:
+                del self._page_counts[next(iter(self._page_counts))]
+        return (document if kind == "PDF" or count > 1 else None), count
 
     def plan(
         self, source: Any, number: int, options: ImageOptions, background: Colour = WHITE
     ) -> PlannedImage:
         key = None
         if isinstance(source, bytes):
-            key = sha256(source).digest() + sha256(ascii((options, background)).encode()).digest()
+            key = sha256(source).digest() + _digest(options, background)
+        elif isinstance(source, Document):
+            key = source.digest + _digest(options, background, source.page)
         known = self._recall(key)
         inspected = known[0] if known else self._work.inspect(source, number, options)
         return PlannedImage(source, number, replace(inspected, background=background), key)
@@ -74,6 +92,10 @@ class ImagePipeline:
             while self._recent_bytes > _REMEMBERED_BYTES or len(self._recent) > _REMEMBERED_FILES:
                 _, (_, oldest) = self._recent.popitem(last=False)
                 self._recent_bytes -= _size(oldest)
+
+
+def _digest(*settings: Any) -> bytes:
+    return sha256(ascii(settings).encode()).digest()
 
 
 def _size(pieces: list[Piece]) -> int:

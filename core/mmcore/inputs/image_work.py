@@ -1,4 +1,4 @@
-"""The two jobs done for an image: plan it from its header, and decode and cut it into pieces."""
+"""The jobs that parse a file: count its pages, plan an image, and decode and cut it."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ import numpy as np
 from mmcore.args import EngineArgs
 from mmcore.family import Family
 from mmcore.inputs.colour import WHITE, Colour
-from mmcore.inputs.images import RawImage
+from mmcore.inputs.documents import Document
+from mmcore.inputs.images import RawImage, count_pages
 from mmcore.plugin import ImageOptions, ImagePlan
 from mmcore.worker.step import Piece
 
@@ -24,6 +25,8 @@ class Inspected:
 
 
 class ImageWork(Protocol):
+    def count_pages(self, document: Document) -> int: ...
+
     def inspect(self, source: Any, number: int, options: ImageOptions) -> Inspected: ...
 
     def cut(self, source: Any, number: int, inspected: Inspected) -> list[Piece]: ...
@@ -32,6 +35,9 @@ class ImageWork(Protocol):
 class LocalImageWork:
     def __init__(self, args: EngineArgs, family: Family) -> None:
         self._family, self._max_pixels = family, args.max_image_pixels
+
+    def count_pages(self, document: Document) -> int:
+        return count_pages(document)
 
     def inspect(self, source: Any, number: int, options: ImageOptions) -> Inspected:
         width, height = RawImage(source, number, self._max_pixels).size

@@ -6,20 +6,22 @@ import io
 import struct
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from functools import cache
+from contextlib import contextmanager, nullcontext
+from itertools import islice
 from typing import Any
 
 import numpy as np
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageSequence, UnidentifiedImageError
 
 from mmcore.errors import InvalidRequest
+from mmcore.inputs import pdf
 from mmcore.inputs.colour import WHITE, Colour, to_srgb
+from mmcore.inputs.documents import Document, title
+from mmcore.inputs.formats import image_formats
 
-# Pillow has many more, some of which start other programs. JPEG includes MPO.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 _LONGEST_SIDE = 1 << 18  # resizing needs memory in proportion to a side, however thin the image
 _PNG_DEPTH_OFFSET = 24
+_SUBFILE_TYPE, _THUMBNAIL_OR_MASK = 254, 0b101
 _TURN = Image.Transpose
 _TO_UPRIGHT = {
     2: _TURN.FLIP_LEFT_RIGHT,
@@ -35,27 +37,30 @@ _NOT_IMAGES = {
     b"<html": "an HTML page",
     b"<!doctype html": "an HTML page",
     b"<svg": "an SVG drawing",
-    b"%pdf-": "a PDF document",
+    b"%pdf-": "a PDF document, which belongs in a `file` part",
 }
 _callers_images = threading.Lock()  # a lazily opened image must not be loaded by two threads
 
 
 class RawImage:
-    """`source` is a file's bytes, a PIL image or an array; `number` counts from 1."""
+    """`source` is a file's bytes, a page, a PIL image or an array; `number` counts from 1."""
 
     def __init__(self, source: Any, number: int, max_pixels: int) -> None:
-        self._name, self._max_pixels = f"Image {number}", max_pixels
+        self._name, self._max_pixels = title(source, number), max_pixels
         if Image.MAX_IMAGE_PIXELS and max_pixels > Image.MAX_IMAGE_PIXELS:
             Image.MAX_IMAGE_PIXELS = max_pixels  # Pillow's own limit is below a phone's photos
         with self._explaining_failure():
             if hasattr(source, "__array__") and not isinstance(source, Image.Image):
                 source = _from_array(np.asarray(source))
-            if not isinstance(source, bytes | Image.Image):
+            if not isinstance(source, bytes | Document | Image.Image):
                 raise InvalidRequest(
                     f"{self._name} is a {type(source).__name__}. Give a PIL image, as from "
                     f"PIL.Image.open(path), a uint8 array or a file's bytes."
                 )
             self._source = source
+            if isinstance(source, Document) and source.is_pdf:
+                self.size = pdf.page_size(source, max_pixels)
+                return
             image = self._open()
             self._check_size(*image.size)
             if image is source and image.format == "PNG":
@@ -68,6 +73,8 @@ class RawImage:
     def decode(self, background: Colour = WHITE) -> Image.Image:
         """Upright sRGB; the first frame of an animation."""
         with self._explaining_failure():
+            if isinstance(self._source, Document) and self._source.is_pdf:
+                return pdf.render(self._source, self._max_pixels)
             image = self._open()
             if image is self._source:
                 with _callers_images:
@@ -85,7 +92,9 @@ class RawImage:
     def _open(self) -> Image.Image:
         if isinstance(self._source, Image.Image):
             return self._source
-        return Image.open(io.BytesIO(self._source), formats=_readable_formats())
+        if isinstance(self._source, Document):
+            return next(islice(_tiff_pages(self._source.data), self._source.index, None))
+        return Image.open(io.BytesIO(self._source), formats=image_formats())
 
     def _check_size(self, width: int, height: int) -> None:
         if not (width and height):
@@ -109,24 +118,33 @@ class RawImage:
         except UnidentifiedImageError:
             raise InvalidRequest(
                 f"{self._name} is not an image file{_what_instead(self._source)}. Send one of: "
-                f"{', '.join(_readable_formats())}."
+                f"{', '.join(image_formats())}."
             ) from None
         except Exception as error:  # decoders raise many kinds on damaged files
             raise InvalidRequest(f"{self._name} is damaged or cannot be read: {error}") from error
 
 
-@cache
-def _readable_formats() -> tuple[str, ...]:
-    Image.init()
-    with suppress(ImportError):
-        from pillow_heif import register_heif_opener
+def count_pages(document: Document) -> int:
+    if document.is_pdf:
+        return pdf.count_pages(document)
+    count = 0
+    try:
+        for _ in _tiff_pages(document.data):
+            count += 1
+    except Exception:  # the damaged page counts, and says why when it is read
+        return count + 1
+    return count
 
-        register_heif_opener()
-    return tuple(name for name in _FORMATS if name in Image.OPEN)
+
+def _tiff_pages(data: bytes) -> Iterator[Image.Image]:
+    """One image, moved from page to page. Thumbnails and masks are not pages."""
+    for frame in ImageSequence.Iterator(Image.open(io.BytesIO(data), formats=["TIFF"])):
+        if not frame.tell() or not frame.getexif().get(_SUBFILE_TYPE, 0) & _THUMBNAIL_OR_MASK:
+            yield frame
 
 
-def _what_instead(data: Any) -> str:
-    start = data[:1024].lower()
+def _what_instead(source: Any) -> str:
+    start = (source.data if isinstance(source, Document) else source)[:1024].lower()
     if not start:
         return ": it is empty"
     found = next((name for mark, name in _NOT_IMAGES.items() if mark in start), None)
@@ -139,7 +157,7 @@ def _from_array(array: np.ndarray[Any, Any]) -> Image.Image:
     return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)
 
 
-def _orientation(image: Image.Image, source: bytes | Image.Image) -> int:
+def _orientation(image: Image.Image, source: Any) -> int:
     if image.format == "TIFF":  # Pillow turns these itself
         return 1
     try:

@@ -1,4 +1,4 @@
-"""Turns an image URL into bytes: data URLs, files under one folder, and guarded downloads."""
+"""Turns a URL into bytes: data URLs, files under one folder, and guarded downloads."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ _URL_SAFE_BASE64 = bytes.maketrans(b"-_", b"+/")
 
 
 class _Refused(Exception):
-    """Completes the sentence "Image N ..."."""
+    """Completes the sentence "Image N ..." or "The file ..."."""
 
 
 class MediaLoader:
@@ -45,6 +45,13 @@ class MediaLoader:
 
     def load(self, url: str, number: int, holdings: Holdings) -> bytes:
         """Blocks, so call it in a thread that runs no event loop."""
+        return self._load(url, f"Image {number}", holdings)
+
+    def load_file(self, data: str, name: str, holdings: Holdings) -> bytes:
+        """A `file` part's data is a URL or bare base64, which has no colon."""
+        return self._load(data if ":" in data[:64] else f"data:;base64,{data}", name, holdings)
+
+    def _load(self, url: str, name: str, holdings: Holdings) -> bytes:
         url = url.strip()
         scheme = url[:8].partition(":")[0].lower()
         try:
@@ -56,7 +63,7 @@ class MediaLoader:
                 return self._download_in_time(url, holdings)
             raise _Refused("must be given as a data:, http:, https: or file: URL")
         except _Refused as refusal:
-            raise InvalidRequest(f"Image {number} {refusal}.", "messages") from None
+            raise InvalidRequest(f"{name} {refusal}.", "messages") from None
 
     def _read_file(self, url: str, holdings: Holdings) -> bytes:
         if self._folder is None:

@@ -27,18 +27,30 @@ _IMAGE_FIELDS = {
     "image_pil": "image_pil",
     "image": "image",
 }
+_FILE_TYPES = ("file", "input_file")
 
 
 @dataclass(frozen=True)
 class ImageSource:
     content: Any  # a URL, or whatever RawImage takes
     low_detail: bool = False
+    file_name: str | None = None  # set for a `file` part, which may turn out to have several pages
 
 
 @dataclass
 class Conversation:
     messages: list[Message] = field(default_factory=list)
     images: list[ImageSource] = field(default_factory=list)
+
+    def with_pages(self, pages: Sequence[Sequence[ImageSource]]) -> Conversation:
+        """Each image part gives way to its own `pages`."""
+        counts, messages = map(len, pages), []
+        for message in self.messages:
+            parts = []
+            for part in message["content"]:
+                parts += [dict(part) for _ in range(next(counts) if part["type"] == "image" else 1)]
+            messages.append({**message, "content": parts})
+        return Conversation(messages, [page for own in pages for page in own])
 
 
 def read_conversation(messages: Any) -> Conversation:
@@ -81,26 +93,55 @@ def _read_part(part: Any, where: str, images: list[ImageSource]) -> dict[str, st
         return {"type": "text", "text": part}
     if not isinstance(part, Mapping):
         raise InvalidRequest(f"{where} must be an object with a type.", "messages")
-    kind = str(part.get("type") or next((k for k in (*_IMAGE_FIELDS, "text") if k in part), None))
+    implied = (name for name in (*_IMAGE_FIELDS, "file", "text") if name in part)
+    kind = str(part.get("type") or next(implied, None))
     if kind in _TEXT_FIELDS:
         text = part.get(_TEXT_FIELDS[kind])
         if not isinstance(text, str):
             raise InvalidRequest(f"{where}.{_TEXT_FIELDS[kind]} must be a string.", "messages")
         return {"type": "text", "text": text}
-    if kind not in _IMAGE_FIELDS:
+    if kind in _FILE_TYPES:
+        images.append(_read_file(part, where))
+    elif kind in _IMAGE_FIELDS:
+        images.append(_read_image(part, kind, where))
+    else:
         raise InvalidRequest(
-            f"{where} has the type {kind!r:.40}; only text and image_url are supported.", "messages"
+            f"{where} has the type {kind!r:.40}; only text, image_url and file are supported.",
+            "messages",
         )
+    return {"type": "image"}
+
+
+def _read_file(part: Mapping[str, Any], where: str) -> ImageSource:
+    file = part["file"] if isinstance(part.get("file"), Mapping) else part
+    data = file.get("file_url") or file.get("file_data")
+    if not isinstance(data, str | bytes):
+        cause = (
+            "has a file_id, but no files are stored here" if file.get("file_id") else "has no data"
+        )
+        raise InvalidRequest(
+            f'{where} {cause}. Send the file itself, as "file": {{"file_data": '
+            f'"data:application/pdf;base64,..."}}.',
+            "messages",
+        )
+    name = f"{file['filename']!r:.200}" if file.get("filename") else f"in {where}"
+    return ImageSource(data, _is_low(file.get("detail", part.get("detail")), where), name)
+
+
+def _read_image(part: Mapping[str, Any], kind: str, where: str) -> ImageSource:
     content: Any = part.get(_IMAGE_FIELDS[kind], part.get("url"))
     detail = part.get("detail")
     if isinstance(content, Mapping):
         content, detail = content.get("url"), content.get("detail", detail)
     if content is None or (_IMAGE_FIELDS[kind] == "image_url" and not isinstance(content, str)):
         raise InvalidRequest(f'{where} needs an image, as "image_url": {{"url": ...}}.', "messages")
+    return ImageSource(content, _is_low(detail, where))
+
+
+def _is_low(detail: Any, where: str) -> bool:
     if detail not in (None, "auto", "low", "high", "original"):
         raise InvalidRequest(f"The detail of {where} must be auto, low or high.", "messages")
-    images.append(ImageSource(content, low_detail=detail == "low"))
-    return {"type": "image"}
+    return bool(detail == "low")
 
 
 def _read_tool_calls(calls: Any, where: str) -> list[dict[str, Any]]:

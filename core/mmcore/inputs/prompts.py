@@ -14,9 +14,10 @@ from mmcore.family import Family
 from mmcore.inputs import heap
 from mmcore.inputs.budget import Budget, Holdings
 from mmcore.inputs.colour import WHITE, Colour
+from mmcore.inputs.formats import format_of, image_formats
 from mmcore.inputs.image_pipeline import ImagePipeline, PlannedImage
 from mmcore.inputs.media import MediaLoader
-from mmcore.inputs.messages import ImageSource, read_conversation
+from mmcore.inputs.messages import Conversation, ImageSource, read_conversation
 from mmcore.inputs.reshaping import Reshaper
 from mmcore.sampling_params import token_id_list
 from mmcore.tokenizing.base import ChatOptions, Encoded, image_slot
@@ -107,6 +108,8 @@ class PromptBuilder:
         variables = dict(options.template_kwargs)
         check_unicode(variables, "chat_template_kwargs")
         self._check_image_count(len(conversation.images))
+        if any(source.file_name for source in conversation.images):
+            conversation = self._with_files_opened(conversation, holdings)
         options = replace(options, template=options.template or self._family.chat_template)
         with self._room_to_tokenize([conversation.messages, variables], "messages", holdings):
             encoded = self._reshaper.encode(conversation.messages, options)
@@ -136,6 +139,37 @@ class PromptBuilder:
             if characters > _LONG_TEXT:
                 heap.give_back()
 
+    def _with_files_opened(self, conversation: Conversation, holdings: Holdings) -> Conversation:
+        """Pages are counted against the image limit here, before any is measured or rendered."""
+        pages, total = [], len(conversation.images)
+        for source in conversation.images:
+            if source.file_name is None:
+                pages.append([source])
+                continue
+            holdings.check()
+            data = self._file_data(source, holdings)
+            document, count = self._images.open_file(data, f"the file {source.file_name}")
+            total += count - 1
+            self._check_image_count(
+                total, f", counting {count} page(s) of the file {source.file_name}"
+            )
+            own = [document.at(page + 1) for page in range(count)] if document else [data]
+            pages.append([ImageSource(page, source.low_detail) for page in own])
+        return conversation.with_pages(pages)
+
+    def _file_data(self, source: ImageSource, holdings: Holdings) -> bytes:
+        data, name = source.content, f"The file {source.file_name}"
+        loaded: bytes = (
+            self._media.load_file(data, name, holdings) if isinstance(data, str) else data
+        )
+        if not format_of(loaded):
+            raise InvalidRequest(
+                f"{name} is {'neither a PDF nor an image' if loaded else 'empty'}. Send text in a "
+                f"text part, and files as one of: PDF, {', '.join(image_formats())}.",
+                "messages",
+            )
+        return loaded
+
     def _loaded(self, sources: list[ImageSource], holdings: Holdings) -> list[ImageSource]:
         def load(source: ImageSource, number: int) -> ImageSource:
             if not isinstance(source.content, str):
@@ -151,7 +185,7 @@ class PromptBuilder:
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
 
-    def _check_image_count(self, count: int) -> None:
+    def _check_image_count(self, count: int, pages: str = "") -> None:
         if count and self._family.claim.image_marker is None:
             raise InvalidRequest(
                 f"{self._family.checkpoint.name} is a text-only model. Leave the images out, or "
@@ -159,8 +193,8 @@ class PromptBuilder:
             )
         if count > self._image_limit:
             raise InvalidRequest(
-                f"The request has {count} images, but at most {self._image_limit} are allowed. "
-                f"Send fewer, or restart with --limit-mm-per-prompt image={count}."
+                f"The request has {count} images{pages}, but at most {self._image_limit} are "
+                f"allowed. Send fewer, or restart with --limit-mm-per-prompt image={count}."
             )
 
     def _plan_images(

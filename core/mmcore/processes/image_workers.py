@@ -6,11 +6,13 @@ import os
 import socket
 import threading
 import time
+from dataclasses import replace
 from typing import Any
 
 from mmcore.args import EngineArgs
 from mmcore.errors import EngineError
 from mmcore.family import Family
+from mmcore.inputs.documents import Document, title
 from mmcore.inputs.image_work import Inspected, LocalImageWork
 from mmcore.plugin import ImageOptions
 from mmcore.processes.child import Channel, Process, introduce, obituary
@@ -42,6 +44,14 @@ class _Worker:
 
     def call(self, method: str, arguments: tuple[Any, ...], seconds: float) -> Any:
         self._wait_until_ready()
+        source, *rest = arguments
+        if isinstance(source, Document):  # the worker may have its bytes from another page
+            reply = self._ask(method, (replace(source, data=b""), *rest), seconds)
+            if reply is not None:
+                return reply
+        return self._ask(method, arguments, seconds)
+
+    def _ask(self, method: str, arguments: tuple[Any, ...], seconds: float) -> Any:
         self._channel.send((method, arguments), seconds)
         return self._channel.receive(seconds)
 
@@ -61,6 +71,10 @@ class ImageWorkers:
         self._changed = threading.Condition()
         self._stopped = False
 
+    def count_pages(self, document: Document) -> int:
+        count: int = self._call("count_pages", 0, document)
+        return count
+
     def inspect(self, source: Any, number: int, options: ImageOptions) -> Inspected:
         inspected: Inspected = self._call("inspect", 0, source, number, options)
         return inspected
@@ -75,14 +89,14 @@ class ImageWorkers:
             for worker in [*self._idle, *self._busy]:
                 worker.process.kill()
 
-    def _call(self, method: str, pixels: int, source: Any, number: int, detail: Any) -> Any:
-        if not isinstance(source, bytes):
-            return getattr(self._local, method)(source, number, detail)
+    def _call(self, method: str, pixels: int, *arguments: Any) -> Any:
+        if not isinstance(arguments[0], bytes | Document):
+            return getattr(self._local, method)(*arguments)
         seconds = max(self._args.step_timeout, _LEAST_SECONDS) + pixels / _PIXELS_PER_SECOND
         for _ in range(2):  # a worker may have been killed for reasons of its own
             worker = self._borrow_sound()
             try:
-                reply = worker.call(method, (source, number, detail), seconds)
+                reply = worker.call(method, arguments, seconds)
             except EOFError:
                 why = f"the process that was reading it {obituary(worker.process.kill(grace=1))}"
                 continue
@@ -95,7 +109,7 @@ class ImageWorkers:
             if isinstance(reply, Exception):
                 raise reply
             return reply
-        raise EngineError(f"Image {number} could not be prepared: {why}.")
+        raise EngineError(f"{title(*arguments[:2])} could not be prepared: {why}.")
 
     def _borrow_sound(self) -> _Worker:
         for _ in range(len(self._idle)):
