@@ -71,8 +71,8 @@ def answer(page, turn=0):
     return finished.text_content()
 
 
-def event(text):
-    choice = {"delta": {"content": text}}
+def event(text, **fields):
+    choice = {"delta": {"content": text}, **fields}
     return f"data: {json.dumps({'choices': [choice]}, ensure_ascii=False)}\n\n".encode()
 
 
@@ -250,6 +250,17 @@ def test_a_schema_is_checked_before_it_shapes_the_answer(page, proxy):
     page.get_by_label("JSON schema").fill(json.dumps(schema))
     page.get_by_role("button", name="Send").click()
     jsonschema.validate(json.loads(answer(page)), schema)
+
+
+def test_a_json_answer_is_indented_with_its_values_unchanged(page, proxy):
+    value = {"b": [2**70, {}, []], "1": 'a", {b}: \\'}
+    proxy.script = [event(json.dumps(value), finish_reason="stop"), DONE]
+    visit(page, proxy.url)
+    page.get_by_label("JSON schema").fill("{}")
+
+    send(page, "Hello")
+
+    assert answer(page) == json.dumps(value, indent=2)
 
 
 @pytest.mark.parametrize(("language", "program"), [("curl", "sh"), ("Python", sys.executable)])

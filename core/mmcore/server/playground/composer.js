@@ -87,9 +87,9 @@ export class Composer {
       this.#box.focus();
     });
     this.#attachments = [...this.#attachments, attachment];
-    byId("draft-files").append(attachment.card);
-    attachment.card.scrollIntoView({ block: "nearest", inline: "nearest" });
-    attachment.showCost();
+    const list = byId("draft-files");
+    list.append(attachment.card);
+    attachment.showCost().then(() => list.scrollTo(0, list.scrollHeight));
   }
 
   #acceptPicks() {

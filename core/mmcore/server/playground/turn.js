@@ -41,7 +41,8 @@ export class Turn {
     const empty = this.answer.trim() ? "" : "The answer is empty.";
     this.view.querySelector(".note").textContent = note ?? (cut || empty);
     this.#answerView.setAttribute("aria-busy", false);
-    this.#answerView.normalize();
+    const isJson = this.#finish === "stop" && this.#answerView.classList.contains("json");
+    if (isJson) this.#answerView.textContent = indented(this.answer);
   }
 
   #showFigures({ prompt_tokens, completion_tokens, prompt_tokens_details }) {
@@ -65,4 +66,18 @@ export class Turn {
     label.textContent = (await copyText(this.answer)) ? "Copied" : "Not copied";
     setTimeout(() => (label.textContent = "Copy"), COPIED_MILLISECONDS);
   }
+}
+
+/** It only moves whitespace. Parsing would round long numbers and reorder numeric keys. */
+function indented(json) {
+  const tokens = json.match(/"(?:[^"\\]|\\.)*"|\{\s*\}|\[\s*\]|\S/g) ?? [];
+  let depth = 0;
+  const newLine = (change) => `\n${"  ".repeat((depth += change))}`;
+  const spaced = tokens.map((token) => {
+    if (token === "{" || token === "[") return token + newLine(1);
+    if (token === "}" || token === "]") return newLine(-1) + token;
+    if (token === ",") return token + newLine(0);
+    return token === ":" ? ": " : token;
+  });
+  return spaced.join("");
 }
