@@ -108,7 +108,7 @@ def test_an_uploaded_image_shows_its_tiles_and_gets_a_streamed_answer(page, serv
     attach(page)
     send(page, "What is it?")
 
-    assert answer(page) == expected != ""
+    assert answer(page) == expected.lstrip() != ""
     expect(page.locator(".turn .cost")).to_have_text(f"3 \u00d7 2 tiles · {cost['tokens']} tokens")
     expect(page.locator(".turn .tiles span")).to_have_count(6)
     figures = f"to first token.*{usage['prompt_tokens']} in.*{usage['completion_tokens']} out"
@@ -120,9 +120,10 @@ def test_an_uploaded_image_shows_its_tiles_and_gets_a_streamed_answer(page, serv
 
 
 def test_a_conversation_goes_on_until_a_new_chat(page, proxy):
+    proxy.script = [event(" An answer."), DONE]
     visit(page, proxy.url)
     send(page, "one")
-    first = answer(page)
+    answer(page)
     send(page, "two")
     answer(page, 1)
     page.get_by_role("button", name="New chat").click()
@@ -130,7 +131,7 @@ def test_a_conversation_goes_on_until_a_new_chat(page, proxy):
     answer(page)
 
     said = [[message["content"] for message in chat["messages"]] for chat in proxy.chats]
-    assert said == [["one"], ["one", first, "two"], ["three"]]
+    assert said == [["one"], ["one", " An answer.", "two"], ["three"]]
 
 
 def test_files_can_be_dropped_pasted_and_removed_even_without_a_preview(page, server):

@@ -25,8 +25,8 @@ export class Turn {
   }
 
   add({ text, finish, usage, time }) {
+    this.#answerView.append(/\S/.test(this.answer) ? text : text.trimStart());
     this.answer += text;
-    this.#answerView.append(text);
     this.#finish ??= finish;
     if (!usage) return;
     this.#last = { time, tokens: usage.completion_tokens };
