@@ -95,7 +95,7 @@ export class Attachment {
 function describe(images, isPdf) {
   const total = (field) => images.reduce((sum, image) => sum + image[field], 0);
   const { columns, rows } = images[0];
-  const tiles = columns * rows === 1 ? "1 tile" : `${columns} × ${rows} tiles`;
+  const tiles = columns * rows === 1 ? "Whole image" : `${columns} × ${rows} tiles`;
   const attended = total("cross_attention_tokens");
   return [
     isPdf ? counted(images.length, "page") : tiles,
