@@ -15,8 +15,8 @@ from mmcore.inputs.budget import Holdings
 from mmcore.inputs.media import MediaLoader
 from mmcore.server.protocol import ChatBody, SamplingFields
 from mmcore.server.transport import parse_body
-from support.chats import image_part, picture, say, user
-from support.serving import events, serving
+from support.chats import data_url, image_part, picture, say, user
+from support.serving import events, named_events, serving
 
 CALL = {"id": "a", "type": "function", "function": {"name": "f", "arguments": '{"a": 1}'}}
 MESSAGES = [
@@ -25,7 +25,39 @@ MESSAGES = [
     {"role": "assistant", "content": None, "tool_calls": [CALL]},
     {**say("tool", "c"), "tool_call_id": "a"},
 ]
+URL = data_url(picture(size=(8, 8)))
+SCHEMA = {"type": "object", "properties": {"a": {"type": "boolean"}}}
+IMAGE = {"type": "image", "source": {"type": "base64", "data": URL.partition(",")[2]}}
+NOTE = {"type": "document", "title": "a", "source": {"type": "text", "data": "b"}}
+ANTHROPIC = {
+    "system": [{"type": "text", "text": "a"}],
+    "messages": [
+        {"role": "user", "content": [NOTE]},
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "f", "input": {}}]},
+        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]}]},
+    ],
+    "tools": [{"name": "f", "input_schema": SCHEMA}],
+    "tool_choice": {"type": "none"},
+}  # fmt: skip
 EXAMPLES = {
+    "/v1/responses": {
+        "instructions": "a",
+        "input": [
+            {
+                "role": "user",
+                "content": [{"type": "input_image", "image_url": URL, "detail": "low"}],
+            },
+            {"type": "function_call", "call_id": "a", "name": "f", "arguments": "{}"},
+            {"type": "function_call_output", "call_id": "a", "output": "c"},
+        ],
+        "tools": [{"type": "function", "name": "f", "parameters": SCHEMA}],
+        "tool_choice": "none",
+        "text": {"format": {"type": "json_schema", "name": "a", "schema": SCHEMA}},
+        "max_output_tokens": 2,
+        "stream": True,
+    },
+    "/v1/messages": {**ANTHROPIC, "max_tokens": 2, "stop_sequences": ["a"], "stream": True},
+    "/v1/messages/count_tokens": ANTHROPIC,
     "/v1/chat/completions": {
         "messages": MESSAGES,
         "max_tokens": 2,
@@ -61,8 +93,19 @@ def assert_handled(response):
     assert response.status_code < 500, response.text
     if not response.is_success:
         assert response.json()["error"]["message"]
+        assert ("type" in response.json()) == response.url.path.startswith("/v1/messages")
+    elif response.text.startswith("event: "):
+        last = named_events(response)[-1]["type"]
+        assert last in ("message_stop", "response.completed", "response.incomplete"), response.text
     elif response.text.startswith("data: "):
         assert not any("error" in event for event in events(response)), response.text
+
+
+@pytest.mark.parametrize("path", EXAMPLES)
+def test_each_example_is_answered(target, path):
+    response = target.post(path, **EXAMPLES[path])
+
+    assert response.is_success, response.text
 
 
 @pytest.mark.parametrize("path", EXAMPLES)
@@ -106,7 +149,7 @@ def places(value, path=()):
             yield from places(child, (*path, key))
 
 
-@settings(max_examples=300)
+@settings(max_examples=600)
 @given(st.sampled_from([(path, at) for path in EXAMPLES for at in places(EXAMPLES[path])]), VALUES)
 def test_any_value_anywhere_in_a_body(target, where, value):
     path, (*outer, last) = where

@@ -94,6 +94,24 @@ def test_a_body_beyond_the_limit_gets_413(strict, chunked):
         assert ("--max-body-bytes" in response.text) == (status == 413)
 
 
+@pytest.mark.parametrize(
+    ("path", "changes", "status", "kind"),
+    [
+        ("/v1/messages", {"headers": {"Authorization": ""}}, 401, "authentication_error"),
+        ("/v1/messages", {"content": b" " * 50_001}, 413, "request_too_large"),
+        ("/v1/messages", {"content": b"{"}, 400, "invalid_request_error"),
+        ("/v1/messages/count_tokens", {"method": "GET"}, 405, "invalid_request_error"),
+        ("/v1/messages/batches", {}, 404, "not_found_error"),
+    ],
+)
+def test_anthropics_routes_refuse_in_its_shape(strict, path, changes, status, kind):
+    response = strict.http.request(**{"method": "POST", "url": path, **changes})
+
+    body = response.json()
+    assert (response.status_code, body["type"], body["error"]["type"]) == (status, "error", kind)
+    assert body["request_id"] == response.headers["Request-Id"]
+
+
 def test_a_declared_size_is_refused_before_the_body_comes(strict):
     address = httpx.URL(strict.url)
     with socket.create_connection((address.host, address.port), timeout=30) as connection:
@@ -175,8 +193,10 @@ def test_a_full_queue_gets_429_until_it_drains(strict):
         held = [pool.submit(strict.chat, [user(image_part(url))]) for _ in range(3)]
         wait_until(lambda: waiting() == 3)
         refused, health = strict.chat([user("a")], stream=True), strict.http.get("/health")
+        in_anthropics_words = strict.post("/v1/messages", messages=[user("a")], max_tokens=1)
         release.set()
 
+        assert in_anthropics_words.json()["error"]["type"] == "rate_limit_error"
         assert (refused.status_code, health.status_code) == (429, 200)
         assert int(refused.headers["Retry-After"]) > 0
         assert all(request.result().is_success for request in held)

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 
 import httpx
@@ -19,6 +20,12 @@ class Server:
         self.process, self.url, self._log = process, url, log
         self.http = httpx.Client(base_url=url, timeout=300, trust_env=False)
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0)
+
+    @cached_property
+    def anthropic(self):
+        import anthropic  # slow, and few tests need it
+
+        return anthropic.Anthropic(base_url=self.url, api_key="none", max_retries=0, timeout=300)
 
     @property
     def log(self):
@@ -36,6 +43,15 @@ def events(response):
     *data, done = [line.removeprefix("data: ") for line in response.text.split("\n\n") if line]
     assert done == "[DONE]"
     return [json.loads(event) for event in data]
+
+
+def named_events(response):
+    named = []
+    for frame in filter(None, response.text.split("\n\n")):
+        name, data = frame.split("\n")
+        named.append(json.loads(data.removeprefix("data: ")))
+        assert name == f"event: {named[-1]['type']}"
+    return named
 
 
 @contextmanager

@@ -24,6 +24,11 @@ from mmcore.server.origins import open_to
 from mmcore.server.page import add_playground, describe_images
 from mmcore.server.protocol import ChatBody, CompletionBody, DetokenizeBody, ModelBody, TokenizeBody
 from mmcore.server.reception import Reception
+from mmcore.server.translations.messages import MessagesReply, count_tokens
+from mmcore.server.translations.messages_body import CountTokensBody, MessagesBody
+from mmcore.server.translations.reply import Reply
+from mmcore.server.translations.responses import ResponsesReply
+from mmcore.server.translations.responses_body import ResponsesBody
 from mmcore.server.transport import (
     ApiError,
     Json,
@@ -35,6 +40,7 @@ from mmcore.server.transport import (
 from mmcore.version import __version__
 
 B = TypeVar("B", bound=ModelBody)
+Prepared = Generation | Reply | Response
 
 _GONE = 499  # nobody reads it
 
@@ -47,10 +53,10 @@ class Routes:
         self._started = int(time.time())
         self.statistics = Metrics(client, self._names[0])
 
-    def endpoint(self, shape: type[B], handle: Callable[[Call, B], Generation | Response]) -> Any:
+    def endpoint(self, shape: type[B], handle: Callable[[Call, B], Prepared]) -> Any:
         """Parsing and `handle` run in a thread, so that a large request holds no stream up."""
 
-        def prepare(raw: bytes, holdings: Holdings) -> Generation | Response:
+        def prepare(raw: bytes, holdings: Holdings) -> Prepared:
             body = parse_body(raw, shape, self._args.max_json_depth)
             self._check_model(body.model)
             body.refuse_unsupported()
@@ -63,7 +69,7 @@ class Routes:
                 raise ApiError(503, self._client.failure, "engine_unavailable")
             self._limits.join_queue(holdings)
             prepared = await self._client.in_thread(prepare, raw, holdings)
-            return await prepared.respond() if isinstance(prepared, Generation) else prepared
+            return prepared if isinstance(prepared, Response) else await prepared.respond()
 
         async def route(request: Request) -> Response:
             holdings = request.state.holdings
@@ -169,6 +175,9 @@ def build_app(client: EngineClient, args: ServerArgs, origins: Sequence[str]) ->
     posts: list[tuple[str, type[ModelBody], Any]] = [
         ("/v1/chat/completions", ChatBody, ChatGeneration),
         ("/v1/completions", CompletionBody, CompletionGeneration),
+        ("/v1/responses", ResponsesBody, ResponsesReply),
+        ("/v1/messages", MessagesBody, MessagesReply),
+        ("/v1/messages/count_tokens", CountTokensBody, count_tokens),
         ("/tokenize", TokenizeBody, routes.tokenize),
         ("/detokenize", DetokenizeBody, routes.detokenize),
     ]

@@ -1,0 +1,60 @@
+"""What the translated protocols' bodies share."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from typing import Annotated, Any, ClassVar
+
+from pydantic import Field
+
+from mmcore.errors import InvalidRequest
+from mmcore.server.protocol import ChatBody, ModelBody, SamplingFields
+from mmcore.server.translations.reading import Node, Transcript
+from mmcore.server.transport import Json, validated
+
+Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
+
+# The chat route's fields that mean the same in any protocol.
+_CARRIED_OVER = {
+    *SamplingFields.model_fields,
+    "cache_salt",
+    "chat_template_kwargs",
+    "max_image_tokens",
+    "media_io_kwargs",
+    "mm_processor_kwargs",
+    "structured_outputs",
+} - {"n", "prompt_logprobs"}
+
+
+class TranslatedBody(ModelBody):
+    # The caller's name for each chat field that has another.
+    chat_names: ClassVar[dict[str, str]]
+    # The protocol's fields that are not implemented: the values that ask for nothing, and why.
+    unsupported: ClassVar[dict[str, tuple[list[Any], str]]]
+
+    @abstractmethod
+    def chat_fields(self, transcript: Transcript) -> Json:
+        """Add the messages to `transcript`, and return the other fields."""
+
+    def node(self, name: str) -> Node:
+        return Node(getattr(self, name), name)
+
+    def refuse_unsupported(self) -> None:
+        for name, value in (self.model_extra or {}).items():
+            idle, why = self.unsupported.get(name, ([value], ""))
+            if value not in idle:
+                raise InvalidRequest(f"{name} is not supported: {why}", name)
+
+    def as_chat(self, transcript: Transcript) -> ChatBody:
+        fields = {**self.chat_fields(transcript), "messages": transcript.messages}
+        extra = {k: v for k, v in (self.model_extra or {}).items() if k not in self.unsupported}
+        for name, value in extra.items():
+            foreign = name in ChatBody.model_fields and name not in _CARRIED_OVER
+            if name in fields or (foreign and (name, value) != ("n", 1)):
+                own = transcript.names.get(name, name)
+                remedy = "Leave it out." if own == name else f"Use {own}."
+                raise InvalidRequest(f"{name} is not supported on this route. {remedy}", name)
+        with transcript.in_the_callers_words():
+            chat = validated({**extra, **fields}, ChatBody)
+            chat.refuse_unsupported()
+        return chat
