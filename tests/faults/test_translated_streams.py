@@ -26,6 +26,8 @@ def test_a_message_stream_ends_in_an_error_event(faulty):
 
     with (
         faulty.anthropic.messages.stream(**asked) as stream,
-        pytest.raises(anthropic.APIStatusError, match=r"api_error.*an injected fault"),
+        pytest.raises(anthropic.APIStatusError, match="an injected fault") as failure,
     ):
         stream.get_final_message()
+
+    assert failure.value.body["error"]["type"] == "api_error"

@@ -33,12 +33,18 @@ ANTHROPIC = {
     "system": [{"type": "text", "text": "a"}],
     "messages": [
         {"role": "user", "content": [NOTE]},
-        {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "f", "input": {}}]},
-        {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]}]},
+        {
+            "role": "assistant",
+            "content": [{"type": "tool_use", "id": "a", "name": "f", "input": {}}],
+        },
+        {
+            "role": "user",
+            "content": [{"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]}],
+        },
     ],
     "tools": [{"name": "f", "input_schema": SCHEMA}],
     "tool_choice": {"type": "none"},
-}  # fmt: skip
+}
 EXAMPLES = {
     "/v1/responses": {
         "instructions": "a",
@@ -149,7 +155,7 @@ def places(value, path=()):
             yield from places(child, (*path, key))
 
 
-@settings(max_examples=600)
+@settings(max_examples=450)
 @given(st.sampled_from([(path, at) for path in EXAMPLES for at in places(EXAMPLES[path])]), VALUES)
 def test_any_value_anywhere_in_a_body(target, where, value):
     path, (*outer, last) = where

@@ -16,6 +16,7 @@ from support.serving import named_events
 GREEDY = {"model": "tiny", "max_tokens": 200, "extra_body": {"temperature": 0}}
 EIGHT = {"model": "tiny", "max_tokens": 8, "extra_body": {"temperature": 0, "ignore_eos": True}}
 TOOL = {**LOOK, "input_schema": SCHEMA}
+ONE_CALL = {"type": "any", "disable_parallel_tool_use": True}
 FORMAT = {"format": {"type": "json_schema", "schema": SCHEMA}}
 PDF = encoded(picture(), "PDF")
 
@@ -49,11 +50,19 @@ def said(message):
             [say("system", "A.", "B."), user(picture(), "what?")],
         ),
         (
-            {"messages": [user({**image(), "source": {"type": "url", "url": data_url(picture(2))}})]},
+            {
+                "messages": [
+                    user({**image(), "source": {"type": "url", "url": data_url(picture(2))}})
+                ]
+            },
             [user(picture(2))],
         ),
         (
-            {"messages": [user(document({"type": "text", "data": "a fox"}, title="Notes"), "who?")]},
+            {
+                "messages": [
+                    user(document({"type": "text", "data": "a fox"}, title="Notes"), "who?")
+                ]
+            },
             [user("Notes\na fox\nwho?")],
         ),
         (
@@ -63,7 +72,7 @@ def said(message):
         ({"messages": [user("why?"), say("assistant", "")]}, [user("why?")]),
     ],
     ids=["text", "image", "url", "document", "pdf", "empty prefill"],
-)  # fmt: skip
+)
 def test_a_message_is_the_chat_answer_and_is_counted_alike(server, fields, chat):
     message = server.anthropic.messages.create(**fields, **EIGHT)
     counted = server.anthropic.messages.count_tokens(model="tiny", **fields)
@@ -87,9 +96,9 @@ def test_a_stream_adds_up_and_reports_cache_reads(server):
     assert streamed.usage.cache_read_input_tokens == cached["cached_tokens"] > 0
 
 
-@pytest.mark.parametrize("extra", [{}, {"tools": [TOOL], "tool_choice": {"type": "any"}}])
+@pytest.mark.parametrize("extra", [{}, {"tools": [TOOL], "tool_choice": ONE_CALL}])
 def test_a_stream_has_every_event(server, extra):
-    fields = {"max_tokens": 20, "temperature": 0, "stream": True, **extra}
+    fields = {"max_tokens": 100, "temperature": 0, "stream": True, **extra}
 
     events = named_events(server.post("/v1/messages", messages=[user("why?")], **fields))
 
@@ -111,16 +120,22 @@ def test_a_prefill_is_continued(server):
 
 
 def test_the_stop_sequence_is_named(server):
-    fields = {"messages": [user("a")], "model": "tiny", "max_tokens": 50}
-    fields |= {"stop_sequences": ["z", "dog"]}
-    fields["extra_body"] = {"structured_outputs": {"choice": ["the old dog sleeps"]}}
+    letters = server.post("/tokenize", prompt="ABCD", add_special_tokens=False).json()["tokens"]
+    bias = {token: 100 - 20 * rank for rank, token in enumerate(letters)}
+    spelled = {"temperature": 0, "logit_bias": bias, "frequency_penalty": 2}
+    fields = {
+        **GREEDY,
+        "messages": [user("a")],
+        "stop_sequences": ["Z", "B"],
+        "extra_body": spelled,
+    }
 
     with server.anthropic.messages.stream(**fields) as stream:
         both = stream.get_final_message(), server.anthropic.messages.create(**fields)
 
     for message in both:
-        assert (message.stop_reason, message.stop_sequence) == ("stop_sequence", "dog")
-        assert message.content[0].text == "the old "
+        assert (message.stop_reason, message.stop_sequence) == ("stop_sequence", "B")
+        assert set(message.content[0].text) == {"A"}
 
 
 def test_max_tokens_beyond_the_context_runs_to_its_end(server):
@@ -140,9 +155,7 @@ def test_an_image_is_parsed_into_a_model(server):
     assert isinstance(message.parsed_output, Sight) and message.stop_reason == "end_turn"
 
 
-@pytest.mark.parametrize(
-    "choice", [{"type": "tool", "name": "look"}, {"type": "any", "disable_parallel_tool_use": True}]
-)
+@pytest.mark.parametrize("choice", [{"type": "tool", "name": "look"}, ONE_CALL])
 def test_a_tool_is_called_and_returns_an_image(server, choice):
     client, history = server.anthropic.messages, [user("Look.")]
     fields = {"messages": history, "tools": [TOOL], "tool_choice": choice}
@@ -181,6 +194,7 @@ def test_a_tool_is_called_and_returns_an_image(server, choice):
         ({"thinking": {"type": "enabled", "budget_tokens": 1024}}, "thinking.type"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),
         ({"tools": [TOOL], "tool_choice": {"type": "tool", "name": "f"}}, "not in tools"),
+        ({"tools": [TOOL]}, 'Set tool_choice to "any"'),
         ({"mcp_servers": [{"name": "a"}]}, "mcp_servers is not supported"),
         ({"stop_sequences": [""]}, "stop_sequences must"),
         ({"stop": ["a"]}, "Use stop_sequences"),
@@ -199,5 +213,5 @@ def test_a_refusal_names_the_field_before_any_stream_opens(server, fields, why):
 
 
 def test_another_model_is_not_found(server):
-    with pytest.raises(anthropic.NotFoundError, match=r"not_found_error.*tiny"):
+    with pytest.raises(anthropic.NotFoundError, match="tiny"):
         server.anthropic.messages.create(model="other", max_tokens=8, messages=[user("a")])

@@ -30,7 +30,7 @@ def asking(*parts):
 
 def checked_events(server, **body):
     """The client builds events without validating them, so that is done here."""
-    events = named_events(server.post("/v1/responses", stream=True, **GREEDY, **body))
+    events = named_events(server.post("/v1/responses", stream=True, **{**GREEDY, **body}))
     for event in events:
         TypeAdapter(ResponseStreamEvent).validate_python(event)
     assert [event["sequence_number"] for event in events] == list(range(len(events)))
@@ -111,10 +111,14 @@ def test_an_image_is_parsed_into_a_model_whole_or_streamed(server):
     "choice",
     [
         {"type": "function", "name": "look"},
-        {"type": "allowed_tools", "mode": "required", "tools": [{"type": "function", "name": "look"}]},
+        {
+            "type": "allowed_tools",
+            "mode": "required",
+            "tools": [{"type": "function", "name": "look"}],
+        },
     ],
     ids=["named", "allowed"],
-)  # fmt: skip
+)
 def test_a_tool_is_called_and_returns_an_image(server, choice):
     history, tools = asking(text("Look.")), [{**TOOL, "name": "other"}, TOOL]
     fields = {"tools": tools, "tool_choice": choice, "parallel_tool_calls": False, **GREEDY}
@@ -130,6 +134,28 @@ def test_a_tool_is_called_and_returns_an_image(server, choice):
     assert (call.name, streamed.name, streamed.arguments) == ("look", "look", call.arguments)
     expected = chat_answer_after_looking(server, call.call_id, call.arguments, picture(3))
     assert (answer.output_text, answer.usage.input_tokens) == expected
+
+
+def test_several_calls_are_items_of_their_own(server):
+    fields = {"tool_choice": "required", "temperature": 50, "ignore_eos": False}
+    tools = [{"type": "function", "function": {**LOOK, "parameters": SCHEMA}}]
+    chat = server.chat([user("Look.")], tools=tools, seed=0, n=16, max_tokens=250, **fields).json()
+    seed, expected = next(
+        (choice["index"], [call["function"]["arguments"] for call in calls])
+        for choice in chat["choices"]
+        if len(calls := choice["message"].get("tool_calls", ())) > 1
+    )
+
+    events, _ = checked_events(
+        server, input="Look.", tools=[TOOL], seed=seed, max_output_tokens=250, **fields
+    )
+
+    output = events[-1]["response"]["output"]
+    assert [item["arguments"] for item in output] == expected
+    for index, item in enumerate(output):
+        own = [event for event in events if event.get("item_id") == item["id"]]
+        assert "".join(event.get("delta", "") for event in own) == item["arguments"]
+        assert {event["output_index"] for event in own} == {index}
 
 
 def test_a_streamed_call_has_every_event(server):
@@ -160,7 +186,7 @@ def test_a_streamed_call_has_every_event(server):
         ({"input": [{"type": "item_reference", "id": "a"}]}, "input", "nothing is stored"),
         ({"input": asking({"type": "input_audio"})}, "input", "input[0].content[0].type"),
         ({"input": asking({"type": "input_image", "file_id": "f"})}, "input", "no files are"),
-        ({"input": asking(image(image_url="data:,a"))}, "input", "Image 1"),
+        ({"input": asking(image(image_url="data:,a"))}, None, "Image 1"),
         (
             {"instructions": "a", "input": asking({"type": "input_file", "file_data": "YQ=="})},
             "input",

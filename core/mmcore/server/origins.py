@@ -17,7 +17,7 @@ _USUAL_PORTS = {"http": ":80", "https": ":443"}
 
 def read_origins(given: Sequence[str]) -> list[str]:
     """Each value is an origin or, as vLLM takes them, a JSON list of origins."""
-    origins = []
+    origins: list[str] = []
     for value in given:
         try:
             origins += json.loads(value) if value.lstrip().startswith("[") else [value]

@@ -59,7 +59,7 @@ class MessagesReply(Reply):
 
     def began(self) -> Iterator[Json]:
         """Only now is it known how much of the prompt was cached."""
-        empty = {"content": [], "stop_reason": None, "stop_sequence": None}
+        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
         yield {"type": "message_start", "message": {**self._head, **empty, "usage": self._usage()}}
 
     def block_opened(self, block: Block) -> Iterator[Json]:

@@ -1,5 +1,7 @@
 """A request to Anthropic's /v1/messages, as a chat request."""
 
+# ruff: noqa: RUF012  # pydantic copies defaults
+
 from __future__ import annotations
 
 import json
@@ -52,6 +54,7 @@ class CountTokensBody(TranslatedBody):
         "max_completion_tokens": "max_tokens",
         "prompt": "messages",
         "stop": "stop_sequences",
+        'tool_choice to "required"': 'tool_choice to "any"',
     }
     unsupported: ClassVar = {
         "container": ([], _NO_SERVER_TOOLS),
@@ -74,12 +77,12 @@ class CountTokensBody(TranslatedBody):
             "stream_options": {"include_usage": True, "continuous_usage_stats": True},
             **self._tool_fields(),
         }
-        if prefilled := _ends_in_a_prefill(transcript.messages):
-            if fields["response_format"] or fields["tool_choice"] not in (None, "none"):
-                raise self.node("messages").refusal(
-                    "ends with the assistant's words, which an output format or a forced tool "
-                    "call cannot continue. End with a user message."
-                )
+        prefilled = _ends_in_a_prefill(transcript.messages)
+        if prefilled and (fields["response_format"] or fields["tool_choice"] not in (None, "none")):
+            raise self.node("messages").refusal(
+                "ends with the assistant's words, which an output format or a forced tool "
+                "call cannot continue. End with a user message."
+            )
         return {
             **fields,
             "continue_final_message": prefilled,

@@ -124,8 +124,8 @@ class Transcript:
         except InvalidRequest as error:
             message = _CHAT_PLACE.sub(lambda m: self._origins.get(m[0], m[0]), str(error))
             for ours, theirs in self.names.items():
-                # A plain word, such as "stop", is a field's name only where it opens the message.
-                start = r"(?<![\w.])" if "_" in ours else "^"
-                message = re.sub(rf"{start}{re.escape(ours)}\b", theirs, message)
+                # A plain word, such as "stop", may also be meant as a word.
+                start = r"(?<![\w.])" if "_" in ours else "(^|(?<=Leave ))"
+                message = re.sub(rf"{start}{re.escape(ours)}(?!\w)", theirs, message)
             param = error.param and self.names.get(error.param, error.param)
             raise InvalidRequest(message, param) from error

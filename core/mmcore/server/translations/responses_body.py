@@ -1,5 +1,7 @@
 """A request to /v1/responses, as a chat request."""
 
+# ruff: noqa: RUF012  # pydantic copies defaults
+
 from __future__ import annotations
 
 from typing import Annotated, Any, ClassVar
