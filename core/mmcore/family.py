@@ -193,6 +193,14 @@ class Family:
             raise self._broken("mmcore_plan_image", "a negative token id or an empty piece")
         if not (plan.token_ids and plan.pieces) or bool(positions) == bool(plan.cross_rows):
             raise self._broken("mmcore_plan_image", "no tokens, no pieces or no place for its rows")
+        if len(plan.rope_offsets):
+            axes, offsets = self.claim.decoder.rope_axes, plan.rope_offsets
+            if not axes or len(offsets) <= max(axes):
+                raise self._broken("mmcore_plan_image", "rope_offsets that do not match rope_axes")
+            for axis in offsets:
+                whole = all(isinstance(offset, int) and offset >= 0 for offset in axis)
+                if not whole or len(axis) != len(plan.token_ids):
+                    raise self._broken("mmcore_plan_image", "no rope offset for some of its tokens")
 
     def cut_image(self, image: Image, plan: ImagePlan) -> Sequence[Pixels]:
         pieces = list(
@@ -226,7 +234,8 @@ class Family:
         )
         if rows is None:
             rows = _end_to_end(pieces)
-        planned = (plan.cross_rows or len(plan.feature_positions), model.decoder.width)
+        width = self.claim.decoder.feature_width
+        planned = (plan.cross_rows or len(plan.feature_positions), width)
         if rows.shape != planned:
             raise self._broken("mmcore_merge", f"shape {tuple(rows.shape)}, not {planned}")
         return rows

@@ -11,6 +11,7 @@ _BY_MODEL_TYPE = {
     "mllama": "mmcore-mllama",
     "phi3_v": "mmcore-phi3v",
     "pixtral": "mmcore-pixtral",
+    "qwen3_vl": "mmcore-qwen3-vl",
 }
 _BY_NATIVE_SECTION = {"vision_encoder": "mmcore-pixtral"}  # of params.json
 

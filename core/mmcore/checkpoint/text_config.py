@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -51,6 +51,18 @@ class TextConfig:
     fused_projections: bool = False  # stored as qkv_proj and gate_up_proj
     interleaved_rope: bool = False  # the stored queries and keys pair neighbouring channels
     extra_embeddings: int = 0  # input ids past the last logit
+    head_norms: bool = False  # q_norm and k_norm: RMS norms of each head, before it is rotated
+    # For positions on several axes: the axis, from 0, that turns each of a head's channel pairs.
+    # Text has the same position on all of them; an image's are in `ImagePlan.rope_offsets`.
+    rope_axes: Sequence[int] = ()
+    # The layers, from 0, after which more of an image's features are added to its tokens. Its
+    # merged rows hold the embedding and then each of these layers' features, side by side.
+    inner_feature_layers: Sequence[int] = ()
+
+    @property
+    def feature_width(self) -> int:
+        """The width of an image's merged rows."""
+        return self.width * (1 + len(self.inner_feature_layers))
 
     @property
     def regime_lengths(self) -> list[int]:

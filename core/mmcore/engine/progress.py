@@ -6,6 +6,7 @@ from array import array
 from hashlib import sha256
 from itertools import accumulate
 
+from mmcore.engine.positions import RopePositions
 from mmcore.engine.request import Request
 from mmcore.worker.step import (
     IN_FLIGHT,
@@ -37,6 +38,8 @@ class Progress:
         self.writing = 0  # leading ones whose cross-attention write is in flight
         self.cross: CrossKeys | None = None
         self._capacity = capacity
+        with_offsets = [image for image in request.images if len(image.plan.rope_offsets)]
+        self._positions = RopePositions(with_offsets) if with_offsets else None
         self._hashes: list[bytes] = []
         self._regime = self._regime_now()
 
@@ -75,7 +78,8 @@ class Progress:
             digest = sha256(self._hashes[-1] if self._hashes else sha256(salt).digest())
             digest.update(array("q", self.tokens[start : start + size]))
             for image in self.request.images:
-                if start <= image.span.start < start + size:
+                first = image.start if len(image.plan.rope_offsets) else image.span.start
+                if start <= first < start + size:
                     digest.update(image.key + image.start.to_bytes(8, "little"))
             self._hashes.append(digest.digest())
         return self._hashes[index]
@@ -117,6 +121,8 @@ class Progress:
         request, start, params = self.request, self.planned, self.request.params
         token_ids = [IN_FLIGHT] if self.in_flight else self.tokens[start:stop]
         chunk = Chunk(self.ticket, start, token_ids, self.blocks, regime=self._regime)
+        if self._positions:
+            self._positions.place(chunk)
         if self.cross:
             chunk.cross = self.cross if self.cross.places[0][0].start < stop else None
         elif self.awaited:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from mmcore.checkpoint.text_config import TextConfig
 from mmcore.checkpoint.weights import Weights
+from mmcore.errors import StartupError
 from mmcore.layers.basic import Linear, RMSNorm, SummedLinear, read_stacked
 from mmcore_kernels import Visibility
 
@@ -29,12 +30,16 @@ class KVLayout:
 class Batch:
     """One step's tokens, of all its requests. Tensors are int32, with one entry per token."""
 
-    positions: Tensor
+    positions: Tensor  # rotary; after an image with rope offsets, not the index in the request
     slots: Tensor  # where each token's keys and values go
     seen: Visibility
     caches: Sequence[Tensor]  # one for each layer
     regimes: Tensor  # how many of `TextConfig.regime_lengths` the token's request is longer than
     cross: Visibility | None = None  # None if no token attends to an image
+    # The last two are for steps that hold part of an image, so a captured decode step has neither.
+    coordinates: Tensor | None = None  # [tokens, axes], in place of `positions`
+    # For each image: its tokens' indices in this batch, and the features for all the inner layers.
+    inner_features: Sequence[tuple[Tensor, Tensor]] = ()
 
     def attends_to_image(self) -> Tensor:
         """[tokens, 1] booleans. Only for a batch that has `cross`."""
@@ -52,7 +57,11 @@ def load_qkv(
     fused: bool = False,
     interleaved: bool = False,
 ) -> Linear:
-    """Queries, keys and values in one product. `heads` counts query heads, then KV heads."""
+    """Queries, keys and values in one product. `heads` counts query heads, then KV heads.
+
+    They are read from qkv_proj if `fused`, or if there is such a tensor.
+    """
+    fused = fused or weights.has("qkv_proj")
     parts = {
         "q_proj": heads[0] * head_dim,
         **dict.fromkeys(["k_proj", "v_proj"], heads[1] * head_dim),
@@ -94,15 +103,34 @@ class SelfAttention:
         self._heads = [
             len(weights.ranks.share(n)) for n in (config.heads, config.kv_heads, config.kv_heads)
         ]
+        if config.head_norms and config.interleaved_rope:
+            raise StartupError("head_norms cannot be combined with interleaved_rope.")
+        self._norms = [
+            RMSNorm(weights.at(name), config.head_dim, config.norm_epsilon)
+            for name in (("q_norm", "k_norm") if config.head_norms else ())
+        ]
 
     def __call__(self, x: Tensor, batch: Batch, angles: Angles, *, add_to: Tensor) -> None:
         config, kernels, cache = self._config, self._kernels, batch.caches[self._layer]
         heads = self._qkv(x).view(x.shape[0], -1, config.head_dim)
-        kernels.rotate(heads[:, : -self._heads[2]], *angles)
         queries, keys, values = heads.split_with_sizes(self._heads, 1)
+        if self._norms:
+            queries, keys = (self._normed(heads, part, angles) for part in (0, 1))
+        else:
+            kernels.rotate(heads[:, : -self._heads[2]], *angles)
         kernels.write_kv(cache, keys, values, batch.slots)
         scale, window = config.head_dim**-0.5, config.sliding_window or 0
         self._out(kernels.attention(queries, cache, batch.seen, scale, window), add_to=add_to)
+
+    def _normed(self, heads: Tensor, part: int, angles: Angles) -> Tensor:
+        """The queries or the keys, normalised and rotated.
+
+        Normalising every head costs less than copying some out, which would split a recorded step.
+        """
+        normed = self._norms[part](heads.flatten(0, 1)).view(heads.shape)
+        own = normed.split_with_sizes(self._heads, 1)[part]
+        self._kernels.rotate(own, *angles)
+        return own
 
 
 class CrossAttention:

@@ -64,9 +64,11 @@ class Decoder:
         self.input_vocab_size = config.vocab_size + config.extra_embeddings
         self.output_vocab_size = config.vocab_size
         self._load_embeddings(weights.at("embed_tokens"), head, config)
-        self._rotary = Rotary(
-            config.head_dim, config.rope_theta, config.rope_scaling, weights.device
-        )
+        self._rotary = Rotary(config, weights.device)
+        self._inner_columns = {
+            layer: slice(place * config.width, (place + 1) * config.width)
+            for place, layer in enumerate(config.inner_feature_layers)
+        }
         self._layers = [layer(weights.at("layers").at(i), config, i) for i in range(config.layers)]
         self.kv_layout = KVLayout(
             ["cross" if one.cross_attention else "self" for one in self._layers],
@@ -95,8 +97,11 @@ class Decoder:
 
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         angles = self._rotary(batch)
-        for layer in self._layers:
+        for index, layer in enumerate(self._layers):
             layer(hidden, batch, angles)
+            if columns := self._inner_columns.get(index):
+                for rows, features in batch.inner_features:
+                    hidden.index_add_(0, rows, features[:, columns].float())
         return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:

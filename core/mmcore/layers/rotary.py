@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mmcore.checkpoint.text_config import TextConfig
 from mmcore.errors import StartupError
 from mmcore.layers.attention import Angles, Batch
 
@@ -16,9 +17,11 @@ from mmcore.layers.attention import Angles, Batch
 class Rotary:
     """Turns a batch's positions into cosines and sines, once for all layers."""
 
-    def __init__(
-        self, head_dim: int, theta: float, scaling: Mapping[str, Any], device: torch.device
-    ) -> None:
+    def __init__(self, config: TextConfig, device: torch.device) -> None:
+        head_dim, theta, scaling = config.head_dim, config.rope_theta, config.rope_scaling
+        if config.rope_axes and len(config.rope_axes) != head_dim // 2:
+            raise StartupError(f"rope_axes must name an axis for each of {head_dim // 2} pairs.")
+        self._axes = torch.tensor(config.rope_axes, dtype=torch.int64).to(device)
         frequencies = 1.0 / theta ** (torch.arange(0, head_dim, 2).float() / head_dim)
         self._amplitude = 1.0
         kind = scaling.get("rope_type") or scaling.get("type") or "default"
@@ -43,7 +46,10 @@ class Rotary:
         frequencies = self._frequencies
         if frequencies.dim() == 2:
             frequencies = frequencies.index_select(0, batch.regimes)
-        angles = batch.positions[:, None] * frequencies
+        if batch.coordinates is None:
+            angles = batch.positions[:, None] * frequencies
+        else:
+            angles = batch.coordinates.index_select(1, self._axes) * frequencies
         if self._amplitude == 1:
             return angles.cos(), angles.sin()
         return angles.cos() * self._amplitude, angles.sin() * self._amplitude

@@ -95,11 +95,14 @@ def mmcore_dummy_images(config: Any, options: ImageOptions) -> Sequence[Image]:
 def mmcore_merge(
     config: Any, model: Model, plan: ImagePlan, pieces: Sequence[Tensor]
 ) -> Tensor | None:
-    """Embedding merge: turn an image's encoded pieces into the [rows, width] that were planned.
+    """Embedding merge: turn an image's encoded pieces into the rows that were planned.
 
     Optional: without it, or if it returns None, the pieces are joined end to end. This is the place
     to unpad and to add newlines or separators. It runs for each prefill chunk that overlaps the
     image, or once for cross-attention. The pieces are cached: do not change them.
+
+    The rows are `TextConfig.feature_width` wide, which is the decoder's width unless features are
+    also added at inner layers.
     """
 
 

@@ -54,7 +54,11 @@ class ImageOptions:
 
 @dataclass(frozen=True)
 class PiecePlan:
-    """The encoder's unit: a tile where tiles are independent, else the whole image."""
+    """The encoder's unit: a tile where tiles are independent, else the whole image.
+
+    Pieces may differ in size, so an image can keep its own resolution. The encoder is given several
+    at once only while their costs add up to no more than was profiled.
+    """
 
     cost: int  # patches going into the encoder
     rows: int  # rows coming out
@@ -67,12 +71,17 @@ class ImagePlan:
     The merged rows either replace the embeddings at `feature_positions`, or are `cross_rows` rows
     for cross-attention. Text then attends to the image from its run up to the next image's; images
     whose runs are adjacent are attended to together.
+
+    `rope_offsets` gives, for each of the axes in `TextConfig.rope_axes`, an offset for each token
+    of the run. They count from the position that text would have at the run's start, and the text
+    after the run goes on from one past the largest. Without them the run is numbered like text.
     """
 
     token_ids: Sequence[int]  # the run that takes the marker's place
     pieces: Sequence[PiecePlan]
     feature_positions: Sequence[int] = ()  # ascending offsets into the run
     cross_rows: int = 0
+    rope_offsets: Sequence[Sequence[int]] = ()
     grid: tuple[int, int] = (1, 1)  # the columns and rows of tiles, to show to users
     layout: Any = None  # plain data for the plugin's own hooks; its repr is part of the cache key
 

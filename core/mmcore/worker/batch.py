@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from itertools import accumulate
 
 import numpy as np
 import torch
@@ -46,7 +47,7 @@ class BatchBuffers:
                 slot = chunk.blocks[start // size] * size + start % size
                 fields[:, first] = (
                     chunk.token_ids[0],
-                    start,
+                    start + chunk.shift,
                     slot,
                     index,
                     chunk.regime,
@@ -58,7 +59,8 @@ class BatchBuffers:
             else:
                 own, positions = fields[:, first:row], np.arange(start, stop)
                 own[:] = np.array([0, 0, 0, index, chunk.regime, 0, 0, 0, 0])[:, None]
-                own[_TOKEN], own[_POSITION], own[_STOP] = chunk.token_ids, positions, positions + 1
+                own[_TOKEN], own[_STOP] = chunk.token_ids, positions + 1
+                own[_POSITION] = positions + chunk.shift
                 own[_SLOT] = table[index, positions // size] * size + positions % size
             if chunk.cross:
                 self._fill_cross(index, chunk, chunk.cross, first)
@@ -116,6 +118,18 @@ class BatchBuffers:
             regimes=own[_REGIME],
             cross=images if cross else None,
         )
+
+    def coordinates(self, chunks: Sequence[Chunk]) -> Tensor | None:
+        """`Batch.coordinates` for the chunks that were last filled in."""
+        axes = min((len(chunk.coordinates) for chunk in chunks if chunk.coordinates), default=0)
+        if not axes:
+            return None
+        ends = list(accumulate(len(chunk.token_ids) for chunk in chunks))
+        table = np.repeat(self._host[0][_POSITION, : ends[-1], None], axes, axis=1)
+        for chunk, end in zip(chunks, ends, strict=True):
+            if chunk.coordinates:
+                table[end - len(chunk.token_ids) : end] = np.transpose(chunk.coordinates[:axes])
+        return upload(table, self.cache.device)
 
     def cross_slots(self, blocks: Sequence[int], rows: range) -> Tensor:
         numbers, size = np.arange(rows.start, rows.stop), self.cache.page_size

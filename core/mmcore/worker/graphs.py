@@ -84,6 +84,7 @@ class DecodeGraphs:
             position = draw(min(capacity.context, capacity.block_size))
             chunks.append(Chunk(row, position, [draw(self._decoder.output_vocab_size)], [row]))
             chunks[-1].regime = draw(len(capacity.regime_lengths) + 1)
+            chunks[-1].shift = -draw(position + 1)
             chunks[-1].cross = image if cross and row % 2 == 0 else None
         return chunks
 

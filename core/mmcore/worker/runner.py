@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from bisect import bisect_left
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate
 
@@ -89,7 +90,9 @@ class StepRunner:
 
     def _run_decoder(self, step: LaunchedStep) -> None:
         chunks, began = step.plan.chunks, time.perf_counter()
-        decoding = all(len(c.token_ids) == 1 and c.draw and not c.images for c in chunks)
+        decoding = all(
+            len(c.token_ids) == 1 and c.draw and not (c.images or c.coordinates) for c in chunks
+        )
         size = self._graphs.size_for(len(chunks)) if self._graphs and decoding else None
         self._buffers.fill(chunks, size or 0)
         ends = list(accumulate(len(chunk.token_ids) for chunk in chunks))
@@ -121,9 +124,13 @@ class StepRunner:
         token_ids, batch = self._buffers.batch(ends[-1], longest_run, cross=cross, runs=len(chunks))
         rows = [slice(end - len(c.token_ids), end) for c, end in zip(chunks, ends, strict=True)]
         hidden = self._decoder.embed(token_ids)
-        for chunk, own in zip(chunks, rows, strict=True):
-            if chunk.images:
-                self._splice_images(chunk, hidden[own])
+        inner = [
+            features
+            for chunk, own in zip(chunks, rows, strict=True)
+            for image in chunk.images
+            if (features := self._splice(image, chunk, hidden, own.start))
+        ]
+        batch = replace(batch, coordinates=self._buffers.coordinates(chunks), inner_features=inner)
         hidden = self._decoder.forward(hidden, batch)
         _expect(hidden, "forward", (ends[-1], self._decoder.width))
         step.checks.append(hidden.sum()[None])  # guards the prefix cache
@@ -138,15 +145,18 @@ class StepRunner:
         pieces = [self.pieces.encoded[piece.key] for piece in image.pieces]
         return self._family.merge(self._model, image.plan, pieces)
 
-    def _splice_images(self, chunk: Chunk, hidden: Tensor) -> None:
-        for image in chunk.images:
-            merged = self._merged(image)
-            positions = image.plan.feature_positions
-            first, stop = (
-                bisect_left(positions, p - image.start) for p in (chunk.start, chunk.stop)
-            )
-            rows = [image.start + offset - chunk.start for offset in positions[first:stop]]
-            put(hidden, rows, merged[first:stop])
+    def _splice(
+        self, image: PlacedImage, chunk: Chunk, hidden: Tensor, first_row: int
+    ) -> tuple[Tensor, Tensor] | None:
+        """Put the chunk's part of an image in `hidden`. Returns what inner layers add, if any."""
+        positions, width = image.plan.feature_positions, self._decoder.width
+        first, stop = (bisect_left(positions, p - image.start) for p in (chunk.start, chunk.stop))
+        rows = [first_row + image.start + offset - chunk.start for offset in positions[first:stop]]
+        merged = self._merged(image)[first:stop]
+        put(hidden, rows, merged[:, :width])
+        if merged.shape[1] == width or not rows:
+            return None
+        return indices(rows, hidden.device), merged[:, width:]
 
     def _score_targets(self, chunk: Chunk, hidden: Tensor) -> list[ScoredRows]:
         targets = indices(chunk.targets, hidden.device)

@@ -37,6 +37,10 @@ class PlacedImage:
     attended_until: int = UNENDING  # under cross-attention
 
     @property
+    def run(self) -> range:
+        return range(self.start, self.start + len(self.plan.token_ids))
+
+    @property
     def span(self) -> range:
         """The token positions that need this image."""
         if self.plan.cross_rows:
@@ -87,6 +91,8 @@ class Chunk:
     alternatives: int = 0
     regime: int = 0
     cross: CrossKeys | None = None  # set if any of the tokens attends to an image
+    shift: int = 0  # each token's rotary position, less its index in the request
+    coordinates: Sequence[Sequence[int]] = ()  # instead, by axis, if an image has rope offsets here
 
     @property
     def stop(self) -> int:
