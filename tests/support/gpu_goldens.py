@@ -20,6 +20,7 @@ STORED = {
     "phi3v": "phi3v/tests/data/tiny/golden.json",
     "pixtral": "pixtral/tests/data/hf/golden.json",
     "pixtral_native": "pixtral/tests/data/native/golden.json",
+    "qwen3_vl": "qwen3_vl/tests/data/tiny/golden.json",
 }
 FAMILIES = ["smolvlm", *STORED]
 
@@ -76,8 +77,9 @@ def capture_few_shapes(monkeypatch):
 
 
 def expected_graphs(family):
-    """Pixtral's pieces have no fixed size."""
-    return {"decode": "captured", "encoder": "eager" if "pixtral" in family else "captured"}
+    """Pixtral's and Qwen3-VL's pieces have no fixed size."""
+    any_size = family.startswith(("pixtral", "qwen3_vl"))
+    return {"decode": "captured", "encoder": "eager" if any_size else "captured"}
 
 
 def assert_answers(llm, cases):
