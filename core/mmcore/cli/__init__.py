@@ -6,7 +6,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from mmcore.cli import doctor, plugin, serve
+from mmcore.cli import batch, chat, doctor, plugin, serve
 from mmcore.cli.flags import with_dashes
 from mmcore.errors import StartupError
 from mmcore.version import __version__
@@ -17,6 +17,8 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"mmcore {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     serve.add_command(commands)
+    chat.add_command(commands)
+    batch.add_command(commands)
     doctor.add_command(commands)
     plugin.add_command(commands)
     return parser

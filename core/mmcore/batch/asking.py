@@ -1,0 +1,121 @@
+"""Asks the model about one image at a time, while it prepares the next ones."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import os
+import uuid
+from collections.abc import Awaitable
+from contextlib import aclosing, closing
+from dataclasses import dataclass, replace
+from typing import Any
+
+from PIL import Image
+
+from mmcore.api.client import EngineClient
+from mmcore.batch.pacing import Backlog
+from mmcore.batch.schema import Schema
+from mmcore.batch.tables import Row
+from mmcore.engine.request import Request
+from mmcore.errors import EngineError, InvalidRequest, Overloaded, StartupError
+from mmcore.inputs.budget import Holdings
+from mmcore.inputs.prompts import Prompt
+from mmcore.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
+from mmcore.tokenizing.base import ChatOptions
+
+_STEPS_AHEAD = 4  # of prompt tokens that wait in the engine; more would only hold more pixels
+_MOST_PREPARING = 32
+
+
+@dataclass(frozen=True)
+class Question:
+    prompt: str | None
+    schema: Schema | None
+    low_detail: bool
+    max_tokens: int
+    temperature: float
+
+
+class Asker:
+    def __init__(self, client: EngineClient, question: Question) -> None:
+        self._client, self._front, self._question = client, client.front, question
+        schema = question.schema
+        self._params = SamplingParams(
+            **{**self._front.sampling_defaults, "temperature": question.temperature},
+            max_tokens=question.max_tokens,
+            structured_outputs=None if schema is None else StructuredOutputsParams(json=schema),
+            output_kind=RequestOutputKind.DELTA,
+        )
+        capacity, replicas = self._front.worker.capacity, len(client.fleet.replicas)
+        preparing = min(_MOST_PREPARING, 1 + (os.cpu_count() or 1))
+        self.at_once = replicas * capacity.sequences + preparing
+        self._preparing = asyncio.Semaphore(preparing)
+        self._backlog = Backlog(replicas * _STEPS_AHEAD * capacity.step_tokens, least=2 * replicas)
+        self._check_question()
+
+    async def start(self, image: Any, prompt: str) -> Awaitable[Row]:
+        """Waits until another image may be prepared. What it returns must then be awaited."""
+        await self._preparing.acquire()
+        return self._answer(image, prompt)
+
+    async def _answer(self, image: Any, text: str) -> Row:
+        name = uuid.uuid4().hex
+        with closing(Holdings()) as holdings:
+            try:
+                try:
+                    prepared = await self._client.in_thread(self._prepare, image, text, holdings)
+                    del image  # the file is not needed while the answer is written
+                    await self._backlog.enter(name, len(prepared[0].token_ids))
+                finally:
+                    self._preparing.release()
+                return await self._generate(name, *prepared)
+            except (InvalidRequest, EngineError) as error:
+                return {"error": str(error).replace("Image 1 ", "The file ", 1)}
+            finally:
+                self._backlog.leave(name)
+
+    async def _generate(self, name: str, prompt: Prompt, requests: list[Request]) -> Row:
+        text, tokens, reason = "", 0, None
+        async with aclosing(self._client.stream(name, prompt, requests)) as outputs:
+            async for output in outputs:
+                self._backlog.leave(name)
+                for part in output.outputs:
+                    text, tokens = text + part.text, tokens + len(part.token_ids)
+                    reason = part.finish_reason
+        counts = {"prompt_tokens": len(prompt.token_ids), "completion_tokens": tokens}
+        return {"finish_reason": reason, **counts, **self._result(text, reason, tokens)}
+
+    def _result(self, text: str, reason: str | None, tokens: int) -> Row:
+        if self._question.schema is None:
+            return {"output": text}
+        if reason == "length":
+            limit = "--max-tokens" if tokens >= self._question.max_tokens else "--max-model-len"
+            remedy = f"Raise {limit}, or bound the schema with maxLength and maxItems."
+            return {"error": f"The answer was cut after {tokens} tokens. {remedy}", "text": text}
+        try:
+            output = json.loads(text)
+            json.dumps(output, allow_nan=False)  # 1e999 is read as infinity
+        except (ValueError, RecursionError) as error:
+            return {"error": f"The answer cannot be kept as JSON: {error}.", "text": text}
+        return {"output": output}
+
+    def _prepare(self, image: Any, text: str, holdings: Holdings) -> tuple[Prompt, list[Request]]:
+        prompt = self._prompt(image, text, self._question.low_detail)
+        requests = self._front.admission.admit(prompt, self._params, holdings)
+        return replace(prompt, images=()), requests
+
+    def _prompt(self, image: Any, text: str, low_detail: bool) -> Prompt:
+        part = {"type": "image", "image": image, "detail": "low" if low_detail else "high"}
+        content = [part, text or self._question.prompt or ""]
+        return self._front.prompts.from_messages(
+            [{"role": "user", "content": content}], ChatOptions()
+        )
+
+    def _check_question(self) -> None:
+        """What would fail every row ends the run instead, such as a text-only model."""
+        try:
+            prompt = self._prompt(Image.new("RGB", (64, 64)), "", low_detail=True)
+            self._front.admission.check(prompt, self._params)
+        except (InvalidRequest, Overloaded) as error:
+            raise StartupError(str(error)) from None

@@ -1,0 +1,112 @@
+"""A batch of files: a row for every image and page."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import AsyncGenerator, Awaitable, Iterable
+from pathlib import Path
+from typing import Any
+
+from mmcore.api.client import EngineClient
+from mmcore.batch.asking import Asker, Question
+from mmcore.batch.folders import Search
+from mmcore.batch.job import Report, check_engine
+from mmcore.batch.ledger import Entry, Ledger
+from mmcore.batch.manifest import Manifest
+from mmcore.batch.pacing import Work, run_all
+from mmcore.batch.schema import fields_of
+from mmcore.batch.tables import Csv, JsonLines, Row, Table
+from mmcore.errors import EngineError, InvalidRequest, StartupError
+
+_ANSWER_COLUMNS = ("output", "finish_reason", "prompt_tokens", "completion_tokens", "error")
+_LARGEST_FILE = 2 << 30  # a file is read whole
+
+
+class FilesJob:
+    unit = "file"
+
+    def __init__(self, source: Search | Manifest, question: Question, *, as_csv: bool) -> None:
+        self._source, self._question = source, question
+        own_prompts = isinstance(source, Manifest) and source.has_prompts
+        if question.prompt is None and not own_prompts:
+            raise StartupError('Give a prompt, such as --prompt "Describe this image."')
+        self._columns = ["file", "page", "pages", *["prompt"] * own_prompts, *_ANSWER_COLUMNS]
+        fields = fields_of(question.schema or {})
+        self.table: Table = Csv(self._columns, fields) if as_csv else JsonLines()
+        self.settings: dict[str, Any] = {
+            "folder": os.path.realpath(source.root),
+            "prompt": question.prompt,
+            "schema": question.schema,
+            "detail": "low" if question.low_detail else "high",
+        }
+
+    def list_entries(self, ledger: Ledger) -> None:
+        source = self._source
+        entries: Iterable[Entry] = (
+            source if isinstance(source, Search) else source.entries(self._question.prompt)
+        )
+        for entry in entries:
+            ledger.add(entry)
+        if isinstance(source, Search) and source.skipped:
+            print(
+                f"Skipping {source.skipped:,} file(s) that are not images or PDFs.", file=sys.stderr
+            )
+        if not len(ledger):
+            raise StartupError(
+                f"No image or PDF was found in {source.root}. Hidden files are skipped, and a glob "
+                f"needs ** to enter folders."
+            )
+
+    def note_done(self, row: Row, ledger: Ledger) -> None:
+        entry = Entry(row["file"], row.get("prompt", "") if "prompt" in self._columns else "")
+        ledger.note_done(entry, int(row["page"] or 0), int(row["pages"] or 0))
+
+    async def run(self, client: EngineClient, ledger: Ledger, report: Report) -> None:
+        asker = Asker(client, self._question)
+
+        def write(entry: Entry, page: int | None, pages: int | None, answer: Row) -> None:
+            check_engine(client)
+            row = {"file": entry.name, "page": page, "pages": pages, "prompt": entry.variant}
+            report({name: row.get(name) for name in self._columns} | answer, 1 / (pages or 1))
+
+        async def ask(
+            entry: Entry, page: int | None, pages: int | None, answer: Awaitable[Row]
+        ) -> None:
+            write(entry, page, pages, await answer)
+
+        async def works() -> AsyncGenerator[Work, None]:
+            for entry in ledger.unfinished(by_name=isinstance(self._source, Search)):
+                try:
+                    data = await client.in_thread(_read, entry)
+                    opening = client.front.images.open_file
+                    document, count = await client.in_thread(opening, data, "the file")
+                except (InvalidRequest, EngineError) as error:
+                    write(entry, None, None, {"error": str(error)})
+                    continue
+                if document is None:
+                    yield ask(entry, None, None, await asker.start(data, entry.variant))
+                    continue
+                for page in range(1, count + 1):
+                    if ledger.is_done(entry, page):
+                        report(None, 1 / count)
+                    else:
+                        answer = await asker.start(document.at(page), entry.variant)
+                        yield ask(entry, page, count, answer)
+
+        await run_all(works(), asker.at_once)
+
+
+def _read(entry: Entry) -> bytes:
+    if entry.problem:
+        raise InvalidRequest(entry.problem)
+    path = Path(entry.path)
+    try:
+        size = path.stat().st_size
+        if not path.is_file():
+            raise InvalidRequest("This is a pipe or a device, not a file.")
+        if size > _LARGEST_FILE:
+            raise InvalidRequest(f"The file is larger than {_LARGEST_FILE >> 30} GiB. Split it.")
+        return path.read_bytes()
+    except OSError as error:
+        raise InvalidRequest(f"The file cannot be read: {error.strerror}.") from None

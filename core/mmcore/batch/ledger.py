@@ -1,0 +1,79 @@
+"""What there is to do and what is done, in a temporary database so that memory stays flat."""
+
+from __future__ import annotations
+
+import os
+import sqlite3
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+_TABLES = """
+CREATE TABLE entries (name TEXT, variant TEXT, path BLOB, problem TEXT, UNIQUE (name, variant));
+CREATE TABLE done (name TEXT, variant TEXT, page INT, pages INT, UNIQUE (name, variant, page));
+"""
+_UNFINISHED = """
+NOT EXISTS (
+    SELECT 1 FROM done WHERE (name, variant) = (entries.name, entries.variant)
+    GROUP BY name HAVING count(*) >= max(pages) OR min(page) = 0
+)
+"""
+_CHANGED = """
+SELECT name FROM done WHERE EXISTS (SELECT 1 FROM entries WHERE name = done.name)
+AND NOT EXISTS (SELECT 1 FROM entries WHERE (name, variant) = (done.name, done.variant))
+"""
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A file or a request. `name` and `variant`, which is what it is asked, identify its rows."""
+
+    name: str
+    variant: str = ""
+    path: str = ""
+    problem: str = ""  # why it cannot be answered, if that is known already
+
+
+class Ledger:
+    """It lasts for one run. The output alone records what is done."""
+
+    def __init__(self) -> None:
+        self._database = sqlite3.connect("")  # an unlinked file, behind a cache of 2 MB
+        self._database.executescript(_TABLES)
+
+    def __len__(self) -> int:
+        return int(self._database.execute("SELECT count(*) FROM entries").fetchone()[0])
+
+    def add(self, entry: Entry) -> None:
+        values = entry.name, entry.variant, os.fsencode(entry.path), entry.problem
+        self._database.execute("INSERT OR IGNORE INTO entries VALUES (?, ?, ?, ?)", values)
+
+    def has_name(self, name: str) -> bool:
+        query = "SELECT 1 FROM entries WHERE name = ?"
+        return bool(self._database.execute(query, (name,)).fetchone())
+
+    def note_done(self, entry: Entry, page: int | None = None, pages: int | None = None) -> None:
+        values = entry.name, entry.variant, page or 0, pages or 1
+        self._database.execute("INSERT OR IGNORE INTO done VALUES (?, ?, ?, ?)", values)
+
+    def is_done(self, entry: Entry, page: int | None = None) -> bool:
+        query = "SELECT 1 FROM done WHERE (name, variant, page) = (?, ?, ?)"
+        values = entry.name, entry.variant, page or 0
+        return bool(self._database.execute(query, values).fetchone())
+
+    def first_changed(self) -> str | None:
+        """The name of an entry that was asked something else before."""
+        found = self._database.execute(_CHANGED).fetchone()
+        return str(found[0]) if found else None
+
+    def count_unfinished(self) -> int:
+        query = f"SELECT count(*) FROM entries WHERE {_UNFINISHED}"
+        return int(self._database.execute(query).fetchone()[0])
+
+    def unfinished(self, *, by_name: bool) -> Iterator[Entry]:
+        order = "name" if by_name else "rowid"
+        query = f"SELECT * FROM entries WHERE {_UNFINISHED} ORDER BY {order}"
+        for name, variant, path, problem in self._database.execute(query):
+            yield Entry(name, variant, os.fsdecode(path), problem)
+
+    def close(self) -> None:
+        self._database.close()

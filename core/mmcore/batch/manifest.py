@@ -1,0 +1,162 @@
+"""Reads a CSV list of files, as people and spreadsheets save it."""
+
+from __future__ import annotations
+
+import csv
+import json
+import os
+import re
+import unicodedata
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path, PureWindowsPath
+from typing import TextIO
+
+from mmcore.batch.folders import MEDIA_SUFFIX
+from mmcore.batch.ledger import Entry
+from mmcore.errors import StartupError
+from mmcore.log import logger
+
+_SEPARATORS = ",;\t|"
+_SAMPLE_ROWS = 100
+_FILE_HEADING = re.compile(r"(file|image|img|photo|picture|document|pdf)s?(file)?(name|path)?|path")
+_PROMPT_HEADING = re.compile(r"prompts?|questions?")
+_Row = tuple[int, list[str]]  # its first line's number, and its cells
+
+
+@dataclass(frozen=True)
+class _Layout:
+    separator: str
+    file_column: int
+    first_line: int
+    header: list[str]  # empty if there is none
+
+
+def open_text(path: Path, errors: str = "strict") -> TextIO:
+    with path.open("rb") as file:
+        encoding = json.detect_encoding(file.read(4))  # tells UTF-8, 16 and 32 apart, in any text
+    return path.open(encoding=encoding, errors=errors, newline="")
+
+
+class Manifest:
+    def __init__(self, path: Path) -> None:
+        self._path, self.root = path, Path(os.path.abspath(path)).parent
+        self._encoding: str | None = None
+        try:
+            with open_text(path) as file:
+                for _ in file:
+                    pass
+        except UnicodeError:
+            self._encoding = "cp1252"
+            logger.warning(
+                "%s is not UTF-8, so it is read as Windows-1252. If its letters come out wrong, "
+                "save it as CSV UTF-8.",
+                path,
+            )
+        self._layout = self._find_layout()
+        headings = enumerate(map(_plain, self._layout.header))
+        self._prompt_column = next((i for i, h in headings if _PROMPT_HEADING.fullmatch(h)), None)
+        self.has_prompts = self._prompt_column is not None
+
+    def entries(self, prompt: str | None) -> Iterator[Entry]:
+        """`prompt` is for rows that have none of their own."""
+        layout, found = self._layout, False
+        for line, cells in self._rows(layout.separator, layout.first_line):
+            if cells == layout.header:  # as where two lists were joined
+                continue
+            if self.has_prompts and any(cells[len(layout.header) :]):
+                raise self._fault(line, "has more cells than the header. Put its prompt in quotes")
+            name = _cell(cells, layout.file_column)
+            if not name:
+                logger.warning("Line %d of %s names no file, and is skipped.", line, self._path)
+                continue
+            own = _cell(cells, self._prompt_column) or prompt
+            if own is None:
+                raise self._fault(line, "has no prompt. Fill it in, or give --prompt")
+            path = self._locate(name)
+            found = found or path is not None
+            problem = "" if path else self._why_missing(name)
+            yield Entry(name, own if self.has_prompts else "", path or "", problem)
+        if not found:
+            raise StartupError(
+                f"{self._path} names no file that exists. Write paths that are absolute, or "
+                f"relative to {self.root}."
+            )
+
+    def _find_layout(self) -> _Layout:
+        """Prefers a column with a known heading, and then the one that names the most files."""
+        rated = [pair for separator in _SEPARATORS for pair in self._layouts(separator)]
+        if not rated:
+            raise StartupError(
+                f"{self._path} has no column of files. Give it a header with a column named file, "
+                f"and save it as CSV."
+            )
+        return max(rated, key=lambda pair: pair[0])[1]
+
+    def _layouts(self, separator: str) -> Iterator[tuple[tuple[int, ...], _Layout]]:
+        rows: list[_Row] = []
+        with suppress(StartupError):  # another separator may fit; if not, reading will say so
+            rows += islice(self._rows(separator, strict=False), _SAMPLE_ROWS)
+        for column in range(max((len(cells) for _, cells in rows), default=0)):
+            names = [_cell(cells, column) for _, cells in rows]
+            exists = [bool(name and self._locate(name)) for name in names]
+            are_files = [
+                e or bool(MEDIA_SUFFIX.search(n)) for e, n in zip(exists, names, strict=True)
+            ]
+            first = are_files.index(True) if any(are_files) else len(rows)
+            known = [i for i in range(first) if _FILE_HEADING.fullmatch(_plain(names[i]))]
+            if not (known or any(exists)):
+                continue
+            header_at = known[-1] if known else first - 1
+            header = rows[header_at][1] if header_at >= 0 else []
+            first_line = rows[header_at][0] if header else 1
+            rating = any(exists), bool(known), sum(exists), len(header)
+            yield rating, _Layout(separator, column, first_line, header)
+
+    def _rows(self, separator: str, first_line: int = 1, *, strict: bool = True) -> Iterator[_Row]:
+        """Empty rows are left out."""
+        with self._open() as file:
+            lines = islice(file, first_line - 1, None)
+            reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+            line = first_line
+            try:
+                for row in reader:
+                    cells = [cell.strip().strip("\ufeff\x1a") for cell in row]
+                    if any(cells):
+                        yield line, cells
+                    line = first_line + reader.line_num
+            except csv.Error as error:
+                raise self._fault(line, f"is not valid CSV ({error}). Check its quotes") from None
+
+    def _open(self) -> TextIO:
+        if self._encoding:
+            return self._path.open(encoding=self._encoding, errors="replace", newline="")
+        return open_text(self._path)
+
+    def _locate(self, name: str) -> str | None:
+        spellings = [name, os.path.expanduser(name.replace("\\", "/"))]
+        if (windows := PureWindowsPath(name)).drive:  # the files came along with the manifest
+            spellings += ["/".join(windows.parts[i:]) for i in range(1, len(windows.parts))]
+        spellings += [unicodedata.normalize(f, s) for s in spellings for f in ("NFC", "NFD")]
+        paths = (os.path.join(base, s) for base in (self.root, "") for s in spellings)
+        return next(filter(os.path.isfile, paths), None)
+
+    def _why_missing(self, name: str) -> str:
+        if re.match(r"https?://", name, re.IGNORECASE):
+            return "This is a URL. Download the file, and give its path."
+        if self._encoding and not name.isascii():
+            return "The file does not exist. If its name looks wrong, save the manifest as UTF-8."
+        return "The file does not exist. Paths are relative to the manifest's folder."
+
+    def _fault(self, line: int, what: str) -> StartupError:
+        return StartupError(f"Line {line} of {self._path} {what}.")
+
+
+def _cell(cells: list[str], column: int | None) -> str:
+    return cells[column] if column is not None and column < len(cells) else ""
+
+
+def _plain(heading: str) -> str:
+    return re.sub(r"[\W_]", "", heading.lower())

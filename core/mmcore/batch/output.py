@@ -1,0 +1,137 @@
+"""The output file: one run at a time appends to it, and a later run goes on from its rows."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from mmcore.batch.tables import Row, Table
+from mmcore.errors import StartupError
+
+_FORMAT = 1  # of the settings file, and of the rows
+_START_ANEW = "Choose another --output, or delete this one to start again."
+
+
+class Output:
+    """`settings` are those that the rows depend on. They are kept in a file beside it."""
+
+    def __init__(self, path: Path, table: Table, settings: Mapping[str, Any]) -> None:
+        self.path, self._table, self._settings = path, table, settings
+        self._settings_path = path.with_name(f"{path.name}.resume")
+        if path.exists() and not path.is_file():
+            raise StartupError(f"--output {path} is not a plain file. Name one such as out.jsonl.")
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            self._file = path.open("ab", buffering=0)
+        except OSError as error:
+            raise StartupError(f"--output {path} cannot be written: {error.strerror}.") from None
+        try:
+            fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            self._file.close()
+            raise StartupError(
+                f"Another run is writing {path}. Wait for it, or choose another --output."
+            ) from None
+        except OSError:  # some network file systems have no locks
+            pass
+        self._size = os.fstat(self._file.fileno()).st_size
+        self._failure: OSError | None = None
+        self.rows = self.errors = 0
+
+    def resume(self, note: Callable[[Row], None]) -> None:
+        """Gives each whole row to `note`, and drops a last one that was cut short."""
+        if self._size:
+            self._check_settings()
+            self._size = self._read_rows(note)
+            self._file.truncate(self._size)
+        if not self._size:
+            self._write_settings()
+
+    def append(self, row: Row) -> None:
+        data = (b"" if self._size else self._table.header) + self._table.encode(row)
+        try:
+            if self._failure:  # no row may follow a torn one
+                raise self._failure
+            rest = memoryview(data)
+            while rest:
+                rest = rest[self._file.write(rest) :]
+        except OSError as error:
+            with suppress(OSError):
+                self._file.truncate(self._size)
+            self._failure = error
+            raise _unwritable(self.path, error) from None
+        self._size += len(data)
+        self._count(row)
+
+    def close(self) -> None:
+        self._file.close()
+
+    def _count(self, row: Row) -> None:
+        self.errors += bool(row["error"])
+        self.rows += 1
+
+    def _read_rows(self, note: Callable[[Row], None]) -> int:
+        """Returns where the last of them ends."""
+        header, end = self._table.header, 0
+        with self.path.open("rb") as file:
+            if not header.startswith(file.read(len(header))):
+                raise StartupError(
+                    f"{self.path} does not have this run's header, as happens when a spreadsheet "
+                    f"saves it. {_START_ANEW}"
+                )
+            try:
+                for row, row_end in self._table.read(file):
+                    note(row)
+                    self._count(row)
+                    end = row_end
+            except (ValueError, KeyError, TypeError) as error:
+                raise StartupError(
+                    f"Row {self.rows + 1} of {self.path} is not as mmcore wrote it ({error}). Delete "
+                    f"that row, and it is done again."
+                ) from None
+        return end
+
+    def _check_settings(self) -> None:
+        try:
+            stored = json.loads(self._settings_path.read_bytes())
+            version, earlier = stored["format"], dict(stored.get("settings", {}))
+        except (OSError, ValueError, KeyError, TypeError):
+            raise StartupError(
+                f"{self.path} exists, but {self._settings_path.name}, which says how it was made, "
+                f"is missing or damaged. Put that file back beside it to resume. {_START_ANEW}"
+            ) from None
+        if version != _FORMAT:
+            raise StartupError(
+                f"{self.path} was begun by another version of mmcore, in format {version}. Finish "
+                f"it with that version. {_START_ANEW}"
+            )
+        if earlier.get("folder") and not os.path.exists(earlier["folder"]):  # it has been moved
+            earlier["folder"] = self._settings.get("folder")
+        for name in {**earlier, **self._settings}:
+            if earlier.get(name) != self._settings.get(name):
+                was = json.dumps(earlier.get(name), ensure_ascii=False)
+                raise StartupError(
+                    f"{self.path} was begun with another {name} ({was:.200}), so it cannot be "
+                    f"resumed with this one. {_START_ANEW}"
+                )
+
+    def _write_settings(self) -> None:
+        """Before the first row. While there is none, nothing reads them, so a kill does no harm."""
+        try:
+            with self._settings_path.open("w") as file:
+                json.dump({"format": _FORMAT, "settings": self._settings}, file, indent=1)
+                file.flush()
+                os.fsync(file.fileno())
+        except OSError as error:
+            raise _unwritable(self._settings_path, error) from None
+
+
+def _unwritable(path: Path, error: OSError) -> StartupError:
+    return StartupError(
+        f"{path} cannot be written: {error.strerror}. Put that right, and the same command resumes."
+    )

@@ -1,0 +1,1 @@
+"""`mmcore chat`: a conversation in the terminal, with a model here or on a server."""

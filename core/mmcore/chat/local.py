@@ -1,0 +1,57 @@
+"""A model that the command loads itself. It runs in a child, which Ctrl-C does not reach."""
+
+from __future__ import annotations
+
+import threading
+import uuid
+from collections.abc import Generator, Mapping
+from contextlib import closing
+from typing import Any
+
+from mmcore.api.client import EngineClient
+from mmcore.args import EngineArgs
+from mmcore.chat.conversation import ChatError, Message, Piece
+from mmcore.errors import EngineError, InvalidRequest, Overloaded
+from mmcore.inputs.budget import Holdings
+from mmcore.processes.background import in_background
+from mmcore.sampling_params import RequestOutputKind, SamplingParams
+from mmcore.tokenizing.base import ChatOptions
+
+
+class LocalModel:
+    def __init__(self, args: EngineArgs, sampling: Mapping[str, Any]) -> None:
+        self._client = EngineClient(args)
+        self._front = self._client.front
+        settings = {**self._front.sampling_defaults, "max_tokens": None, **sampling}
+        self._params = SamplingParams(**settings, output_kind=RequestOutputKind.DELTA)
+
+    def stream(self, messages: list[Message]) -> Generator[Piece, None, None]:
+        try:
+            with closing(Holdings()) as holdings:
+                yield from self._stream(messages, holdings)
+        except (InvalidRequest, EngineError, Overloaded) as error:
+            raise ChatError(str(error)) from None
+
+    def close(self) -> None:
+        self._client.shutdown()
+
+    def _stream(self, messages: list[Message], holdings: Holdings) -> Generator[Piece, None, None]:
+        def prepare() -> Any:
+            prompt = self._front.prompts.from_messages(messages, ChatOptions(), holdings=holdings)
+            return self._front.prepare(prompt, self._params, holdings)
+
+        # In a thread, since Ctrl-C must not cut an exchange with an image worker in two.
+        prompt, requests = in_background(prepare).result()
+        name, moved = uuid.uuid4().hex, threading.Event()
+        try:
+            answer = self._client.submit(name, prompt, requests, moved.set)
+            while moved.wait():
+                moved.clear()
+                if output := self._client.take(answer):
+                    if output.error:
+                        raise EngineError(output.error)
+                    yield from ((part.text, part.finish_reason) for part in output.outputs)
+                    if output.finished:
+                        return
+        finally:
+            self._client.abort(name)

@@ -1,0 +1,132 @@
+"""Reads prompts and shows answers. Only answers go to standard output."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import re
+import shlex
+import sys
+import termios
+from contextlib import closing, suppress
+from typing import TextIO
+
+from mmcore.chat.conversation import ChatError, Conversation, Model, printable
+
+_HELP = "/image FILE attaches an image or a PDF, /clear starts again, and /exit or Ctrl-D ends."
+
+
+def read_prompt(words: list[str]) -> str:
+    if "-" not in words:
+        if _is_piped_to():
+            _note("Standard input is not read. Add - to the prompt where it belongs.")
+        return " ".join(words)
+    piped = sys.stdin.buffer.read().decode("utf-8-sig", "surrogateescape").strip()
+    if not piped:
+        raise ChatError("Standard input is empty. Pipe the prompt in, or leave - out.")
+    at = words.index("-")
+    return "\n\n".join(filter(None, [" ".join(words[:at]), piped, " ".join(words[at + 1 :])]))
+
+
+def answer_once(model: Model, conversation: Conversation, prompt: str) -> int:
+    """Returns the exit status."""
+    shown, reason = False, None
+    try:
+        with closing(conversation.ask(model, prompt)) as pieces:
+            for text, finish_reason in pieces:
+                text, reason = text if shown else text.lstrip(), reason or finish_reason
+                shown = shown or bool(text)
+                _write(sys.stdout, text)
+    except ChatError as error:
+        _write(sys.stdout, "\n" * shown)
+        _note(f"mmcore: {error}")
+        return 1
+    _write(sys.stdout, "\n")
+    if reason == "length":
+        _note("The answer was cut by --max-tokens or the end of the context.")
+    return 0
+
+
+def converse(model: Model, conversation: Conversation) -> int:
+    """Each line is a turn. Returns the exit status, which is 1 if a piped turn failed."""
+    at_terminal, status = sys.stdin.isatty(), 0
+    if at_terminal:
+        with suppress(ImportError):
+            import readline  # noqa: F401  # gives input() editing and history
+        _note(f"{_HELP} Ctrl-C stops an answer.")
+    while (line := _next_line(at_terminal)) not in (None, "/exit", "/quit", "/bye"):
+        if not line:
+            continue
+        try:
+            if not _obey(line, conversation):
+                had_files = bool(conversation.attached)
+                failed = answer_once(model, conversation, line)
+                status |= failed
+                if failed and had_files:
+                    _note("That turn is forgotten, and its files with it.")
+        except ChatError as error:
+            _note(f"mmcore: {error}")
+            status = 1
+        except KeyboardInterrupt:
+            _write(sys.stdout, "\n")
+    return 0 if at_terminal else status
+
+
+def _next_line(at_terminal: bool) -> str | None:
+    try:
+        if not at_terminal:
+            line = sys.stdin.buffer.readline()
+            return line.decode("utf-8-sig", "replace").strip() if line else None
+        if sys.stdout.isatty():
+            return input("> ").strip()
+        _write(sys.stderr, "> ")
+        return input().strip()
+    except EOFError:
+        _note("")
+        return None
+    except KeyboardInterrupt:
+        if not at_terminal:
+            raise
+        _note("\n/exit or Ctrl-D ends the chat.")
+        return ""
+
+
+def _obey(line: str, conversation: Conversation) -> bool:
+    """False if the line is no command."""
+    command, _, argument = line.partition(" ")
+    if command == "/image" and argument:
+        for name in _file_names(argument.strip()):
+            conversation.attach(name)
+        _note(f"{len(conversation.attached)} file(s) will go with the next message.")
+    elif line == "/clear":
+        conversation.clear()
+    elif re.fullmatch(r"/[a-z?]*", line):
+        _note(_HELP)
+    else:
+        return False
+    return True
+
+
+def _file_names(text: str) -> list[str]:
+    """A terminal quotes the names of files that are dropped on it; people do not."""
+    if not os.path.exists(os.path.expanduser(text)):
+        with suppress(ValueError):
+            return shlex.split(text)
+    return [text]
+
+
+def _is_piped_to() -> bool:
+    """Whether bytes are waiting. It reads none, since they may be a shell loop's."""
+    try:
+        return not os.isatty(0) and any(fcntl.ioctl(0, termios.FIONREAD, bytes(4)))
+    except OSError:
+        return False
+
+
+def _note(text: str) -> None:
+    _write(sys.stderr, f"{text}\n")
+
+
+def _write(stream: TextIO, text: str) -> None:
+    stream.write(printable(text).encode(stream.encoding, "replace").decode(stream.encoding))
+    stream.flush()

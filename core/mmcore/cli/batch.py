@@ -1,0 +1,84 @@
+"""mmcore batch"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from mmcore.args import EngineArgs
+from mmcore.cli.flags import add_flags, read_flags
+from mmcore.cli.question import add_answer_flags, check_question
+from mmcore.errors import StartupError
+
+if TYPE_CHECKING:
+    from mmcore.batch.job import Job
+
+_MAX_TOKENS = 2048
+_OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".tsv", ".parquet", ".gz")
+
+
+def add_command(commands: Any) -> None:
+    summary = "work through images, PDFs or requests; the same command resumes"
+    parser = commands.add_parser("batch", help=summary, description=summary, allow_abbrev=False)
+    parser.set_defaults(run=run)
+    parser.add_argument(
+        "inputs",
+        nargs="+",
+        metavar="INPUT",
+        help="a folder, a glob, a CSV manifest, or a JSONL file in OpenAI's batch format",
+    )
+    parser.add_argument(
+        "--output", "-o", required=True, type=Path, metavar="FILE", help="out.jsonl or out.csv"
+    )
+    parser.add_argument("--prompt", metavar="TEXT", help="what to ask of each image or page")
+    parser.add_argument("--schema", type=Path, metavar="FILE", help="a JSON Schema for the answers")
+    add_answer_flags(parser, max_tokens=str(_MAX_TOKENS), temperature="0")
+    add_flags(parser, "engine", EngineArgs)
+
+
+def run(options: argparse.Namespace) -> None:
+    from mmcore.batch.job import run_job
+    from mmcore.log import show_logs
+
+    show_logs()
+    engine = read_flags(options, EngineArgs)
+    check_question(options, options.prompt)
+    if options.output.suffix.lower() in _OTHER_FORMATS:
+        raise StartupError(f"{options.output.suffix} cannot be written. Use .jsonl or .csv.")
+    try:
+        run_job(_job(options, engine), engine, options.output.expanduser())
+    except KeyboardInterrupt:
+        print("Stopped. The same command resumes.", file=sys.stderr)
+        raise
+
+
+def _job(options: argparse.Namespace, engine: EngineArgs) -> Job:
+    from mmcore.batch.asking import Question
+    from mmcore.batch.files_job import FilesJob
+    from mmcore.batch.inputs import open_input
+    from mmcore.batch.schema import read_schema
+
+    source, as_csv = open_input(options.inputs), options.output.suffix.lower() == ".csv"
+    if not isinstance(source, Path):
+        question = Question(
+            prompt=options.prompt,
+            schema=options.schema and read_schema(options.schema.expanduser()),
+            low_detail=options.detail == "low",
+            max_tokens=options.max_tokens or _MAX_TOKENS,
+            temperature=options.temperature or 0.0,
+        )
+        return FilesJob(source, question, as_csv=as_csv)
+
+    from mmcore.batch.requests_job import RequestsJob
+
+    for name in ("prompt", "schema", "detail", "max_tokens", "temperature"):
+        if getattr(options, name) is not None:
+            raise StartupError(
+                f"{source} holds whole requests, so --{name.replace('_', '-')} does not apply. "
+                f"Leave it out."
+            )
+    if as_csv:
+        raise StartupError("Requests are answered in OpenAI's format. Name a .jsonl --output.")
+    return RequestsJob(source, engine.model)

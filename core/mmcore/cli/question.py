@@ -1,0 +1,34 @@
+"""The flags that `batch` and `chat` share."""
+
+from __future__ import annotations
+
+import argparse
+
+from mmcore.cli.flags import count
+from mmcore.errors import InvalidRequest, StartupError
+
+
+def add_answer_flags(parser: argparse.ArgumentParser, *, max_tokens: str, temperature: str) -> None:
+    """The arguments describe the defaults."""
+    parser.add_argument(
+        "--detail", choices=("auto", "low", "high"), help="low uses the fewest tokens for an image"
+    )
+    parser.add_argument(
+        "--max-tokens", type=count, metavar="N", help=f"in an answer (default: {max_tokens})"
+    )
+    parser.add_argument("--temperature", type=float, metavar="X", help=f"default: {temperature}")
+
+
+def check_question(options: argparse.Namespace, *texts: str | None) -> None:
+    """Before the model is loaded."""
+    from mmcore.sampling_params import SamplingParams
+
+    if options.max_tokens is not None and options.max_tokens < 1:
+        raise StartupError("--max-tokens must be at least 1.")
+    try:
+        SamplingParams(temperature=options.temperature or 0)
+        "".join(filter(None, texts)).encode()
+    except InvalidRequest as error:
+        raise StartupError(str(error)) from None
+    except UnicodeEncodeError:
+        raise StartupError("The prompt is not UTF-8. Set the terminal to that encoding.") from None
