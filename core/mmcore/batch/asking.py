@@ -1,12 +1,10 @@
-"""Asks the model about one image at a time, while it prepares the next ones."""
+"""Asks the model about images, and prepares the next ones meanwhile."""
 
 from __future__ import annotations
 
-import asyncio
 import json
 import os
 import uuid
-from collections.abc import Awaitable
 from contextlib import aclosing, closing
 from dataclasses import dataclass, replace
 from typing import Any
@@ -26,6 +24,7 @@ from mmcore.tokenizing.base import ChatOptions
 
 _STEPS_AHEAD = 4  # of prompt tokens that wait in the engine; more would only hold more pixels
 _MOST_PREPARING = 32
+_PREPARING_BYTES = 256 << 20  # of files
 
 
 @dataclass(frozen=True)
@@ -50,17 +49,18 @@ class Asker:
         capacity, replicas = self._front.worker.capacity, len(client.fleet.replicas)
         preparing = min(_MOST_PREPARING, 1 + (os.cpu_count() or 1))
         self.at_once = replicas * capacity.sequences + preparing
-        self._preparing = asyncio.Semaphore(preparing)
+        self._preparing = Backlog(_PREPARING_BYTES, least=2)
+        self._least_share = _PREPARING_BYTES // preparing
         self._backlog = Backlog(replicas * _STEPS_AHEAD * capacity.step_tokens, least=2 * replicas)
         self._check_question()
 
-    async def start(self, image: Any, prompt: str) -> Awaitable[Row]:
-        """Waits until another image may be prepared. What it returns must then be awaited."""
-        await self._preparing.acquire()
-        return self._answer(image, prompt)
-
-    async def _answer(self, image: Any, text: str) -> Row:
+    async def reserve(self, file_bytes: int) -> str:
+        """Waits until another image may be prepared, and returns the name to give to `answer`."""
         name = uuid.uuid4().hex
+        await self._preparing.enter(name, max(file_bytes, self._least_share))
+        return name
+
+    async def answer(self, name: str, image: Any, text: str) -> Row:
         with closing(Holdings()) as holdings:
             try:
                 try:
@@ -68,7 +68,7 @@ class Asker:
                     del image  # the file is not needed while the answer is written
                     await self._backlog.enter(name, len(prepared[0].token_ids))
                 finally:
-                    self._preparing.release()
+                    self._preparing.leave(name)
                 return await self._generate(name, *prepared)
             except (InvalidRequest, EngineError) as error:
                 return {"error": str(error).replace("Image 1 ", "The file ", 1)}

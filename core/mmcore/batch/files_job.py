@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import AsyncGenerator, Awaitable, Iterable
+from collections.abc import AsyncGenerator, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,7 @@ from mmcore.batch.pacing import Work, run_all
 from mmcore.batch.schema import fields_of
 from mmcore.batch.tables import Csv, JsonLines, Row, Table
 from mmcore.errors import EngineError, InvalidRequest, StartupError
+from mmcore.inputs.documents import Document
 
 _ANSWER_COLUMNS = ("output", "finish_reason", "prompt_tokens", "completion_tokens", "error")
 _LARGEST_FILE = 2 << 30  # a file is read whole
@@ -70,9 +71,10 @@ class FilesJob:
             row = {"file": entry.name, "page": page, "pages": pages, "prompt": entry.variant}
             report({name: row.get(name) for name in self._columns} | answer, 1 / (pages or 1))
 
-        async def ask(
-            entry: Entry, page: int | None, pages: int | None, answer: Awaitable[Row]
-        ) -> None:
+        async def ask(entry: Entry, name: str, image: bytes | Document, pages: int | None) -> None:
+            page = image.page if isinstance(image, Document) else None
+            answer = asker.answer(name, image, entry.variant)
+            del image  # so that the file is let go as soon as it is decoded
             write(entry, page, pages, await answer)
 
         async def works() -> AsyncGenerator[Work, None]:
@@ -85,14 +87,14 @@ class FilesJob:
                     write(entry, None, None, {"error": str(error)})
                     continue
                 if document is None:
-                    yield ask(entry, None, None, await asker.start(data, entry.variant))
+                    yield ask(entry, await asker.reserve(len(data)), data, None)
                     continue
                 for page in range(1, count + 1):
                     if ledger.is_done(entry, page):
                         report(None, 1 / count)
                     else:
-                        answer = await asker.start(document.at(page), entry.variant)
-                        yield ask(entry, page, count, answer)
+                        name = await asker.reserve(len(data) // count)
+                        yield ask(entry, name, document.at(page), count)
 
         await run_all(works(), asker.at_once)
 

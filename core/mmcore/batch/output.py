@@ -22,7 +22,7 @@ class Output:
 
     def __init__(self, path: Path, table: Table, settings: Mapping[str, Any]) -> None:
         self.path, self._table, self._settings = path, table, settings
-        self._settings_path = path.with_name(f"{path.name}.resume")
+        self._settings_path = Path(f"{path}.resume")
         if path.exists() and not path.is_file():
             raise StartupError(f"--output {path} is not a plain file. Name one such as out.jsonl.")
         try:
@@ -91,8 +91,8 @@ class Output:
                     end = row_end
             except (ValueError, KeyError, TypeError) as error:
                 raise StartupError(
-                    f"Row {self.rows + 1} of {self.path} is not as mmcore wrote it ({error}). Delete "
-                    f"that row, and it is done again."
+                    f"Row {self.rows + 1} of {self.path} is not as mmcore wrote it ({error}). "
+                    f"Delete that row, and it is done again."
                 ) from None
         return end
 
