@@ -20,7 +20,14 @@ CHECKPOINTS = {
 WITH_A_FORMAT = ("mllama", "tekken", "pixtral")
 
 
-@pytest.fixture(scope="module", params=["smolvlm", *CHECKPOINTS])
+@pytest.fixture(
+    scope="module",
+    params=[
+        "smolvlm",
+        "mllama",
+        *(pytest.param(name, marks=pytest.mark.slow) for name in [*CHECKPOINTS][1:]),
+    ],
+)
 def family(request):
     return request.param
 

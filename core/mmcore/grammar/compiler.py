@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import json
-import os
-import threading
 from dataclasses import fields
-from functools import cached_property, lru_cache
+from functools import cached_property
 
 from mmcore.errors import InvalidRequest
 from mmcore.family import Family
@@ -14,21 +12,15 @@ from mmcore.grammar.constraint import ConstrainedParams, Constraint
 from mmcore.grammar.definitions import Part, call_parts, content_part
 from mmcore.grammar.special import SpecialTokens
 from mmcore.grammar.tools import ToolUse
-from mmcore.grammar.trial import Trial, UnusableGrammar
+from mmcore.grammar.trials import Trials
 from mmcore.sampling_params import SamplingParams
-
-_REMEMBERED_GRAMMARS = 128
-_SAME_GRAMMAR_LOCKS = 64
 
 
 class Compiler:
-    """May be used from any thread. A new grammar takes a tenth of a second or more."""
+    """May be used from any thread. A new grammar may take a while."""
 
     def __init__(self, family: Family, vocabulary_size: int) -> None:
         self._family, self._size = family, vocabulary_size
-        self._verdict = lru_cache(_REMEMBERED_GRAMMARS)(self._try)
-        self._trials = threading.Semaphore(max(2, (os.cpu_count() or 1) // 4))
-        self._locks = [threading.Lock() for _ in range(_SAME_GRAMMAR_LOCKS)]
 
     def constrain(
         self, params: SamplingParams, use: ToolUse | None = None, name: str = "structured_outputs"
@@ -59,6 +51,10 @@ class Compiler:
     @cached_property
     def _special(self) -> SpecialTokens:
         return SpecialTokens.of(self._family, self._size)
+
+    @cached_property
+    def _trials(self) -> Trials:
+        return Trials(self._size, self._special)
 
     def _check_tool_use(self, use: ToolUse) -> None:
         if not (use.forced or self._family.tool_format):
@@ -97,19 +93,9 @@ class Compiler:
             )
 
     def _compiled(self, parts: list[Part], name: str) -> str:
-        source = json.dumps(parts)
-        with self._locks[hash(source) % len(self._locks)]:  # a burst of one grammar is tried once
-            grammar, problem = self._verdict(source)
+        grammar, problem = self._trials.verdict(json.dumps(parts))
         if problem:
             raise InvalidRequest(
                 f"{name} cannot be compiled: {problem.strip():.500}. Correct or simplify it.", name
             )
         return grammar
-
-    def _try(self, source: str) -> tuple[str, str]:
-        special = self._special
-        try:
-            with self._trials:
-                return Trial(json.loads(source), self._size, special.names, special.eos).run(), ""
-        except UnusableGrammar as error:
-            return "", str(error)

@@ -7,8 +7,10 @@ loosely, and with harmless ones that it would refuse.
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import unquote
 
 from mmcore.errors import InvalidRequest
 
@@ -22,10 +24,14 @@ _HOLD_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalPropertie
 _COMBINERS = ("allOf", "anyOf", "oneOf")
 _OBJECT_RULES = {"properties", "patternProperties", "additionalProperties", "required"}
 _FORMATS_OF_ANY_STRING = ("password", "binary", "path")
-# llguidance's own dates include the year 0, and 29 February of every year.
+# llguidance's own formats take the year 0, 29 February of every year, and leap seconds.
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
 _FOURS = "(0[48]|[2468][048]|[13579][26])"
-_REAL_DATE = f"^({_YEAR}-(0[13-9]|1[0-2]|02-([01]|2[0-8]))|([0-9]{{2}}{_FOURS}|{_FOURS}00)-02-29)"
+_DATE = f"({_YEAR}-((0[13-9]|1[0-2])-..|02-([01].|2[0-8]))|(..{_FOURS}|{_FOURS}00)-02-29)"
+_TIME = "..:..:[0-5]"
+_STRICTER_FORMATS = {"date": f"^{_DATE}", "time": f"^{_TIME}", "date-time": f"^{_DATE}T{_TIME}"}
+# In a schema's JSON text: a control character, or a pattern's way to write one.
+_CONTROL_CHARACTER = re.compile(r"\\u00|\\\\[xuUav]|\x7f")
 
 
 def copied(value: Any, name: str) -> Any:
@@ -55,37 +61,69 @@ def prepared(source: Any, name: str, *, compact: bool = False) -> Schema:
         if may_close:
             _close(node)
     for node in nodes:
-        if node.get("format") in ("date", "date-time") and isinstance(node.get("allOf", []), list):
-            node["allOf"] = [*node.get("allOf", []), {"pattern": _REAL_DATE}]
+        stricter = _STRICTER_FORMATS.get(str(node.get("format")))
+        if stricter and isinstance(node.setdefault("allOf", []), list):
+            node["allOf"].append({"pattern": stricter})
     space = "" if compact else " ?"
     schema["x-guidance"] = {  # replaces the request's own, which could switch checks off
         "whitespace_flexible": False,
         "item_separator": f",{space}",
         "key_separator": f":{space}",
-        # Or an extra key could be a declared one, spelt with escapes.
-        "json_allow_general_unicode_escapes": not any(map(_takes_extra_keys, nodes)),
+        **_escapes(schema, nodes),
     }
     return schema
 
 
+def _escapes(schema: Schema, nodes: list[Schema]) -> dict[str, Any]:
+    """With \\u escapes, an extra key could be a declared one, and replace its value.
+
+    Without them, llguidance leaves a control character out of a constant.
+    """
+    if not any(map(_takes_extra_keys, nodes)):
+        return {"json_allow_general_unicode_escapes": True}
+    if _CONTROL_CHARACTER.search(json.dumps(schema, ensure_ascii=False)):
+        return {}
+    return {"json_allowed_escapes": 'nrbtf\\"'}
+
+
 def _nodes(schema: Schema) -> Iterator[Schema]:
     waiting: list[Any] = [schema]
+    seen = set()
     while waiting:
         node = waiting.pop()
+        if id(node) in seen:
+            continue
+        seen.add(id(node))
         if isinstance(node, list):
             waiting += node
         elif isinstance(node, dict):
             yield node
+            waiting.append(_target(schema, node.get("$ref")))
             waiting += [node.get(key) for key in (*_HOLD_SCHEMAS, *_COMBINERS)]
             for named in map(node.get, _HOLD_NAMED_SCHEMAS):
                 waiting += named.values() if isinstance(named, dict) else ()
 
 
+def _target(schema: Schema, reference: Any) -> Any:
+    """Definitions may be kept anywhere, as under OpenAPI's `components`."""
+    if not (isinstance(reference, str) and reference.startswith("#/")):
+        return None
+    found: Any = schema
+    for step in unquote(reference).split("/")[1:]:
+        key = step.replace("~1", "/").replace("~0", "~")
+        found = found.get(key) if isinstance(found, dict) else None
+    return found
+
+
 def _combines(node: Schema) -> bool:
-    """Whether one object might have to satisfy several sets of properties."""
+    """Whether one object might be held against several sets of properties."""
     joins = sum(key in node for key in (*_COMBINERS, "$ref"))
     several = isinstance(node.get("allOf"), list) and len(node["allOf"]) > 1
-    return several or joins + bool(node.keys() & {*_OBJECT_RULES, "minProperties"}) > 1
+    return (
+        several
+        or "oneOf" in node
+        or joins + bool(node.keys() & {*_OBJECT_RULES, "minProperties"}) > 1
+    )
 
 
 def _close(node: Schema) -> None:
