@@ -1,13 +1,14 @@
 """Structured output and tools through the official client."""
 
 import re
+from pathlib import Path
 from typing import Literal
 
 import pytest
 from pydantic import BaseModel, Field
 
 from support.chats import picture, say, user
-from support.serving import events
+from support.serving import events, serving
 from support.structures import ARGUMENTS, LABEL, TOOLS, assert_valid, named
 
 ASKING = {"model": "tiny", "messages": [user("Go.")], "max_tokens": 400, "seed": 3}
@@ -140,3 +141,31 @@ def test_a_bad_structure_is_that_requests_400(server, fields, param):
 
     assert (refused.status_code, refused.json()["error"]["param"]) == (400, param)
     assert server.chat([user("Go.")], max_tokens=1).is_success
+
+
+@pytest.mark.slow
+def test_with_a_tool_format_the_model_chooses_between_text_and_a_call():
+    folder = Path(__file__).parents[2] / "plugins/pixtral/tests/data/native"
+
+    with serving(str(folder), "--dtype", "float32", "--served-model-name", "tiny") as server:
+        [marker] = server.post("/tokenize", prompt="[TOOL_CALLS]", add_special_tokens=False).json()[
+            "tokens"
+        ]
+
+        def ask(bias, **changes):
+            asking = {**ASKING, "tools": TOOLS, "logit_bias": {marker: bias}, **changes}
+            with server.openai.chat.completions.stream(**asking) as stream:
+                return stream.get_final_completion().choices[0]
+
+        calling = ask(100, parallel_tool_calls=False)
+        [call] = calling.message.tool_calls
+        history = [
+            user("Go."),
+            calling.message,
+            {**say("tool", picture()), "tool_call_id": call.id},
+        ]
+        talking = ask(-100, messages=history, stop=list("aeiou"))
+
+    assert calling.finish_reason == "tool_calls" and not calling.message.content
+    assert_valid(call.function.arguments, ARGUMENTS[call.function.name])
+    assert talking.finish_reason == "stop" and not talking.message.tool_calls

@@ -35,6 +35,8 @@ def open_family(args: EngineArgs) -> Family:
         nonlocal hook
         family, hook = Family(args, source), "mmcore_load_tokenizer"
         family.tokenizer  # noqa: B018  # if it is broken, say so before loading the weights
+        hook = "mmcore_tool_format"
+        family.tool_format  # noqa: B018
         return family
 
     claiming, seconds = in_background(claim), max(args.step_timeout, _LEAST_CLAIM_SECONDS)

@@ -29,24 +29,18 @@ class Compiler:
         wanted = None if use and use.forced else params.structured_outputs
         if not (wanted or use):
             return params
-        content, calls = content_part(wanted, name) if wanted else None, None
-        parts = [content] if content else []
-        if use:
-            self._check_tool_use(use)
-            form, marker_id = self._family.tool_format, self._special.call_marker
-            parts, calls = call_parts(use, form, marker_id, content)
-        what = name if wanted else "tools"
-        stop_token_ids = self._stop_token_ids(params, what)
+        stop_token_ids = self._stop_token_ids(params, name if wanted else "tools")
         settings = {field.name: getattr(params, field.name) for field in fields(SamplingParams)}
+        settings["structured_outputs"] = content = calls = None
         if wanted:
             self._check_stop_strings(params, name)
-            settings["stop"] = None
-        if wanted and use:
-            self._compiled([content_part(wanted, name)], name)  # so that the right one is blamed
-        constraint = Constraint(
-            self._compiled(parts, "tools" if use else name), stop_token_ids, calls
-        )
-        return ConstrainedParams(**settings | {"structured_outputs": None}, constraint=constraint)
+            settings["stop"], content = None, content_part(wanted, name)
+            grammar = self._compiled([content], name)  # alone first, so the right field is blamed
+        if use:
+            self._check_tool_use(use)
+            parts, calls = call_parts(use, self._family.tool_format, content)
+            grammar = self._compiled(parts, "tools")
+        return ConstrainedParams(**settings, constraint=Constraint(grammar, stop_token_ids, calls))
 
     @cached_property
     def _special(self) -> SpecialTokens:

@@ -32,11 +32,12 @@ def content_part(wanted: StructuredOutputsParams, name: str) -> Part:
 
 
 def call_parts(
-    use: ToolUse, form: ToolFormat | None, marker_id: int | None, content: Part | None
+    use: ToolUse, form: ToolFormat | None, content: Part | None
 ) -> tuple[list[Part], CallSyntax]:
     """Calls in the family's format, or plainly, a line each. `content` is what may come instead."""
     names = [tool["function"]["name"] for tool in use.tools]
     key = json.dumps(f', "{form.arguments_key if form else "arguments"}": ')
+    marker_id = form.marker_id if form else None
     marked = f"<[{marker_id}]> {'list' if form and form.listed else 'lines'}"
     heads: tuple[str, ...] = ()
     if use.forced:
