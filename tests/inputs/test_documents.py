@@ -1,11 +1,13 @@
 import pickle
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import psutil
 import pytest
 from PIL import Image, TiffImagePlugin
 
-from mmcore import EngineArgs, InvalidRequest
+from mmcore import EngineArgs, EngineError, InvalidRequest
 from mmcore.api.front import open_family
 from mmcore.inputs import pdf as pdf_reading
 from mmcore.inputs.documents import Document
@@ -159,3 +161,25 @@ def test_a_worker_is_sent_a_document_once(vision_model, monkeypatch):
         workers.stop()
 
     assert sum(TWO_PAGES in message for message in sent) == 1
+
+
+@pytest.mark.slow
+def test_a_document_that_crashes_its_workers_costs_one_request(vision_model, monkeypatch):
+    args, before, send = EngineArgs(model=vision_model), psutil.Process().children(), Channel.send
+    workers = ImageWorkers(args, open_family(args))
+    fatal = Document.of(pdf(box(GREEN)), "the file 'a.pdf'")
+
+    def crash_on_arrival(channel, message, *rest):
+        if fatal.data in pickle.dumps(message):
+            for child in {*psutil.Process().children()} - {*before}:
+                child.send_signal(signal.SIGKILL)
+        send(channel, message, *rest)
+
+    monkeypatch.setattr(Channel, "send", crash_on_arrival)
+    try:
+        with pytest.raises(EngineError, match=r"The file 'a\.pdf' could not be prepared"):
+            workers.count_pages(fatal)
+
+        assert workers.inspect(Document.of(TWO_PAGES, "b").at(2), 1, ImageOptions()).pixels == 4800
+    finally:
+        workers.stop()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,16 +13,14 @@ from mmcore.family import Family
 from mmcore.inputs import heap
 from mmcore.inputs.budget import Budget, Holdings
 from mmcore.inputs.colour import WHITE, Colour
-from mmcore.inputs.formats import format_of, image_formats
 from mmcore.inputs.image_pipeline import ImagePipeline, PlannedImage
-from mmcore.inputs.media import MediaLoader
-from mmcore.inputs.messages import Conversation, ImageSource, read_conversation
+from mmcore.inputs.messages import ImageSource, read_conversation
 from mmcore.inputs.reshaping import Reshaper
+from mmcore.inputs.sources import SourceLoader
 from mmcore.sampling_params import token_id_list
 from mmcore.tokenizing.base import ChatOptions, Encoded, image_slot
 from mmcore.tokenizing.literal import strings_in
 
-_PARALLEL_DOWNLOADS = 8
 # Tokenizing takes about 100 bytes a character, so text that could never fit is refused unread.
 _CHARACTERS_PER_TOKEN = 32
 _LEAST_TEXT_LIMIT = 1 << 20
@@ -44,8 +41,7 @@ class PromptBuilder:
     ) -> None:
         self._family = family
         self._tokenizer = family.tokenizer
-        self._image_limit = args.image_limit
-        self._media = MediaLoader(args)
+        self._sources = SourceLoader(args, family, images)
         self._images = images
         self._reshaper = Reshaper(self._tokenizer)
         self._context = context
@@ -107,9 +103,9 @@ class PromptBuilder:
         conversation, holdings = read_conversation(messages), holdings or Holdings()
         variables = dict(options.template_kwargs)
         check_unicode(variables, "chat_template_kwargs")
-        self._check_image_count(len(conversation.images))
+        self._sources.check_count(len(conversation.images))
         if any(source.file_name for source in conversation.images):
-            conversation = self._with_files_opened(conversation, holdings)
+            conversation = self._sources.with_files_opened(conversation, holdings)
         options = replace(options, template=options.template or self._family.chat_template)
         with self._room_to_tokenize([conversation.messages, variables], "messages", holdings):
             encoded = self._reshaper.encode(conversation.messages, options)
@@ -119,7 +115,7 @@ class PromptBuilder:
                 f"{len(conversation.images)} image(s). Put images in user messages.",
                 "messages",
             )
-        sources = self._loaded(conversation.images, holdings)
+        sources = self._sources.loaded(conversation.images, holdings)
         return _expand(encoded, self._plan_images(sources, image_settings, background))
 
     @contextmanager
@@ -139,71 +135,13 @@ class PromptBuilder:
             if characters > _LONG_TEXT:
                 heap.give_back()
 
-    def _with_files_opened(self, conversation: Conversation, holdings: Holdings) -> Conversation:
-        """Pages are counted against the image limit here, before any is measured or rendered."""
-        pages, total = [], len(conversation.images)
-        for source in conversation.images:
-            if source.file_name is None:
-                pages.append([source])
-                continue
-            holdings.check()
-            data = self._file_data(source, holdings)
-            document, count = self._images.open_file(data, f"the file {source.file_name}")
-            total += count - 1
-            self._check_image_count(
-                total, f", counting {count} page(s) of the file {source.file_name}"
-            )
-            own = [document.at(page + 1) for page in range(count)] if document else [data]
-            pages.append([ImageSource(page, source.low_detail) for page in own])
-        return conversation.with_pages(pages)
-
-    def _file_data(self, source: ImageSource, holdings: Holdings) -> bytes:
-        data, name = source.content, f"The file {source.file_name}"
-        loaded: bytes = (
-            self._media.load_file(data, name, holdings) if isinstance(data, str) else data
-        )
-        if not format_of(loaded):
-            raise InvalidRequest(
-                f"{name} is {'neither a PDF nor an image' if loaded else 'empty'}. Send text in a "
-                f"text part, and files as one of: PDF, {', '.join(image_formats())}.",
-                "messages",
-            )
-        return loaded
-
-    def _loaded(self, sources: list[ImageSource], holdings: Holdings) -> list[ImageSource]:
-        def load(source: ImageSource, number: int) -> ImageSource:
-            if not isinstance(source.content, str):
-                return source
-            return replace(source, content=self._media.load(source.content, number, holdings))
-
-        pool = ThreadPoolExecutor(_PARALLEL_DOWNLOADS)
-        try:
-            loads = [pool.submit(load, source, number) for number, source in enumerate(sources, 1)]
-            done, _ = wait(loads, return_when=FIRST_EXCEPTION)
-            # A refusal is raised at once; it does not wait for other images' deadlines.
-            return [future.result() for future in loads if future in done]
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
-
-    def _check_image_count(self, count: int, pages: str = "") -> None:
-        if count and self._family.claim.image_marker is None:
-            raise InvalidRequest(
-                f"{self._family.checkpoint.name} is a text-only model. Leave the images out, or "
-                f"serve a vision-language model."
-            )
-        if count > self._image_limit:
-            raise InvalidRequest(
-                f"The request has {count} images{pages}, but at most {self._image_limit} are "
-                f"allowed. Send fewer, or restart with --limit-mm-per-prompt image={count}."
-            )
-
     def _plan_images(
         self,
         sources: list[ImageSource],
         settings: Mapping[str, Any] | None,
         background: Colour = WHITE,
     ) -> list[PlannedImage]:
-        self._check_image_count(len(sources))
+        self._sources.check_count(len(sources))
         options = [self._family.image_options(low, settings) for low in (False, True)]
         return [
             self._images.plan(source.content, number, options[source.low_detail], background)

@@ -1,0 +1,80 @@
+"""Fetches a conversation's images, and turns its files into pages, within the image limit."""
+
+from __future__ import annotations
+
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from dataclasses import replace
+
+from mmcore.args import EngineArgs
+from mmcore.errors import InvalidRequest
+from mmcore.family import Family
+from mmcore.inputs.budget import Holdings
+from mmcore.inputs.formats import format_of, image_formats
+from mmcore.inputs.image_pipeline import ImagePipeline
+from mmcore.inputs.media import MediaLoader
+from mmcore.inputs.messages import Conversation, ImageSource
+
+_PARALLEL_DOWNLOADS = 8
+
+
+class SourceLoader:
+    def __init__(self, args: EngineArgs, family: Family, images: ImagePipeline) -> None:
+        self._family, self._images = family, images
+        self._image_limit = args.image_limit
+        self._media = MediaLoader(args)
+
+    def with_files_opened(self, conversation: Conversation, holdings: Holdings) -> Conversation:
+        """Pages are counted against the image limit here, before any is measured or rendered."""
+        pages, total = [], len(conversation.images)
+        for source in conversation.images:
+            if source.file_name is None:
+                pages.append([source])
+                continue
+            holdings.check()
+            data = self._file_data(source, holdings)
+            document, count = self._images.open_file(data, f"the file {source.file_name}")
+            total += count - 1
+            self.check_count(total, f", counting {count} page(s) of the file {source.file_name}")
+            own = [document.at(page + 1) for page in range(count)] if document else [data]
+            pages.append([ImageSource(page, source.low_detail) for page in own])
+        return conversation.with_pages(pages)
+
+    def _file_data(self, source: ImageSource, holdings: Holdings) -> bytes:
+        data, name = source.content, f"The file {source.file_name}"
+        loaded: bytes = (
+            self._media.load_file(data, name, holdings) if isinstance(data, str) else data
+        )
+        if not format_of(loaded):
+            raise InvalidRequest(
+                f"{name} is {'neither a PDF nor an image' if loaded else 'empty'}. Send text in a "
+                f"text part, and files as one of: PDF, {', '.join(image_formats())}.",
+                "messages",
+            )
+        return loaded
+
+    def loaded(self, sources: list[ImageSource], holdings: Holdings) -> list[ImageSource]:
+        def load(source: ImageSource, number: int) -> ImageSource:
+            if not isinstance(source.content, str):
+                return source
+            return replace(source, content=self._media.load(source.content, number, holdings))
+
+        pool = ThreadPoolExecutor(_PARALLEL_DOWNLOADS)
+        try:
+            loads = [pool.submit(load, source, number) for number, source in enumerate(sources, 1)]
+            done, _ = wait(loads, return_when=FIRST_EXCEPTION)
+            # A refusal is raised at once; it does not wait for other images' deadlines.
+            return [future.result() for future in loads if future in done]
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+
+    def check_count(self, count: int, pages: str = "") -> None:
+        if count and self._family.claim.image_marker is None:
+            raise InvalidRequest(
+                f"{self._family.checkpoint.name} is a text-only model. Leave the images out, or "
+                f"serve a vision-language model."
+            )
+        if count > self._image_limit:
+            raise InvalidRequest(
+                f"The request has {count} images{pages}, but at most {self._image_limit} are "
+                f"allowed. Send fewer, or restart with --limit-mm-per-prompt image={count}."
+            )
