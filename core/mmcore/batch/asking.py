@@ -16,7 +16,7 @@ from mmcore.batch.pacing import Backlog
 from mmcore.batch.schema import Schema
 from mmcore.batch.tables import Row
 from mmcore.engine.request import Request
-from mmcore.errors import EngineError, InvalidRequest, Overloaded, StartupError
+from mmcore.errors import EngineError, InvalidRequest, StartupError
 from mmcore.inputs.budget import Holdings
 from mmcore.inputs.prompts import Prompt
 from mmcore.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
@@ -117,5 +117,5 @@ class Asker:
         try:
             prompt = self._prompt(Image.new("RGB", (64, 64)), "", low_detail=True)
             self._front.admission.check(prompt, self._params)
-        except (InvalidRequest, Overloaded) as error:
+        except (InvalidRequest, EngineError) as error:
             raise StartupError(str(error)) from None

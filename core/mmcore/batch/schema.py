@@ -6,9 +6,10 @@ import json
 from pathlib import Path
 from typing import Any
 
-from mmcore.errors import InvalidRequest, Overloaded, StartupError
+from mmcore.errors import EngineError, InvalidRequest, StartupError
 from mmcore.grammar.definitions import content_part
-from mmcore.grammar.trial import Trial, UnusableGrammar
+from mmcore.grammar.special import SpecialTokens
+from mmcore.grammar.trials import Trials
 from mmcore.sampling_params import StructuredOutputsParams
 
 Schema = dict[str, Any]
@@ -59,11 +60,13 @@ def _target(schema: Schema, reference: str | None) -> Any:
 
 def _check_compiles(schema: Schema, path: Path) -> None:
     """On a vocabulary of single bytes, since the model is not loaded yet."""
+    special = SpecialTokens({_BYTE_VALUES: b"<end>"}, frozenset({_BYTE_VALUES}), None)
     try:
         part = content_part(StructuredOutputsParams(json=schema), str(path))
-        Trial([part], _BYTE_VALUES + 1, {_BYTE_VALUES: b"<end>"}, _BYTE_VALUES).run()
-    except UnusableGrammar as error:
-        why = f"{str(error).strip():.500}"
-        raise StartupError(f"{path} cannot be compiled: {why}. Correct or simplify it.") from None
-    except (InvalidRequest, Overloaded) as error:
+        _, problem = Trials(_BYTE_VALUES + 1, special).verdict(json.dumps([part]))
+    except (InvalidRequest, EngineError) as error:
         raise StartupError(str(error)) from None
+    if problem:
+        raise StartupError(
+            f"{path} cannot be compiled: {problem.strip():.500}. Correct or simplify it."
+        )
