@@ -8,7 +8,9 @@ import inspect
 import re
 from importlib import import_module
 from pathlib import Path
-from unittest.mock import MagicMock
+from unittest.mock import MagicMock, patch
+
+from fastapi import FastAPI
 
 from mmcore.args import ServerArgs
 from mmcore.cli import build_parser
@@ -40,7 +42,11 @@ def members(kind):
 def _signature(function):
     parameters = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
     text = str(inspect.Signature([p.replace(annotation=p.empty) for p in parameters]))
-    return re.sub(r"<(?:class|function) '?([\w.]+?\.)?(\w+)'?( at \w+)?>|<factory>|<[\w.]+: .*?>", _named, text)
+    return re.sub(
+        r"<(?:class|function) '?([\w.]+?\.)?(\w+)'?( at \w+)?>|<factory>|<[\w.]+: .*?>",
+        _named,
+        text,
+    )
 
 
 def _named(match):
@@ -62,7 +68,10 @@ def _python(path, value):
         fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
         for name in sorted(set(members(value)) - {field.name for field in fields}):
             member = getattr(value, name, None)
-            yield f"{path}.{name}", _signature(member) if inspect.isroutine(member) else ""
+            yield (
+                f"{path}.{name}",
+                _signature(member) if inspect.isroutine(member) and callable(member) else "",
+            )
 
 
 def _flags(command, parser):
@@ -77,14 +86,13 @@ def _flags(command, parser):
             yield from (f"{command} {one}" for one in spelled or [action.metavar or action.dest])
 
 
-def _routes(routes):
-    for route in routes:
-        inner = getattr(getattr(route, "original_router", None), "routes", None)
-        if inner is not None:
-            yield from _routes(inner)
-        else:
-            methods = getattr(route, "methods", None) or ["GET"]
-            yield from (f"{method} {route.path}" for method in methods if method != "HEAD")
+def _routes():
+    app = FastAPI(docs_url=None, redoc_url=None)
+    with patch("mmcore.server.app.FastAPI", return_value=app):  # build_app returns it wrapped
+        build_app(MagicMock(), ServerArgs(), origins=())
+    for route in app.routes:
+        if not route.path.endswith((".js", ".css", ".svg")):  # the playground's own business
+            yield from (f"route {verb} {route.path}" for verb in route.methods if verb != "HEAD")
 
 
 def current():
@@ -95,8 +103,7 @@ def current():
             surface.update(_python(f"python {module.__name__}.{name}", getattr(module, name)))
     surface |= {f"hook {name}": _signature(spec) for name, spec in sorted(hooks().items())}
     surface |= dict.fromkeys(sorted(_flags("command mmcore", build_parser())), "")
-    routes = _routes(build_app(MagicMock(), ServerArgs()).routes)
-    return surface | dict.fromkeys(sorted(f"route {route}" for route in routes), "")
+    return surface | dict.fromkeys(sorted(_routes()), "")
 
 
 def _parameters(signature):
@@ -105,7 +112,9 @@ def _parameters(signature):
     defaults = [None] * (len(arguments.args) - len(arguments.defaults)) + arguments.defaults
     placed = zip(arguments.args, range(len(defaults)), defaults, strict=True)
     named = ((a, None, d) for a, d in zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True))
-    found = {a.arg: (place, default and ast.unparse(default)) for a, place, default in (*placed, *named)}
+    found = {
+        a.arg: (place, default and ast.unparse(default)) for a, place, default in (*placed, *named)
+    }
     starred = {"*": arguments.vararg, "**": arguments.kwarg}
     return found | {stars: (None, "") for stars, given in starred.items() if given}
 
@@ -136,7 +145,11 @@ def written(surface):
     lines = []
     for name, signature in surface.items():
         if len(name + signature) > 100:
-            signature = "(\n    " + re.sub(r", (?=\*|\w+(=|, \w+[=,]|$))", ",\n    ", signature[1:-1]) + "\n    )"
+            signature = (
+                "(\n    "
+                + re.sub(r", (?=\*|\w+(=|, \w+[=,]|$))", ",\n    ", signature[1:-1])
+                + "\n    )"
+            )
         lines.append(f"{name}{signature}\n")
     return HEADER + "".join(lines)
 

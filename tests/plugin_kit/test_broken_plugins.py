@@ -71,6 +71,11 @@ FAULTS = {
         in_plan("tokens += width > 150 * height"),
         ["mmcore_plan_image or mmcore_merge", "a 151x1 image"],
     ),
+    "a miscount that also stops start-up": (
+        "rows",
+        in_plan("tokens += 1"),
+        ["mmcore_merge", r"shape \(16, 64\), not \(17, 64\)", "a 1x1 image"],
+    ),
     "a miscount at one size": (
         "rows",
         in_plan("patches += (width, height) == (65, 32)\ntokens = columns * rows * patches"),
@@ -107,7 +112,7 @@ FAULTS = {
             *in_cut("type(config).last_grid = plan.grid"),
             *in_encoder("pixels = pixels + sum(self._config.last_grid)"),
         ],
-        ["mmcore_cut_image", "shape and bytes must hold", "a 40x30 image, then"],
+        ["mmcore_cut_image", "shape and bytes must hold", "image, then a"],
     ),
     "a cut that reuses its buffer": (
         "cut",
@@ -139,7 +144,11 @@ FAULTS = {
         "merge",
         [
             before("images.py", "def plan(", HIDDEN_LAYOUT),
-            ("images.py", "grid=(columns, rows)", "grid=(columns, rows), layout=Layout(width > height)"),
+            (
+                "images.py",
+                "grid=(columns, rows)",
+                "grid=(columns, rows), layout=Layout(width > height)",
+            ),
             ("hooks.py", "mmcore_merge(pieces", "mmcore_merge(plan, pieces"),
             ("hooks.py", "return merge(pieces)", "return merge(pieces) + plan.layout.wide"),
         ],
@@ -163,7 +172,12 @@ FAULTS = {
     "a layer that counts positions from its chunk's start": (
         "cached",
         in_layer("hidden.add_((batch.positions - batch.positions[0])[:, None] / 100)"),
-        ["its decoder", "asked twice, with the prefix cache"],
+        ["mmcore_build_model", "asked twice"],
+    ),
+    "a merge that spoils the piece cache": (
+        "cached",
+        in_merge("merged = torch.cat(list(tiles)); tiles[0].mul_(0.9); return merged"),
+        ["mmcore_merge", "a 40x30 image.*asked twice, with the piece cache"],
     ),
     "a host read in the decode step": (
         "graphs",
@@ -202,7 +216,13 @@ FAULTS = {
     ),
     "a token too many": (
         "reference",
-        [("images.py", "[config.image_token_id] * tokens", "[config.image_token_id] * tokens + [9]")],
+        [
+            (
+                "images.py",
+                "[config.image_token_id] * tokens",
+                "[config.image_token_id] * tokens + [9]",
+            )
+        ],
         ["mmcore_plan_image", "the prompt has", "the case 'small'"],
     ),
     "a layer that is wrong only when sharded": (
@@ -238,4 +258,4 @@ def test_a_wrong_normalisation_differs_from_a_transformers_class(vision_model, m
     verdict = checked_here(vision_model, "reference")["reference"]
 
     assert verdict.status == "failed"
-    assert "its encoder" in verdict.text and "a 40x30 image" in verdict.text
+    assert "its encoder" in verdict.text and "logprobs" in verdict.text

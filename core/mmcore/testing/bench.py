@@ -29,29 +29,24 @@ SLOW = 20  # the patience for loading a model, or for running one that reports n
 _SEQUENCES = 8
 
 
+@dataclass(frozen=True)
+class Built:
+    model: Model
+    kernels: Kernels
+    trace: WeightTrace
+
+
 class _WatchedFamily(Family):
     """Keeps what the worker builds."""
 
-    built: tuple[Model, Kernels, WeightTrace] | None = None
+    built: Built | None = None
 
     def build_model(self, weights: Weights) -> Model:
         trace = WeightTrace(weights)
         with trace.building() as traced:
             model = super().build_model(traced)
-        self.built = model, weights.kernels, trace
+        self.built = Built(model, weights.kernels, trace)
         return model
-
-
-@dataclass(frozen=True)
-class Loaded:
-    worker: Worker
-    model: Model
-    kernels: Kernels
-    trace: WeightTrace
-
-    @property
-    def buffers(self) -> BatchBuffers:
-        return self.worker.runner._buffers
 
 
 class Bench:
@@ -71,7 +66,7 @@ class Bench:
             data_parallel_size=1,
         )
         self.source = Source.locate(self.args)
-        self._loaded: Loaded | Failure | None = None
+        self._started: Worker | Failure | None = None
 
     @cached_property
     def family(self) -> _WatchedFamily:
@@ -99,32 +94,42 @@ class Bench:
             raise Skipped("the model takes no images")
 
     @property
-    def loaded(self) -> Loaded:
-        if self._loaded is None:
-            try:
-                self._loaded = self._load()
-            except Failure as failure:
-                self._loaded = failure
-        if isinstance(self._loaded, Failure):
-            raise self._loaded
-        return self._loaded
+    def built(self) -> Built:
+        """The model, even if start-up failed later on: a smaller input may then show why."""
+        started = self._start()
+        if self.family.built is None:
+            assert isinstance(started, Failure)
+            raise started
+        return self.family.built
 
-    def _load(self) -> Loaded:
+    @property
+    def worker(self) -> Worker:
+        if isinstance(started := self._start(), Failure):
+            raise started
+        return started
+
+    @property
+    def buffers(self) -> BatchBuffers:
+        return self.worker.runner._buffers
+
+    def _start(self) -> Worker | Failure:
         family = self.family
-        if self.args.load_format != "dummy":
-            with self.witness(MODEL, "the checkpoint's weights", patience=None):
-                family.checkpoint.weight_files(family.claim.weights_file)
-        with self.witness(MODEL, "start-up, which loads the weights and runs the dummies", SLOW):
-            worker = start_worker(self.args, family)
-        assert family.built
-        return Loaded(worker, *family.built)
+        if self._started is None:
+            try:
+                if self.args.load_format != "dummy":
+                    with self.witness(MODEL, "the checkpoint's weights", patience=None):
+                        family.checkpoint.weight_files(family.claim.weights_file)
+                with self.witness(MODEL, "start-up, with the dummy images if any", SLOW):
+                    self._started = start_worker(self.args, family)
+            except Failure as failure:
+                self._started = failure
+        return self._started
 
     def release(self) -> None:
         """Make room for another copy of the model."""
-        if isinstance(self._loaded, Loaded):
-            self._loaded = self.family.built = None
-            gc.collect()
-            torch.cuda.empty_cache()
+        self._started = self.family.built = None
+        gc.collect()
+        torch.cuda.empty_cache()
 
     def dummies(self) -> list[Picture]:
         with self.witness("mmcore_dummy_images", "the engine's image settings"):
@@ -152,7 +157,7 @@ class Bench:
     def encode(
         self, pieces: Sequence[Pixels], case: str, encoder: Encoder | None = None
     ) -> list[Tensor]:
-        encoder, device = encoder or self.loaded.model.encoder, self.loaded.kernels.device
+        encoder, device = encoder or self.built.model.encoder, self.built.kernels.device
         if encoder is None:
             raise Failure(MODEL, "the model takes images but has no encoder", case)
         with self.witness(ENCODER, case, SLOW):
@@ -167,6 +172,6 @@ class Bench:
         return encoded
 
     def merge(self, plan: ImagePlan, pieces: Sequence[Tensor], case: str) -> Tensor:
-        model = self.loaded.model
+        model = self.built.model
         with self.witness("mmcore_merge", case):
             return self.family.merge(model, plan, pieces)

@@ -101,8 +101,9 @@ class _Production:
 
     def __init__(self, bench: Bench) -> None:
         self._bench = bench
-        self._vocabulary = bench.loaded.model.decoder.input_vocab_size
+        self._vocabulary = bench.built.model.decoder.input_vocab_size
         self._encoded_rows: dict[Hashable, int] = {}
+        self._proportions: set[float] = set()
         self._merged: set[int] = set()
         self._row: Tensor | None = None
         self.left = {"merge": _MERGED_VALUES, "cut": _CUT_VALUES, "encode": _ENCODED_PATCHES}
@@ -136,7 +137,11 @@ class _Production:
         self._spend("cut", max(picture.area + sum(p.size for p in pieces), _LEAST_CUT_VALUES))
         for index, (pixels, planned) in enumerate(zip(pieces, plan.pieces, strict=True)):
             kind = pixels.shape, pixels.dtype
-            if kind not in self._encoded_rows and self.left["encode"] > 0:
+            # Once the allowance is spent, as much again goes to plans that are out of proportion.
+            proportion = pixels.size / planned.rows
+            least = 0 if proportion in self._proportions else -_ENCODED_PATCHES
+            if kind not in self._encoded_rows and self.left["encode"] > least:
+                self._proportions.add(proportion)
                 [rows] = self._bench.encode([pixels], f"piece {index} of {picture}")
                 self._spend("encode", planned.cost)
                 self._encoded_rows[kind], self._row = len(rows), rows[0]

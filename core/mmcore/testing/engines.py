@@ -120,13 +120,13 @@ def fresh_engine(
     prefix_caching: bool = False,
     graphs: CapturedGraphs | None = None,
 ) -> Engine:
-    loaded, family = bench.loaded, bench.family
-    info = loaded.worker.info
+    built, family = bench.built, bench.family
+    info = bench.worker.info
     capacity = info.capacity
     if chunk:
         chunk = min(chunk, capacity.step_tokens)
         capacity = replace(capacity, step_tokens=chunk, sequences=min(chunk, capacity.sequences))
     front = Front(bench.args, family, info, LocalImageWork(bench.args, family))
     scheduler = Scheduler(capacity, prefix_caching=prefix_caching)
-    runner = StepRunner(family, loaded.model, loaded.kernels, loaded.buffers, graphs)
+    runner = StepRunner(family, built.model, built.kernels, bench.buffers, graphs)
     return Engine(bench, _SharedSteps(front, scheduler, runner))

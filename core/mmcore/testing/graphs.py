@@ -25,7 +25,7 @@ def graphs(bench: Bench) -> str:
         raise Skipped("the plugin declares no stage that may be captured")
     if bench.asked.enforce_eager:
         raise Skipped("--enforce-eager was given")
-    if not (kernels := bench.loaded.kernels).can_capture:
+    if not (kernels := bench.built.kernels).can_capture:
         raise Skipped(f"the {kernels.name} back end captures no graphs")
     shown = [_decode(bench, declared)] if declared.decode else []
     if len(pieces):
@@ -37,15 +37,15 @@ def graphs(bench: Bench) -> str:
 
 
 def _decode(bench: Bench, declared: Graphs) -> str:
-    loaded, probes = bench.loaded, list(expected(bench))
-    capacity = loaded.worker.info.capacity
+    built, probes = bench.built, list(expected(bench))
+    capacity = bench.worker.info.capacity
     sizes = batch_sizes(declared.decode_batch_sizes, capacity.sequences)
     if not sizes:
         raise Skipped("every declared batch size is above --max-num-seqs; raise that")
     for count in range(1, len(sizes) + 1):
         with bench.witness(_DECODE, f"a decode step for {sizes[count - 1]} request(s)", SLOW):
             decode = DecodeGraphs(
-                loaded.kernels, loaded.model.decoder, loaded.buffers, sizes[:count], capacity
+                built.kernels, built.model.decoder, bench.buffers, sizes[:count], capacity
             )
     # Start-up's proof uses made-up rows at early positions, so real requests may show more.
     how, captured = "with the decode step replayed", CapturedGraphs(decode)
@@ -57,7 +57,7 @@ def _decode(bench: Bench, declared: Graphs) -> str:
 
 def _encoder(bench: Bench, declared: Graphs, example: Pixels) -> int:
     """Returns how many batch sizes were captured."""
-    kernels, encoder = bench.loaded.kernels, bench.loaded.model.encoder
+    kernels, encoder = bench.built.kernels, bench.built.model.encoder
     sizes = sorted(set(declared.encoder_batch_sizes))
     if encoder is None or min(sizes, default=0) < 1:
         raise Failure(_ENCODE, "declares pieces, but no encoder or batch size", "any image")

@@ -25,7 +25,7 @@ _IMAGE_PATH = f"mmcore_merge or {MODEL}"
 @cache
 def expected(bench: Bench) -> Mapping[Probe, Reply]:
     """Each request that fits the context, answered eagerly on an engine that has seen nothing."""
-    replies, room = {}, bench.loaded.worker.info.capacity.context - TOKENS
+    replies, room = {}, bench.worker.info.capacity.context - TOKENS
     for probe in sample_probes(bench):
         engine = fresh_engine(bench)
         if len((prompt := engine.prompt(probe)).token_ids) <= room:
@@ -82,7 +82,8 @@ def alone(bench: Bench) -> str:
             raise Failure(_IMAGE_PATH, what, f"{probe}, in two colourings")
     left_out = len(sample_probes(bench)) - len(replies)
     aside = f"; {left_out} more do not fit the context, and are left out of every check"
-    return f"{len(replies)} requests are answered, repeatably{aside if left_out else ''}"
+    kind = "chats" if fresh_engine(bench).has_chat_template else "raw prompts (no chat works)"
+    return f"{len(replies)} {kind} are answered, repeatably{aside if left_out else ''}"
 
 
 def batched(bench: Bench) -> str:
@@ -128,9 +129,9 @@ def cached(bench: Bench) -> str:
 
 def sharded(bench: Bench) -> str:
     ranks, replies = _ranks(bench), expected(bench)
-    context = bench.loaded.worker.info.capacity.context
+    context = bench.worker.info.capacity.context
     args = replace(bench.args, tensor_parallel_size=ranks)
-    too_few = bench.loaded.kernels.device.type == "cuda" and torch.cuda.device_count() < ranks
+    too_few = bench.built.kernels.device.type == "cuda" and torch.cuda.device_count() < ranks
     if too_few and args.distributed_executor_backend != "ray":
         args = replace(args, device="cpu")
     bench.release()

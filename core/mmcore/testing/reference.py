@@ -46,10 +46,15 @@ def _transformers(bench: Bench, class_name: str) -> str:
     for probe in probes:
         case, images = str(probe), bool(probe.pictures)
         with bench.witness(_DECLARATION, f"{case}, in transformers", SLOW):
-            inputs = model.inputs(probe)
+            inputs = model.inputs(probe, prompts[probe])
             _compare_prompts(prompts[probe], inputs["input_ids"][0].tolist(), case, images)
             theirs = model.follow(inputs, replies[probe])
         _compare_replies(replies[probe], theirs, case, images, hint)
+    if not model.makes_prompts:
+        return (
+            f"{len(probes)} answers equal those of transformers' {class_name}; the prompts' ids "
+            f"were not compared, because its processor needs torchvision or files that are missing"
+        )
     return f"{len(probes)} prompts and answers equal those of transformers' {class_name}"
 
 
@@ -58,7 +63,7 @@ def _golden(bench: Bench, file: Path) -> str:
         raise Skipped(f"{file.name} does not follow --mm-processor-kwargs")
     with bench.witness(_DECLARATION, f"reading {file}"):
         cases = sorted(_Case(file, *item) for item in enumerate(json.loads(file.read_bytes())))
-    context, left_out = bench.loaded.worker.info.capacity.context, dict[str, int]()
+    context, left_out = bench.worker.info.capacity.context, dict[str, int]()
     for case in cases:
         tokens, why = len(case.reply.token_ids), None
         if case.missing_image:
@@ -135,4 +140,4 @@ def _compare_replies(ours: Reply, theirs: Reply, case: str, images: bool, hint: 
 
 def _hint(bench: Bench) -> str:
     skipped = skipped_tensors(bench)
-    return f". It may need what the plugin skips: {listed(skipped)}" if skipped else ""
+    return f". It may need what the plugin does not read: {listed(skipped)}" if skipped else ""

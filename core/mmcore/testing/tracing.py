@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -33,12 +32,17 @@ def _holders(value: Any) -> Iterator[Any]:
             yield from _holders(inner)
 
 
+class _Unchecked(Weights):
+    def check_all_used(self) -> None:
+        """Left to the weights check, so that the others can still run."""
+
+
 class WeightTrace(TorchFunctionMode):
     """Stands in for the source of `weights`."""
 
     def __init__(self, weights: Weights) -> None:
         super().__init__()
-        self._weights, self.source = weights, weights._source
+        self.weights, self.source = weights, weights._source
         self._origins = WeakIdKeyDictionary()  # from a holder to the names of what went into it
         self._running = self._packing = False
         self.read_names: set[str] = set()
@@ -57,7 +61,7 @@ class WeightTrace(TorchFunctionMode):
     @contextmanager
     def building(self) -> Iterator[Weights]:
         with self._watching_kernels("pack"), self:
-            yield replace(self._weights, _source=self)
+            yield _Unchecked(**{**vars(self.weights), "_source": self})
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -88,7 +92,7 @@ class WeightTrace(TorchFunctionMode):
 
     @contextmanager
     def _watching_kernels(self, *names: str) -> Iterator[None]:
-        kernels = self._weights.kernels
+        kernels = self.weights.kernels
         for name in names:
             setattr(kernels, name, partial(self._kernel_call, getattr(kernels, name)))
         try:

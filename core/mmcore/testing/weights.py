@@ -19,16 +19,18 @@ def listed(names: Sequence[str]) -> str:
 
 
 def skipped_tensors(bench: Bench) -> list[str]:
-    trace = bench.loaded.trace
+    trace = bench.built.trace
     return sorted(
         n for n in trace.shapes or () if n not in trace.read_names and not n.endswith(_DERIVED)
     )
 
 
 def weights(bench: Bench) -> str:
-    trace = bench.loaded.trace  # start-up fails on a tensor that is neither read nor skipped
+    trace = bench.built.trace
     if trace.shapes is None:
         raise Skipped("--load-format dummy has no stored weights")
+    with bench.witness(MODEL, "the checkpoint's tensors"):
+        trace.weights.check_all_used()
     skipped = skipped_tensors(bench)
     for name in skipped:
         if (why := _why_needed(name, trace.read_names)) and trace.source.read(
