@@ -64,8 +64,10 @@ def _python(path, value):
         yield from ((f"{path}[{key!r}]", "") for key in value.__annotations__)
     else:
         ours = getattr(value.__init__, "__module__", "").startswith("mmcore")
-        yield path, _signature(value.__init__) if ours else ""
         fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else ()
+        if any(field.name.startswith("_") for field in fields):  # only the core makes one
+            ours, fields = False, ()
+        yield path, _signature(value.__init__) if ours else ""
         for name in sorted(set(members(value)) - {field.name for field in fields}):
             member = getattr(value, name, None)
             yield (
@@ -88,8 +90,9 @@ def _flags(command, parser):
 
 def _routes():
     app = FastAPI(docs_url=None, redoc_url=None)
+    client = MagicMock(**{"front.worker.capacity.context": 1024})
     with patch("mmcore.server.app.FastAPI", return_value=app):  # build_app returns it wrapped
-        build_app(MagicMock(), ServerArgs(), origins=())
+        build_app(client, ServerArgs(), origins=())
     for route in app.routes:
         if not route.path.endswith((".js", ".css", ".svg")):  # the playground's own business
             yield from (f"route {verb} {route.path}" for verb in route.methods if verb != "HEAD")

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import gc
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -34,6 +34,7 @@ class Built:
     model: Model
     kernels: Kernels
     trace: WeightTrace
+    encoded: dict[Hashable, Tensor] = field(default_factory=dict)
 
 
 class _WatchedFamily(Family):

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from hashlib import sha256
 from itertools import count
+
+from torch import Tensor
 
 from mmcore.api.front import Front
 from mmcore.api.stepping import LocalSteps, RemoteSteps
@@ -12,12 +15,14 @@ from mmcore.engine.core import EngineCore
 from mmcore.engine.scheduler import Scheduler
 from mmcore.inputs.image_work import LocalImageWork
 from mmcore.inputs.prompts import Prompt
+from mmcore.layers import Encoder, Stages
 from mmcore.outputs import RequestOutput
 from mmcore.sampling_params import RequestOutputKind, SamplingParams
 from mmcore.testing.bench import Bench
 from mmcore.testing.probes import Probe, has_chat_template
 from mmcore.testing.verdicts import DECODER, MODEL, Failure
 from mmcore.worker.capture import CapturedGraphs
+from mmcore.worker.graphs import DecodeGraphs
 from mmcore.worker.runner import StepRunner
 from mmcore.worker.step import Runner, RunningStep, StepPlan
 
@@ -113,20 +118,35 @@ class _SharedSteps(LocalSteps):
         return step
 
 
+def _remembering(encoder: Encoder, known: dict[Hashable, Tensor]) -> Encoder:
+    def encode(pieces: Sequence[Tensor]) -> Stages[Sequence[Tensor]]:
+        keys = [(piece.shape, sha256(piece.cpu().numpy().data).digest()) for piece in pieces]
+        if not all(key in known for key in keys):
+            encoded = yield from encoder(pieces)
+            known.update(zip(keys, (rows.clone() for rows in encoded), strict=True))
+        return [known[key] for key in keys]
+
+    return encode
+
+
 def fresh_engine(
     bench: Bench,
     *,
     chunk: int | None = None,
     prefix_caching: bool = False,
-    graphs: CapturedGraphs | None = None,
+    decode: DecodeGraphs | None = None,
+    encode_again: bool = False,
 ) -> Engine:
-    built, family = bench.built, bench.family
-    info = bench.worker.info
-    capacity = info.capacity
+    """Encoding is most of the cost, so its results are kept for the checks of other things."""
+    info, built, family = bench.worker.info, bench.built, bench.family
+    capacity, encoder = info.capacity, built.model.encoder
     if chunk:
         chunk = min(chunk, capacity.step_tokens)
         capacity = replace(capacity, step_tokens=chunk, sequences=min(chunk, capacity.sequences))
+    if encoder and not encode_again:
+        encoder = _remembering(encoder, built.encoded)
     front = Front(bench.args, family, info, LocalImageWork(bench.args, family))
     scheduler = Scheduler(capacity, prefix_caching=prefix_caching)
-    runner = StepRunner(family, built.model, built.kernels, bench.buffers, graphs)
+    stages = CapturedGraphs(decode, encoder)
+    runner = StepRunner(family, built.model, built.kernels, bench.buffers, stages)
     return Engine(bench, _SharedSteps(front, scheduler, runner))

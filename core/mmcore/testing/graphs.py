@@ -9,7 +9,6 @@ from mmcore.testing.invariance import compare, compare_batch, expected
 from mmcore.testing.probes import sample_pictures
 from mmcore.testing.purity import difference
 from mmcore.testing.verdicts import Failure, Skipped
-from mmcore.worker.capture import CapturedGraphs
 from mmcore.worker.encoder_graphs import EncoderGraphs
 from mmcore.worker.graphs import DecodeGraphs, batch_sizes
 
@@ -48,10 +47,10 @@ def _decode(bench: Bench, declared: Graphs) -> str:
                 built.kernels, built.model.decoder, bench.buffers, sizes[:count], capacity
             )
     # Start-up's proof uses made-up rows at early positions, so real requests may show more.
-    how, captured = "with the decode step replayed", CapturedGraphs(decode)
+    how = "with the decode step replayed"
     for probe in probes[:3]:
-        compare(bench, fresh_engine(bench, graphs=captured), [probe], how, _DECODE)
-    compare_batch(bench, probes, how, _DECODE, captured)
+        compare(bench, fresh_engine(bench, decode=decode), [probe], how, _DECODE)
+    compare_batch(bench, probes, how, _DECODE, decode)
     return f"the decode step (batches of {', '.join(map(str, sizes))})"
 
 

@@ -15,7 +15,7 @@ from mmcore.testing.bench import SLOW, Bench
 from mmcore.testing.engines import TOKENS, Engine, Reply, fresh_engine
 from mmcore.testing.probes import Probe, sample_probes
 from mmcore.testing.verdicts import DECODER, MODEL, Failure, Skipped, failure_of
-from mmcore.worker.capture import CapturedGraphs
+from mmcore.worker.graphs import DecodeGraphs
 
 _MOST_CHUNKS = 150  # for one prompt, each a pass through the whole model
 _ODD_CHUNKS = (7, 61)
@@ -53,12 +53,13 @@ def compare_batch(
     probes: Sequence[Probe],
     how: str,
     hook: str = "",
-    graphs: CapturedGraphs | None = None,
+    decode: DecodeGraphs | None = None,
 ) -> None:
     """Reports a pair that fails, if there is one, instead of the whole batch."""
 
     def run(batch: Sequence[Probe]) -> None:
-        compare(bench, fresh_engine(bench, graphs=graphs), batch, how, hook)
+        engine = fresh_engine(bench, decode=decode, encode_again=not decode)
+        compare(bench, engine, batch, how, hook)
 
     if failure := failure_of(lambda: run(probes)):
         for pair in permutations(probes[:4], 2):

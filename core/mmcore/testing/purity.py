@@ -54,7 +54,6 @@ def cut(bench: Bench) -> str:
             kept = cut_again(picture)
         if not _same(kept, first[picture]):
             raise Failure("mmcore_cut_image", "its pieces depend on an earlier call", case)
-        before = bench.encode(first[picture][:1], case)
         for later in (replace(picture, seed=picture.seed + 100), other):
             if _same(bench.cut(later), first[picture]):
                 what = "gave the same pieces, and so the same cache keys, for different images"
@@ -63,15 +62,7 @@ def cut(bench: Bench) -> str:
                 raise Failure(
                     "mmcore_cut_image", "a later call changed the pieces that it gave", case
                 )
-        after = bench.encode(first[picture][:1], case)
-        if gap := difference(after[0], before[0]):
-            bench.cut(picture)
-            if not difference(bench.encode(first[picture][:1], case)[0], before[0]):
-                what = (
-                    f"a piece's encoded rows {gap} once another image has been planned and cut. "
-                    f"Its shape and bytes must hold all that the encoder needs"
-                )
-                raise Failure("mmcore_cut_image", what, case)
+    _check_pieces_are_enough(bench, *pictures)
 
     case = "these at once, in threads: " + ", ".join(map(str, pictures))
     with bench.witness("mmcore_cut_image", case, SLOW), ThreadPoolExecutor(4) as pool:
@@ -79,6 +70,23 @@ def cut(bench: Bench) -> str:
     if not all(map(_same, together, [*first.values()] * 3)):
         raise Failure("mmcore_cut_image", "its pieces depend on calls in other threads", case)
     return f"the pieces of {len(pictures)} images follow from the image and its plan alone"
+
+
+def _check_pieces_are_enough(bench: Bench, picture: Picture, *others: Picture) -> None:
+    def encoded_after(last_cut: Picture) -> Tensor:
+        bench.cut(last_cut)
+        return bench.encode([piece], str(picture))[0]
+
+    piece = bench.cut(picture)[0].copy()
+    expected = encoded_after(picture)
+    for other in others:
+        gap = difference(encoded_after(other), expected)
+        if gap and not difference(encoded_after(picture), expected):  # else the encoder is at fault
+            what = (
+                f"a piece's encoded rows {gap} once another image has been planned and cut. "
+                f"Its shape and bytes must hold all that the encoder needs"
+            )
+            raise Failure("mmcore_cut_image", what, f"{picture}, then {other}")
 
 
 def _with_another(pictures: list[Picture]) -> Iterator[tuple[Picture, Picture]]:

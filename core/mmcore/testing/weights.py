@@ -44,7 +44,7 @@ def weights(bench: Bench) -> str:
     with trace.running():
         for probe in sorted(probes, key=lambda probe: not probe.pictures):
             if trace.read_names - trace.used_names:
-                engine = fresh_engine(bench)
+                engine = fresh_engine(bench, encode_again=True)
                 engine.run([engine.prompt(probe)], str(probe), tokens=2)
         for dummy in bench.dummies() if bench.family.takes_images else ():
             if trace.read_names - trace.used_names:  # some may serve only the largest layout
