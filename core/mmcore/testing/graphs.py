@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from mmcore.layers import Encoder
 from mmcore.plugin import Graphs, Pixels
 from mmcore.testing.bench import SLOW, Bench
 from mmcore.testing.engines import fresh_engine
@@ -28,10 +29,7 @@ def graphs(bench: Bench) -> str:
         raise Skipped(f"the {kernels.name} back end captures no graphs")
     shown = [_decode(bench, declared)] if declared.decode else []
     if len(pieces):
-        captured = sum(_encoder(bench, declared, example) for example in pieces)
-        wanted = len(pieces) * len(set(declared.encoder_batch_sizes))
-        aside = f" of {wanted}; the other batches are too large for a CPU" * (captured < wanted)
-        shown.append(f"the encoder ({captured} graph(s){aside})")
+        shown.append(_encoder(bench, declared))
     return f"replay equals eager for {' and '.join(shown)}"
 
 
@@ -54,14 +52,30 @@ def _decode(bench: Bench, declared: Graphs) -> str:
     return f"the decode step (batches of {', '.join(map(str, sizes))})"
 
 
-def _encoder(bench: Bench, declared: Graphs, example: Pixels) -> int:
-    """Returns how many batch sizes were captured."""
-    kernels, encoder = bench.built.kernels, bench.built.model.encoder
-    sizes = sorted(set(declared.encoder_batch_sizes))
+def _encoder(bench: Bench, declared: Graphs) -> str:
+    examples = sorted(declared.encoder_pieces, key=lambda example: example.size)
+    sizes, encoder = sorted(set(declared.encoder_batch_sizes)), bench.built.model.encoder
     if encoder is None or min(sizes, default=0) < 1:
         raise Failure(_ENCODE, "declares pieces, but no encoder or batch size", "any image")
-    if kernels.device.type == "cpu":
-        sizes = sizes[:1] + [n for n in sizes[1:] if n * example.size <= _CPU_ENCODER_VALUES]
+    captured, on_cpu = 0, bench.built.kernels.device.type == "cpu"
+    for example in examples:
+        outermost = example is examples[0] or example is examples[-1]
+        own = [
+            size
+            for size in sizes
+            if not on_cpu
+            or size * example.size <= _CPU_ENCODER_VALUES
+            or (outermost and size == sizes[0])
+        ]
+        _capture_encoder(bench, encoder, example, own)
+        captured += len(own)
+    wanted = len(examples) * len(sizes)
+    aside = f" of {wanted}; the others take a CPU too long" if captured < wanted else ""
+    return f"the encoder ({captured} graph(s){aside})"
+
+
+def _capture_encoder(bench: Bench, encoder: Encoder, example: Pixels, sizes: list[int]) -> None:
+    kernels = bench.built.kernels
     real = [
         (picture, piece)
         for picture in sample_pictures(bench)
@@ -78,4 +92,3 @@ def _encoder(bench: Bench, declared: Graphs, example: Pixels) -> int:
             [replayed, *_] = bench.encode([piece] * size, case, replaying)
             if gap := difference(replayed, eager):
                 raise Failure(_ENCODE, f"replayed rows {gap} from eager", f"{case}, from {picture}")
-    return len(sizes)
