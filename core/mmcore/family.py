@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +17,7 @@ from mmcore.checkpoint.files import Checkpoint
 from mmcore.errors import InvalidRequest, StartupError
 from mmcore.image_budget import MAX_IMAGE_TOKENS, largest_within, tokens_of
 from mmcore.log import logger
+from mmcore.plan_checks import fault_in
 from mmcore.plugin import Graphs, ImageOptions, ImagePlan, Pixels
 from mmcore.plugin.tools import ToolFormat
 from mmcore.tokenizing.base import Tokenizer
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
     from mmcore.layers import Model, Weights
 
-_SMALL_IMAGE = (32, 32)
+SMALL_IMAGE = (32, 32)
 
 
 @dataclass(frozen=True)
@@ -159,7 +159,8 @@ class Family:
                 f"tokens for an image of {width} x {height}. Raise it to that or more.",
                 MAX_IMAGE_TOKENS,
             )
-        self._check_plan(plan)
+        if fault := fault_in(plan, self.claim.decoder):
+            raise self._broken("mmcore_plan_image", fault)
         return plan
 
     def _plan_within_limit(
@@ -181,27 +182,6 @@ class Family:
             raise self._broken("mmcore_plan_image", f"{plan!r:.60}, not an ImagePlan")
         return plan
 
-    def _check_plan(self, plan: ImagePlan) -> None:
-        positions = list(plan.feature_positions)
-        inside = all(0 <= position < len(plan.token_ids) for position in positions)
-        if not (inside and positions == sorted(set(positions))):
-            raise self._broken("mmcore_plan_image", "positions out of order or outside its run")
-        sizes = [size for piece in plan.pieces for size in (piece.cost, piece.rows)]
-        if not all(isinstance(n, Integral) for n in (*sizes, *plan.token_ids, plan.cross_rows)):
-            raise self._broken("mmcore_plan_image", "a size or a token id that is not an integer")
-        if min(plan.token_ids, default=0) < 0 or min(sizes, default=1) < 1:
-            raise self._broken("mmcore_plan_image", "a negative token id or an empty piece")
-        if not (plan.token_ids and plan.pieces) or bool(positions) == bool(plan.cross_rows):
-            raise self._broken("mmcore_plan_image", "no tokens, no pieces or no place for its rows")
-        if len(plan.rope_offsets):
-            axes, offsets = self.claim.decoder.rope_axes, plan.rope_offsets
-            if not axes or len(offsets) <= max(axes):
-                raise self._broken("mmcore_plan_image", "rope_offsets that do not match rope_axes")
-            for axis in offsets:
-                whole = all(isinstance(offset, int) and offset >= 0 for offset in axis)
-                if not whole or len(axis) != len(plan.token_ids):
-                    raise self._broken("mmcore_plan_image", "no rope offset for some of its tokens")
-
     def cut_image(self, image: Image, plan: ImagePlan) -> Sequence[Pixels]:
         pieces = list(
             self._hooks.mmcore_cut_image(config=self.claim.config, image=image, plan=plan)
@@ -221,7 +201,7 @@ class Family:
         if MAX_IMAGE_TOKENS not in self.image_options().settings:
             return
         with suppress(InvalidRequest):  # the plugin's own refusal says nothing about the limit
-            plan, limit = self._plan_within_limit(*_SMALL_IMAGE, self.image_options())
+            plan, limit = self._plan_within_limit(*SMALL_IMAGE, self.image_options())
             if limit and tokens_of(plan) > limit:
                 raise StartupError(
                     f"--max-image-tokens is {limit}, but this model needs at least "

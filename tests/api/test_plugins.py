@@ -1,13 +1,15 @@
 import json
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
 from mmcore import LLM, StartupError
 from mmcore.discovery import discover
-from mmcore.plugin import InvalidRequest, hookspecs
+from mmcore.plan_checks import fault_in
+from mmcore.plugin import ImagePlan, InvalidRequest, PiecePlan, TextConfig, hookspecs
 from support.chats import greedy, picture, user
 from support.families import claimed
 from support.plugins import install_plugin
@@ -155,6 +157,24 @@ def mmcore_plan_image(config, tokenizer, width, height, options):
     assert [len(plan(max_image_tokens=limit).pieces) for limit in (1000, 120)] == [10, 1]
     with pytest.raises(InvalidRequest, match="at least 19 tokens"):
         plan(max_image_tokens=18)
+
+
+@pytest.mark.parametrize(
+    ("axes", "offsets", "cause"),
+    [
+        ((), [[0, 1]], "rope_axes"),
+        ((0, 1), [[0, 1]], "rope_axes"),
+        ((0, 1), [[0, 1], [0]], "1 rope offsets for a run of 2"),
+        ((0, 1), [[0, 1], [0, -1]], "negative"),
+    ],
+)
+def test_rope_offsets_must_fit_the_run_and_the_decoder(axes, offsets, cause):
+    decoder = replace(TextConfig.from_transformers({}), rope_axes=axes)
+    plan = ImagePlan(
+        token_ids=[0, 0], pieces=[PiecePlan(2, 2)], feature_positions=[0, 1], rope_offsets=offsets
+    )
+
+    assert cause in fault_in(plan, decoder)
 
 
 def test_a_missing_hook_is_named(heron):

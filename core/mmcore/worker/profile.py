@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import threading
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from itertools import count
 
 import torch
 
@@ -15,6 +17,7 @@ from mmcore.worker import host
 from mmcore.worker.batch import BatchBuffers
 from mmcore.worker.cache import KVCache, cross_pages_per_block
 from mmcore.worker.capture import encoder_batch_sizes
+from mmcore.worker.dummies import cheap_piece, dummy_images
 from mmcore.worker.graphs import batch_sizes
 from mmcore.worker.runner import StepRunner
 from mmcore.worker.step import (
@@ -32,6 +35,9 @@ from mmcore_kernels import Kernels
 
 # A CPU is saturated by one piece; a GPU wants many at once.
 _GPU_PIECE_BUDGET = 16384
+# A CPU would take minutes over a large piece, and its first layers need as much memory as the rest.
+_CPU_ENCODER_SECONDS = 3.0
+_CPU_ENCODER_SLICES = 4
 _DRIVER_BYTES_PER_GRAPH = 8 << 20  # an allowance: torch does not see what the driver holds
 
 
@@ -56,7 +62,7 @@ def profile(
     *,
     eager: bool = False,
 ) -> Profile:
-    images, layout = _dummy_images(family) if family.takes_images else [], model.decoder.kv_layout
+    images, layout = dummy_images(family) if family.takes_images else [], model.decoder.kv_layout
     blocks = -(-tokens // kernels.page_size)
     cross_rows = max((image.plan.cross_rows for image in images), default=0)
     image_blocks = cross_rows and -(
@@ -86,12 +92,16 @@ def profile(
     costliest = max((piece for image in images for piece in image.pieces), key=lambda p: p.cost)
     budget = max(costliest.cost, 0 if on_cpu else _GPU_PIECE_BUDGET)
     largest = max(images, key=_rows)
-    encoded = runner.pieces.encoded
+    encoded, cheap = runner.pieces.encoded, cheap_piece(family, costliest) if on_cpu else None
+    sample = cheap or costliest
 
     def worst_step() -> None:
         job = EncoderJob(0, [costliest] * (budget // costliest.cost))
+        if cheap:
+            _encode_for_a_while(runner, job)
+            job = EncoderJob(1, [cheap])
         runner.launch(StepPlan(job=job, finish_job=True))
-        like = encoded[costliest.key]
+        like = encoded[sample.key]
         for piece in largest.pieces:  # only their shapes matter to the merge
             encoded.setdefault(piece.key, like.new_zeros(piece.rows, *like.shape[1:]))
         if cross_rows:
@@ -105,11 +115,21 @@ def profile(
     if pooled:
         graph_bytes += _encoder_graph_bytes(family, kernels, runner, costliest, budget)
     activations = _peak_growth(kernels.device, worst_step) + graph_bytes
-    row_bytes = encoded[costliest.key][0].nbytes
+    row_bytes = encoded[sample.key][0].nbytes
+    if cheap:
+        activations += 2 * costliest.rows * row_bytes  # a result and its copy, perhaps not reached
     per_patch = max(piece.pixels.nbytes / piece.cost for piece in largest.pieces)
     return Profile(
         activations, cache.block_bytes, budget, _rows(largest), row_bytes, image_blocks, per_patch
     )
+
+
+def _encode_for_a_while(runner: StepRunner, job: EncoderJob) -> None:
+    deadline = time.monotonic() + _CPU_ENCODER_SECONDS
+    for slices in count(1):
+        done = runner.launch(StepPlan(job=job)).job_done
+        if done or (slices >= _CPU_ENCODER_SLICES and time.monotonic() > deadline):
+            return
 
 
 def _decode_graph_bytes(
@@ -143,20 +163,6 @@ def _encoder_graph_bytes(
 
 def _rows(image: PlacedImage) -> int:
     return sum(piece.rows for piece in image.pieces)
-
-
-def _dummy_images(family: Family) -> list[PlacedImage]:
-    family.check_image_token_limit()
-    images = []
-    for number, image in enumerate(family.dummy_images()):
-        plan = family.plan_image(*image.size, family.dummy_options)
-        cut = zip(family.cut_image(image.convert("RGB"), plan), plan.pieces, strict=True)
-        pieces = [
-            Piece(b"%d.%d" % (number, index), pixels, planned.cost, planned.rows)
-            for index, (pixels, planned) in enumerate(cut)
-        ]
-        images.append(PlacedImage(b"", 0, plan, pieces))
-    return images
 
 
 def _peak_growth(device: torch.device, work: Callable[[], object]) -> int:

@@ -7,6 +7,7 @@ import pytest
 from mmcore import LLM
 from mmcore.engine.progress import Progress
 from mmcore.plugin import InvalidRequest
+from mmcore.worker.encoder import PieceStore
 from support.chats import greedy, logprobs_of, picture, say, user
 from support.families import assert_goldens_pass, golden_cases
 from support.qwen3_vl import Reference, write_checkpoint
@@ -115,6 +116,22 @@ def test_a_raw_prompt_marks_its_image_as_in_vllm(engine, reference):
     )
 
     assert result.outputs[0].token_ids == case["output_token_ids"]
+
+
+def test_a_cpu_does_not_wait_for_the_largest_piece_at_start_up(monkeypatch):
+    monkeypatch.setattr("mmcore.worker.profile._CPU_ENCODER_SECONDS", 0)
+    monkeypatch.setattr("mmcore.worker.runner._SLICE_SECONDS", 0)
+    store, stored = PieceStore._store, []
+
+    def watched(pieces, job, outputs):
+        stored.extend(map(len, outputs))
+        store(pieces, job, outputs)
+
+    monkeypatch.setattr(PieceStore, "_store", watched)
+    started = LLM(TINY, dtype="float32")
+
+    assert stored == [4]  # the rows of the smallest image
+    assert_equal(started, golden_cases(TINY / "golden.json")[1:2])
 
 
 def test_video_is_refused(engine):
