@@ -1,6 +1,7 @@
 """`mmcore plugin new`, `list` and `check`, as a user meets them."""
 
 import re
+import shutil
 import subprocess
 import sys
 
@@ -99,6 +100,14 @@ def test_what_is_skipped_is_said_with_its_reason(heron, tiny_heron):
         ("skipped", "--load-format"),
         ("skipped", "--load-format"),
     ]
+
+
+def test_golden_cases_without_their_images_are_counted_as_skipped(heron, tiny_heron, tmp_path):
+    folder = shutil.copytree(tiny_heron, tmp_path / "copy", ignore=shutil.ignore_patterns("wide.*"))
+
+    verdict = checked_here(folder, "reference")["reference"]
+
+    assert re.match("2 prompts and answers equal .*; 1 skipped, because their images", verdict.text)
 
 
 def test_a_failure_does_not_stop_the_checks_and_sets_the_status(tiny_heron, tmp_path, capsys):

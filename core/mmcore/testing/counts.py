@@ -89,7 +89,7 @@ class _Survey:
         usual = sorted(landmarks(), key=smallest_first)
         thin = [picture for picture in usual if picture.area < 1 << 20]
         return dict.fromkeys(
-            [*unplanned, *self.dummies, *thin, *self.boundaries, *unlike, *usual, *self.pictures]
+            [*unplanned, *thin, *self.boundaries, *unlike, *self.dummies, *usual, *self.pictures]
         )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -62,35 +63,36 @@ def _golden(bench: Bench, file: Path) -> str:
     if bench.args.mm_processor_kwargs:
         raise Skipped(f"{file.name} does not follow --mm-processor-kwargs")
     with bench.witness(_DECLARATION, f"reading {file}"):
-        cases = sorted(_Case(file, *item) for item in enumerate(json.loads(file.read_bytes())))
-    context, left_out = bench.worker.info.capacity.context, dict[str, int]()
-    for case in cases:
-        tokens, why = len(case.reply.token_ids), None
-        if case.missing_image:
-            why = f"there is no image such as {case.missing_image}"
-        elif case.images and not bench.family.takes_images:
-            why = "the image limit is 0"
-        elif len(case.prompt) + tokens > context:
-            why = "the context is too short"
-        if why:
-            why = next((seen for seen in left_out if seen[:17] == why[:17]), why)
-            left_out[why] = left_out.get(why, 0) + 1
+        cases = [_Case(file, *item) for item in enumerate(json.loads(file.read_bytes()))]
+    left_out: Counter[str] = Counter()
+    # Text comes before images, and short before long, so that the smallest fails first.
+    for case in sorted(cases, key=lambda case: (case.images, len(case.prompt))):
+        if why := _obstacle(bench, case):
+            left_out[why] += 1
             continue
         engine = fresh_engine(bench)
         with bench.witness("mmcore_load_tokenizer or mmcore_plan_image", case.name):
             prompt = engine.front.prompts.from_messages(case.messages, ChatOptions())
         _compare_prompts(prompt.token_ids, case.prompt, case.name, case.images)
-        [reply] = engine.run([prompt], case.name, tokens)
+        [reply] = engine.run([prompt], case.name, len(case.reply.token_ids))
         _compare_replies(reply, case.reply, case.name, case.images, _hint(bench))
     aside = "".join(f"; {count} skipped, because {why}" for why, count in left_out.items())
-    if not (compared := len(cases) - sum(left_out.values())):
+    if not (compared := len(cases) - left_out.total()):
         raise Skipped(f"no case of {file.name} was compared{aside}")
     return f"{compared} prompts and answers equal those in {file.name}{aside}"
 
 
-class _Case:
-    """Text comes before images, and short before long, so that the smallest fails first."""
+def _obstacle(bench: Bench, case: _Case) -> str | None:
+    if case.images and not bench.family.takes_images:
+        return "the image limit is 0"
+    if case.lacks_images:
+        return "their images are neither beside it nor in an images folder above it"
+    if len(case.prompt) + len(case.reply.token_ids) > bench.worker.info.capacity.context:
+        return "the context is too short"
+    return None
 
+
+class _Case:
     def __init__(self, file: Path, index: int, stored: Mapping[str, Any]) -> None:
         self.name = f"the case {stored.get('name', index)!r} of {file.name}"
         self.messages = stored["messages"]
@@ -98,13 +100,13 @@ class _Case:
         self.prompt = [token for token, count in runs for _ in range(count)]
         steps = zip(stored["output_token_ids"], stored["output_logprobs"], strict=True)
         self.reply = Reply(stored["output_token_ids"], [dict([step]) for step in steps])
-        self.images, self.missing_image = False, None
+        self.images = self.lacks_images = False
         for part in self._image_parts():
             self.images, url = True, part["image_url"]["url"]
             if not url.startswith("data:"):
                 folders = (file.parent, *(parent / "images" for parent in file.parents))
                 found = next((folder / url for folder in folders if (folder / url).is_file()), None)
-                self.missing_image = self.missing_image or (None if found else url)
+                self.lacks_images |= found is None
                 part.update(
                     type="image", image={**part["image_url"], "url": found and found.read_bytes()}
                 )
@@ -113,9 +115,6 @@ class _Case:
         for message in self.messages:
             parts = message["content"] if isinstance(message["content"], list) else []
             yield from (part for part in parts if part["type"] == "image_url")
-
-    def __lt__(self, other: _Case) -> bool:
-        return (self.images, len(self.prompt)) < (other.images, len(other.prompt))
 
 
 def _compare_prompts(ours: Sequence[int], theirs: Sequence[int], case: str, images: bool) -> None:

@@ -73,7 +73,7 @@ class Failure(Exception):
     @classmethod
     def from_error(cls, error: BaseException, hook: str, case: str) -> Failure:
         """Blames `hook`, unless the error or its traceback names another."""
-        while str(error.__cause__ or "\0") in str(error) and error.__cause__:
+        while error.__cause__ and str(error.__cause__) in str(error):
             error = error.__cause__  # the core only reworded it
         frames = traceback.extract_tb(error.__traceback__)
         named = [frame.name for frame in frames if frame.name.startswith("mmcore_")]
