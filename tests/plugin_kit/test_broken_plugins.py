@@ -112,7 +112,7 @@ FAULTS = {
             *in_cut("type(config).last_grid = plan.grid"),
             *in_encoder("pixels = pixels + sum(self._config.last_grid)"),
         ],
-        ["mmcore_cut_image", "shape and bytes must hold", "image, then a"],
+        ["mmcore_cut_image", "shape and bytes must hold", "a 40x30 image, then a"],
     ),
     "a cut that reuses its buffer": (
         "cut",

@@ -77,6 +77,7 @@ def _check_pieces_are_enough(bench: Bench, picture: Picture, *others: Picture) -
         bench.cut(last_cut)
         return bench.encode([piece], str(picture))[0]
 
+    bench.built  # noqa: B018  # start-up cuts the dummies, which must not come in between
     piece = bench.cut(picture)[0].copy()
     expected = encoded_after(picture)
     for other in others:
