@@ -19,7 +19,7 @@ X86 = {
     "avx2": AVX2,
     "avx512": AVX512,
     "avx512_bf16": [*AVX512, "-mavx512bf16"],
-    "amx": [*AVX512, "-mavx512bf16", "-mamx-tile", "-mamx-bf16", "-DMMCORE_AMX"],
+    "amx": [*AVX512, "-mavx512bf16", "-mamx-tile", "-mamx-bf16", "-mamx-int8", "-DMMCORE_AMX"],
 }
 BUILDS = {"portable": [], **(X86 if platform.machine() in ("x86_64", "AMD64") else {})}
 

@@ -58,6 +58,7 @@ class Packing:
     seen: Visibility
     slots: Tensor
     pages: int
+    ends: Tensor  # the row after each sequence
     unmasked: bool  # every query sees the whole of its sequence
 
 
@@ -81,6 +82,15 @@ class Kernels(ABC):
     @abstractmethod
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         """Pack `weight` [outputs, inputs]. If gated, it is the gate's rows and then the up rows."""
+
+    @abstractmethod
+    def pack_int8(
+        self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, decoder: bool
+    ) -> Matrix:
+        """Like `pack`, for `linear` only, in 8 bits if that makes it faster here.
+
+        A `decoder`'s weights are more sensitive than a tower's, and are read for every token.
+        """
 
     @abstractmethod
     def linear(

@@ -30,4 +30,4 @@ def plan_packing(
     stops = sizes[sequences] if key_counts is None else upload(key_counts, device)
     ranges = sequences.int(), torch.zeros_like(rows, dtype=torch.int32), stops.int()
     seen = Visibility(table.clamp(max=page_count - 1).int(), *ranges, longest, len(lengths))
-    return Packing(seen, slots.int(), page_count, unmasked=key_counts is None)
+    return Packing(seen, slots.int(), page_count, ends.int(), unmasked=key_counts is None)

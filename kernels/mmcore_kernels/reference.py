@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from itertools import groupby
 
@@ -20,6 +21,15 @@ _ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
     "quick_gelu": lambda x: x * torch.sigmoid(1.702 * x),
 }
 _QUERY_BLOCK = 512  # bounds the mask, and the score matrix where torch builds one
+_QUANTISED_ROWS = 2048  # bounds the float32 copy
+INT8_GROUP = 32
+
+
+@dataclass(frozen=True)
+class Int8Matrix(Matrix):
+    """`data` is [outputs, groups, INT8_GROUP], with zeros after the last input."""
+
+    scales: Tensor  # [outputs, groups]
 
 
 class ReferenceKernels(Kernels):
@@ -37,6 +47,24 @@ class ReferenceKernels(Kernels):
         outputs = weight.shape[0] // (2 if gated else 1)
         return Matrix(weight.to(self.device, copy=True), bias, weight.shape[1], outputs, gated)
 
+    def pack_int8(
+        self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, decoder: bool
+    ) -> Matrix:
+        """Weights only, so a tower, which is bound by arithmetic, would gain nothing."""
+        plain = self.pack(weight, bias, gated=gated)
+        if not decoder:
+            return plain
+        shape = len(weight), -(-plain.inputs // INT8_GROUP), INT8_GROUP
+        values = plain.data.new_empty(shape, dtype=torch.int8)
+        scales = plain.data.new_empty(shape[:2], dtype=torch.bfloat16)
+        for start in range(0, len(weight), _QUANTISED_ROWS):
+            own = slice(start, start + _QUANTISED_ROWS)
+            rows = functional.pad(plain.data[own].float(), (0, -plain.inputs % INT8_GROUP))
+            rows = rows.view(-1, *shape[1:])
+            scales[own] = (rows.abs().amax(-1) / 127).clamp(min=2**-100)
+            values[own] = (rows / scales[own, :, None]).round_().clamp_(-127, 127)
+        return Int8Matrix(values, plain.bias, plain.inputs, plain.outputs, gated, scales)
+
     def linear(
         self,
         x: Tensor,
@@ -47,7 +75,11 @@ class ReferenceKernels(Kernels):
         add_to: Tensor | None = None,
     ) -> Tensor:
         self.on_progress()
-        y = functional.linear(x, matrix.data, matrix.bias)
+        weight = matrix.data
+        if isinstance(matrix, Int8Matrix):
+            weight = (weight * matrix.scales[..., None].float()).flatten(1)[:, : matrix.inputs]
+            weight = weight.to(x.dtype)
+        y = functional.linear(x, weight, matrix.bias)
         if matrix.gated:
             gate, up = y.chunk(2, dim=-1)
             y = _ACTIVATIONS[activation](gate) * up

@@ -39,6 +39,16 @@ inline void dot(int c, int a, int b) {
   }
 }
 
+inline void dot_bytes(int c, int a, int b) {  // signed by unsigned
+  for (int m = 0; m < 16; m++) {
+    for (int k = 0; k < 64; k++) {
+      for (int n = 0; n < 16; n++) {
+        ((int32_t*)tile(c)[m])[n] += (int8_t)tile(a)[m][k] * tile(b)[k / 4][4 * n + k % 4];
+      }
+    }
+  }
+}
+
 inline void load(int t, const void* from, long stride) {
   for (int r = 0; r < 16; r++) memcpy(tile(t)[r], (const char*)from + r * stride, 64);
 }
@@ -53,9 +63,11 @@ inline void store(int t, void* to, long stride) {
 #undef _tile_stored
 #undef _tile_zero
 #undef _tile_dpbf16ps
+#undef _tile_dpbsud
 #define _tile_loadconfig emulated::configure
 #define _tile_release() (emulated::configured = false)
 #define _tile_loadd emulated::load
 #define _tile_stored emulated::store
 #define _tile_zero(t) memset(emulated::tile(t), 0, 1024)
 #define _tile_dpbf16ps emulated::dot
+#define _tile_dpbsud emulated::dot_bytes

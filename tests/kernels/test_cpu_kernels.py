@@ -4,8 +4,10 @@ import random
 
 import pytest
 import torch
+from torch.nn import functional
 
 from mmcore_kernels import Visibility
+from mmcore_kernels.packing import plan_packing
 from mmcore_kernels.reference import ReferenceKernels
 
 REFERENCE = ReferenceKernels(torch.device("cpu"))
@@ -196,3 +198,26 @@ def test_a_wrong_shape_is_refused_before_it_reaches_native_code(native, dtype):
         native.linear(torch.ones(2, 9, dtype=dtype), matrix)
     with pytest.raises(ValueError, match="outside the embedding"):
         native.embed(ints([4]), matrix)
+
+
+@pytest.mark.parametrize("spread", [1, 30])
+def test_packed_attention(native, dtype, spread):
+    """A wide spread of scores makes later keys outweigh the first ones by more than 2^128."""
+    for draw in draws(20):
+        lengths = [
+            draw.choice([1, 32, draw.randint(2, 70), draw.randint(120, 600)])
+            for _ in range(draw.randint(1, 3))
+        ]
+        heads, head_dim = draw.randint(1, 3), draw.choice([8, 20, 64, 72, 104, 128])
+        parts, scale = noise(sum(lengths), 3 * heads, head_dim, dtype=dtype), head_dim**-0.5
+        parts[:, :heads] = (parts[:, :heads] * spread).round()  # so that scores are nearly exact
+        expected = [
+            functional.scaled_dot_product_attention(*own.double().transpose(0, 1).chunk(3))
+            for own in parts.split(lengths)
+        ]
+
+        actual = native.packed_attention(*parts.chunk(3, 1), plan_packing(native, lengths), scale)
+
+        expected = torch.cat(expected, 1).transpose(0, 1).flatten(1).float()
+        tolerance = max(TOLERANCE[dtype], spread * TOLERANCE[torch.float32])
+        torch.testing.assert_close(actual.float(), expected, rtol=tolerance, atol=tolerance)

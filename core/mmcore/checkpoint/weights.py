@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from torch import Tensor
 from mmcore.checkpoint.shards import Ranks
 from mmcore.checkpoint.sources import Shape, TensorSource
 from mmcore.errors import StartupError
-from mmcore_kernels import Kernels
+from mmcore_kernels import Kernels, Matrix
 
 # Buffers that older versions of transformers saved; they follow from the config.
 _DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached", "position_ids")
@@ -25,6 +26,8 @@ class Weights:
     kernels: Kernels
     dtype: torch.dtype
     _all_ranks: Ranks = field(default_factory=Ranks)
+    _int8: bool = False
+    _part: Literal["decoder", "tower"] | None = None  # all else keeps its precision
     ranks: Ranks = field(default_factory=Ranks)  # those that the layers built here are spread over
     _prefix: str = ""
     _used: set[str] = field(default_factory=set)
@@ -45,8 +48,22 @@ class Weights:
         return replace(self, _stored_names={**self._stored_names, **stored_names})
 
     def sharded(self) -> Weights:
-        """From here down, attention and gated MLPs are spread over the ranks, not replicated."""
-        return replace(self, ranks=self._all_ranks)
+        """From here down is the decoder: attention and gated MLPs are spread over the ranks."""
+        return replace(self, ranks=self._all_ranks, _part="decoder")
+
+    def _in_tower(self) -> Weights:
+        return replace(self, _part="tower")
+
+    @property
+    def _quantises(self) -> bool:
+        return self._int8 and self._part is not None
+
+    def _pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
+        weight = weight.to(self.dtype)
+        if self._quantises:
+            decoder = self._part == "decoder"
+            return self.kernels.pack_int8(weight, bias, gated=gated, decoder=decoder)
+        return self.kernels.pack(weight, bias, gated=gated)
 
     def has(self, name: str) -> bool:
         return any(True for _ in self._under(name))

@@ -72,7 +72,7 @@ class Linear:
             raise StartupError(f"The activation {activation!r} is not one of {known}.")
         self._activation = _ACTIVATIONS[activation]
         self._kernels = weights.kernels
-        self.matrix = weights.kernels.pack(weight.to(weights.dtype), bias, gated=gated)
+        self.matrix = weights._pack(weight, bias, gated=gated)
 
     @staticmethod
     def load(

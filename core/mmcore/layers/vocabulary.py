@@ -19,6 +19,7 @@ class Vocabulary:
         if len(table) < self._rows:
             table = functional.pad(table, (0, 0, 0, self._rows - len(table)))
         self._matrix = self._kernels.pack(table)
+        self._head = weights._pack(table) if weights._quantises else self._matrix
 
     def same_rows(self, first: Weights, second: Weights) -> bool:
         shape = (self._size, self._matrix.inputs)
@@ -36,7 +37,7 @@ class Vocabulary:
         return rows
 
     def logits(self, x: Tensor) -> Tensor:
-        own = self._kernels.linear(x, self._matrix, as_float=True)
+        own = self._kernels.linear(x, self._head, as_float=True)
         if self._ranks.size == 1:
             return own
         return self._ranks.all_gather(own).transpose(0, 1).flatten(1)[:, : self._size]

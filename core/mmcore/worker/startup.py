@@ -60,7 +60,8 @@ def start_worker(
     )
     tensors = open_tensors(family.checkpoint, family.claim.weights_file)
     weight_bytes = _check_weights_fit(tensors, dtype, device)
-    model = family.build_model(Weights(tensors, kernels, dtype, group or Ranks()))
+    int8 = args.quantization == "int8"
+    model = family.build_model(Weights(tensors, kernels, dtype, group or Ranks(), int8))
 
     pulse.enter(PROFILING)
     measured = None

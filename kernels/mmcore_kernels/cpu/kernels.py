@@ -8,35 +8,17 @@ from collections.abc import Callable
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 from torch.utils._python_dispatch import _disable_current_modes
 
-from mmcore_kernels.cpu import calls
+from mmcore_kernels.cpu import calls, panels
 from mmcore_kernels.cpu.calls import ACTIVATIONS, DTYPES
 from mmcore_kernels.cpu.library import Library
 from mmcore_kernels.cpu.memory import Arena, Pool, as_tensor, map_block
+from mmcore_kernels.cpu.panels import PANEL, Int8Panels, padded
 from mmcore_kernels.cpu.recording import Recording
-from mmcore_kernels.interface import Activation, Graph, Kernels, Matrix, Visibility
+from mmcore_kernels.interface import Activation, Graph, Kernels, Matrix, Packing, Visibility
 
-_PANEL = 32  # see src/panel.h
 _LARGEST_HEAD = 512
-
-
-def _padded(size: int, unit: int = _PANEL) -> int:
-    return -(-size // unit) * unit
-
-
-def _pad_rows(x: Tensor, unit: int) -> Tensor:
-    missing = -x.shape[0] % unit
-    return functional.pad(x, (0, 0, 0, missing)) if missing else x
-
-
-def _in_panel_order(x: Tensor, gated: bool) -> Tensor:
-    """Rows padded to whole panels; a gated panel is 16 gate rows, then their 16 up rows."""
-    if not gated:
-        return _pad_rows(x, _PANEL)
-    halves = [_pad_rows(half, _PANEL // 2).unflatten(0, (-1, _PANEL // 2)) for half in x.chunk(2)]
-    return torch.stack(halves, dim=1).flatten(0, 2)
 
 
 def _check(x: Tensor, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> None:
@@ -60,7 +42,7 @@ def _dense(x: Tensor, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> 
 
 class CpuKernels(Kernels):
     name = "cpu"
-    page_size = _PANEL
+    page_size = PANEL
     can_capture = True
 
     def __init__(self, library: Library) -> None:
@@ -112,17 +94,13 @@ class CpuKernels(Kernels):
 
     def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
         self.on_progress()
-        outputs, inputs = weight.shape[0] // (2 if gated else 1), weight.shape[1]
-        ordered = _in_panel_order(weight, gated)
-        if inputs % _PANEL:
-            ordered = functional.pad(ordered, (0, -inputs % _PANEL))
-        data = self._weights.zeros((len(ordered) // _PANEL, _padded(inputs), _PANEL), weight.dtype)
-        unit = torch.int32 if weight.dtype == torch.bfloat16 else weight.dtype  # moves in pairs
-        columns = ordered.contiguous().view(unit).unflatten(0, (-1, _PANEL)).transpose(1, 2)
-        data.view(unit).view(columns.shape).copy_(columns)
-        if bias is not None:
-            bias = _in_panel_order(bias.float()[:, None], gated).flatten().clone()
-        return Matrix(data, bias, inputs, outputs, gated)
+        return panels.pack(self._weights, weight, bias, gated)
+
+    def pack_int8(
+        self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, decoder: bool
+    ) -> Matrix:
+        self.on_progress()
+        return panels.pack_int8(self._library, self._weights, weight, bias, gated, fine=decoder)
 
     def linear(
         self,
@@ -134,7 +112,8 @@ class CpuKernels(Kernels):
         add_to: Tensor | None = None,
     ) -> Tensor:
         rows, data, bias = x.shape[0], matrix.data, matrix.bias
-        _check(x, "A linear layer's input", (rows, matrix.inputs), data.dtype)
+        dtype = x.dtype if isinstance(matrix, Int8Panels) else data.dtype
+        _check(x, "A linear layer's input", (rows, matrix.inputs), dtype)
         x = _dense_rows(x)
         if add_to is None:
             out = self._empty((rows, matrix.outputs), torch.float32 if as_float else x.dtype)
@@ -143,13 +122,17 @@ class CpuKernels(Kernels):
             if not _has_dense_rows(add_to):
                 return add_to.add_(self.linear(x, matrix, activation=activation, as_float=True))
             out = add_to
-        call = calls.LINEAR.pack(
+        fields = (
             *(rows, DTYPES[x.dtype], x.data_ptr(), x.stride(0), matrix.inputs),
             *(data.data_ptr(), 0 if bias is None else bias.data_ptr(), data.shape[0]),
             *(matrix.gated, ACTIVATIONS[activation], out.data_ptr(), out.stride(0)),
             *(matrix.outputs, out.dtype == torch.float32, add_to is not None),
         )
-        self._call(call, x, data, bias, out)
+        if isinstance(matrix, Int8Panels):
+            call = calls.LINEAR_INT8.pack(*fields, matrix.gains.data_ptr(), matrix.group)
+            self._call(call, x, data, bias, out, matrix.gains)
+        else:
+            self._call(calls.LINEAR.pack(*fields), x, data, bias, out)
         return out
 
     def embed(self, ids: Tensor, matrix: Matrix) -> Tensor:
@@ -203,15 +186,15 @@ class CpuKernels(Kernels):
             x.copy_(dense)
 
     def new_cache(self, pages: int, heads: int, head_dim: int, dtype: torch.dtype) -> Tensor:
-        shape = (pages, heads, 2, _padded(head_dim), _PANEL)
+        shape = (pages, heads, 2, padded(head_dim), PANEL)
         return as_tensor(map_block(math.prod(shape) * dtype.itemsize), shape, dtype)
 
     def scratch_cache(self, pages: int, heads: int, head_dim: int, dtype: torch.dtype) -> Tensor:
-        return self._empty((pages, heads, 2, _padded(head_dim), _PANEL), dtype)
+        return self._empty((pages, heads, 2, padded(head_dim), PANEL), dtype)
 
     def write_kv(self, cache: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
         rows, heads, head_dim = keys.shape
-        _check(cache, "The cache", (len(cache), heads, 2, _padded(head_dim), _PANEL), keys.dtype)
+        _check(cache, "The cache", (len(cache), heads, 2, padded(head_dim), PANEL), keys.dtype)
         _check(values, "values", (rows, heads, head_dim), keys.dtype)
         keys, values = _dense_rows(keys), _dense_rows(values)
         slots = _dense(slots, "slots", (rows,), torch.int32)
@@ -227,7 +210,7 @@ class CpuKernels(Kernels):
     ) -> Tensor:
         rows, heads, head_dim = queries.shape
         pages, kv_heads = cache.shape[:2]
-        _check(cache, "The cache", (pages, kv_heads, 2, _padded(head_dim), _PANEL), queries.dtype)
+        _check(cache, "The cache", (pages, kv_heads, 2, padded(head_dim), PANEL), queries.dtype)
         if heads % kv_heads or head_dim > _LARGEST_HEAD:
             raise ValueError(f"Cannot attend with {heads} heads of {head_dim} on {kv_heads}.")
         queries, table = _dense_rows(queries), _dense_rows(seen.page_table)
@@ -244,6 +227,25 @@ class CpuKernels(Kernels):
             *(window, max(1, seen.longest_run), scale, out.data_ptr()),
         )
         self._call(call, queries, cache, table, *ranges, out)
+        return out
+
+    def packed_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, packing: Packing, scale: float
+    ) -> Tensor:
+        rows, heads, head_dim = queries.shape
+        native = self._library.instruction_set == "avx512_bf16" and queries.dtype == torch.bfloat16
+        if not (native and packing.unmasked and keys.shape == queries.shape and head_dim % 8 == 0):
+            return super().packed_attention(queries, keys, values, packing, scale)
+        _check(packing.slots, "The packing", (rows,), torch.int32)
+        parts = [_dense_rows(x) for x in (queries, keys, values)]
+        for x in parts:
+            _check(x, "Keys or values", (rows, heads, head_dim), torch.bfloat16)
+        out, ends = self._empty((rows, heads * head_dim), queries.dtype), packing.ends
+        call = calls.TOWER_ATTENTION.pack(
+            *(rows, *(x.data_ptr() for x in parts), *(x.stride(0) for x in parts), heads, head_dim),
+            *(ends.data_ptr(), len(ends), packing.seen.longest_run, scale, out.data_ptr()),
+        )
+        self._call(call, *parts, ends, out)
         return out
 
     # NumPy's vectorised argmax and sort are over ten times as fast as torch's.

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mmcore_kernels.cuda import attention, flash, rowwise
+from mmcore_kernels.cuda import attention, flash, int8, rowwise
 from mmcore_kernels.cuda.card import Card
 from mmcore_kernels.interface import Activation, Graph, Matrix, Packing, Visibility
-from mmcore_kernels.reference import ReferenceKernels
+from mmcore_kernels.reference import Int8Matrix, ReferenceKernels
 
 
 def _accumulate(total: Tensor, x: Tensor, weight: Tensor, beta: int) -> Tensor:
@@ -78,8 +78,13 @@ class CudaKernels(ReferenceKernels):
             if as_float:
                 out = x.new_empty((len(x), matrix.outputs), dtype=torch.float32)
                 return _accumulate(out, x, matrix.data, beta=0)
-        y = functional.linear(x, matrix.data, matrix.bias)
-        if activation or matrix.gated:
+        activated = activation is not None or matrix.gated
+        if isinstance(matrix, Int8Matrix):
+            wide = (as_float or add_to is not None) and not activated
+            y = int8.product(self._card, x, matrix, as_float=wide)
+        else:
+            y = functional.linear(x, matrix.data, matrix.bias)
+        if activated:
             y = rowwise.activate(self._card, y, activation, matrix.gated)
         if add_to is not None:
             return add_to.add_(y)

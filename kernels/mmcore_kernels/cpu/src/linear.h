@@ -87,18 +87,23 @@ void run_block(const Linear& op, i64 first_row, i64 rows, i64 first_panel, i64 p
 
 }  // namespace linear
 
-inline void plan(const Linear& op, Team& team) {
+// Covers the output with blocks: `block(first_row, rows, first_panel, panels, scratch)`.
+template <class Block>
+void plan_blocks(const Linear& op, Team& team, Block block) {
   using namespace linear;
   const i64 row_blocks = ceil_div(op.rows, kBlockRows);
   const i64 block_rows = round_up(ceil_div(op.rows, row_blocks), 16);
   const i64 spread = op.panels * row_blocks / (8 * team.threads);  // leave tasks to balance with
   const i64 panels = op.rows <= kTileRows ? 1 : std::clamp<i64>(spread, 1, kBlockPanels);
   const i64 column_blocks = ceil_div(op.panels, panels);
-  auto block = with_type(op.dtype, [](auto t) { return &run_block<decltype(t)>; });
   auto run = [=](i64 task, char* scratch) {
     i64 row = task / column_blocks * block_rows, panel = task % column_blocks * panels;
-    block(op, row, std::min(block_rows, op.rows - row), panel, std::min(panels, op.panels - panel),
-          scratch);
+    block(row, std::min(block_rows, op.rows - row), panel, std::min(panels, op.panels - panel), scratch);
   };
   team.phases.push_back({ceil_div(op.rows, block_rows) * column_blocks, kScratchBytes, run});
+}
+
+inline void plan(const Linear& op, Team& team) {
+  auto block = with_type(op.dtype, [](auto t) { return &linear::run_block<decltype(t)>; });
+  plan_blocks(op, team, [=](auto... where) { block(op, where...); });
 }

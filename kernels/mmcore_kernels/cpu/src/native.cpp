@@ -1,7 +1,7 @@
 // The library's C interface. setup.py builds it once for each instruction set.
 #include "attention.h"
-#include "linear.h"
-#include "rowwise.h"
+#include "linear_int8.h"
+#include "tower_attention.h"
 
 #if defined(__x86_64__)
 #include <cpuid.h>
@@ -13,7 +13,9 @@
 
 // Mirrors calls.py. Every field is eight bytes, and every operation starts with its row count.
 struct Call {
-  enum Kind : i64 { kLinear, kNorm, kRotate, kEmbed, kWriteKv, kAttention } kind;
+  enum Kind : i64 {
+    kLinear, kNorm, kRotate, kEmbed, kWriteKv, kAttention, kQuantise, kLinearInt8, kTowerAttention
+  } kind;
   union {
     i64 words[23];
     Linear linear;
@@ -22,6 +24,9 @@ struct Call {
     Embed embed;
     WriteKv write_kv;
     Attention attention;
+    Quantise quantise;
+    LinearInt8 linear_int8;
+    TowerAttention tower_attention;
   };
 };
 static_assert(sizeof(Call) == 24 * 8);
@@ -44,6 +49,9 @@ EXPORT int mmcore_run(const Call* calls, i64 count, i64 padded_rows, i64 live_ro
         case Call::kEmbed: plan(call.embed, team); break;
         case Call::kWriteKv: plan(call.write_kv, team); break;
         case Call::kAttention: plan(call.attention, team); break;
+        case Call::kQuantise: plan(call.quantise, team); break;
+        case Call::kLinearInt8: plan(call.linear_int8, team); break;
+        case Call::kTowerAttention: plan(call.tower_attention, team); break;
       }
     }
     team.run([] { return ThreadState(); });
@@ -62,7 +70,7 @@ EXPORT int mmcore_level() {
   unsigned a, b, c, d;
   if (!__get_cpuid_count(7, 1, &a, &b, &c, &d) || !(a >> 5 & 1)) return 2;  // AVX512-BF16
   __get_cpuid_count(7, 0, &a, &b, &c, &d);
-  if (!(d >> 22 & 1) || !(d >> 24 & 1)) return 3;  // AMX-BF16 and AMX-TILE
+  if (!(d >> 22 & 1) || !(d >> 24 & 1) || !(d >> 25 & 1)) return 3;  // AMX-BF16, -TILE and -INT8
 #if defined(__linux__)
   constexpr long kRequestPermission = 0x1023, kTileData = 18;
   if (syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0) return 4;

@@ -27,6 +27,8 @@ constexpr int kLanes = 4;
 typedef float vf __attribute__((vector_size(kLanes * 4)));
 typedef uint32_t vu __attribute__((vector_size(kLanes * 4)));
 typedef uint16_t vh __attribute__((vector_size(kLanes * 2)));
+typedef int32_t vi __attribute__((vector_size(kLanes * 4)));
+typedef int8_t vb __attribute__((vector_size(kLanes)));
 
 struct bf16 { uint16_t bits; };
 struct f16 { uint16_t bits; };
@@ -102,6 +104,31 @@ INLINE float max_lane(vf x) {
   for (int i = 1; i < kLanes; i++) best = std::max(best, x[i]);
   return best;
 #endif
+}
+
+INLINE uint32_t sum_lanes(vu x) {
+#if defined(__AVX512F__)
+  return _mm512_reduce_add_epi32((__m512i)x);
+#else
+  uint32_t sum = 0;
+  for (int i = 0; i < kLanes; i++) sum += x[i];
+  return sum;
+#endif
+}
+
+INLINE int32_t max_lane(vi x) {
+#if defined(__AVX512F__)
+  return _mm512_reduce_max_epi32((__m512i)x);
+#else
+  int32_t best = x[0];
+  for (int i = 1; i < kLanes; i++) best = std::max(best, x[i]);
+  return best;
+#endif
+}
+
+INLINE vi lane_numbers() {
+  static constexpr int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return load_bits<vi>(kNumbers);
 }
 
 INLINE vu widen(const void* from) {

@@ -1,0 +1,55 @@
+// Linear layers on 8-bit weights: the input is quantised, then multiplied.
+#pragma once
+
+#include "linear.h"
+#include "panel_int8.h"
+#include "quantise.h"
+
+struct LinearInt8 {
+  Linear linear;       // its weight is [panels][groups][group_bytes]
+  const float* gains;  // undo those that the weights were quantised with
+  i64 group;
+};
+
+namespace linear {
+
+constexpr i64 kInt8SliceDepth = 1024;  // of a panel, which then stays in the L1 cache
+
+template <class T>
+void run_int8_block(const Linear& op, const Quantise& x, i64 first_row, i64 rows, i64 first_panel,
+                    i64 panels, char* scratch) {
+  const i64 groups = ceil_div(op.depth, x.group), bytes = group_bytes(x.group);
+  const i64 slice_groups = std::max<i64>(1, kInt8SliceDepth / x.group);
+  for (i64 panel = first_panel; panel < first_panel + panels; panel++) {
+    for (i64 g = 0; g < groups; g += slice_groups) {
+      const i64 count = std::min(slice_groups, groups - g), own = first_row * groups + g;
+      const char* right = (const char*)op.weight + (panel * groups + g) * bytes;
+      multiply(Int8Product{x.values + first_row * x.stride + g * x.group, x.stride, rows,
+                           x.scales + own, x.totals + own, groups, right, x.group, count,
+                           (float*)scratch, g > 0, op.rows <= kTileRows ? nullptr : right + count * bytes});
+    }
+    if (op.out_is_float) finish_panel<float>(op, (float*)scratch, first_row, rows, panel);
+    else finish_panel<T>(op, (float*)scratch, first_row, rows, panel);
+  }
+}
+
+}  // namespace linear
+
+inline void plan(const LinearInt8& whole, Team& team) {
+  const Linear& op = whole.linear;
+  const i64 groups = ceil_div(op.depth, whole.group);
+  const i64 stride = groups * whole.group | 64;  // not a power of two: rows would collide
+  const i64 value_bytes = round_up(op.rows, kRowPadding) * stride;
+  const Quantise shape{op.rows, op.dtype, op.x, op.x_stride, op.depth, whole.gains, whole.group, nullptr, stride};
+  team.shared.reserve(value_bytes + op.rows * groups * 8);
+  auto locate = [=, &team] {
+    Quantise x = shape;
+    x.values = (int8_t*)team.shared.data();
+    x.scales = (float*)(x.values + value_bytes);
+    x.totals = (int32_t*)(x.scales + x.rows * groups);
+    return x;
+  };
+  plan_quantising(shape, team, locate);
+  auto block = with_type(op.dtype, [](auto t) { return &linear::run_int8_block<decltype(t)>; });
+  plan_blocks(op, team, [=](auto... where) { block(op, locate(), where...); });
+}

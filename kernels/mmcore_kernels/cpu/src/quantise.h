@@ -1,0 +1,114 @@
+// Turns rows into 8-bit integers, for weights and activations alike.
+//
+// Each run of 64 values is first mixed by a Hadamard transform, which spreads an outlier over its
+// run. Both sides of a product are mixed, so it only grows by a factor of 64.
+#pragma once
+
+#include "rowwise.h"
+
+constexpr i64 kMixed = 64;
+
+struct Quantise {
+  i64 rows;
+  Dtype dtype;
+  const void* x;
+  i64 x_stride, width;
+  const float* gains;  // one for each column, applied before mixing; padded like `values`
+  i64 group;           // columns that share a scale: a multiple of kMixed
+  int8_t* values;      // [rows][stride], in whole groups
+  i64 stride;
+  float* scales;    // [rows][groups]; each is exact in bfloat16
+  int32_t* totals;  // [rows][groups]: the sums of `values`
+};
+
+namespace quantise {
+
+INLINE vf lanes_apart(vf x, vi partners) {
+#if defined(__AVX512F__)
+  return _mm512_permutexvar_ps((__m512i)partners, x);
+#elif defined(__AVX2__)
+  return _mm256_permutevar8x32_ps(x, (__m256i)partners);
+#else
+  return vf{x[partners[0]], x[partners[1]], x[partners[2]], x[partners[3]]};
+#endif
+}
+
+INLINE void mix(vf (&x)[kMixed / kLanes]) {
+  constexpr int kVectors = kMixed / kLanes;
+  const vi lanes = lane_numbers();
+  UNROLL for (int step = 1; step < kLanes; step *= 2) {
+    const vf signs = (lanes & step) != 0 ? splat(-1) : splat(1);
+    UNROLL for (vf& own : x) own = mul_add(own, signs, lanes_apart(own, lanes ^ step));
+  }
+  UNROLL for (int step = 1; step < kVectors; step *= 2) {
+    UNROLL for (int v = 0; v < kVectors; v++) {
+      if (v & step) continue;
+      const vf first = x[v], second = x[v + step];
+      x[v] = first + second;
+      x[v + step] = first - second;
+    }
+  }
+}
+
+// Returns the largest magnitude. They are compared as integers, so that a NaN wins.
+template <class T>
+INLINE float mix_group(const T* x, const float* gains, i64 present, i64 group, float* mixed) {
+  vi largest = {};
+  for (i64 first = 0; first < group; first += kMixed) {
+    vf run[kMixed / kLanes];
+    UNROLL for (i64 v = 0; v < kMixed / kLanes; v++) {
+      const i64 i = first + v * kLanes;
+      run[v] = i < present ? load(x + i, present - i) * load(gains + i) : vf{};
+    }
+    mix(run);
+    UNROLL for (i64 v = 0; v < kMixed / kLanes; v++) {
+      store(mixed + first + v * kLanes, run[v]);
+      const vi magnitude = (vi)run[v] & 0x7fffffff;
+      largest = magnitude > largest ? magnitude : largest;
+    }
+  }
+  const int32_t bits = max_lane(largest);
+  return load_bits<float>(&bits);
+}
+
+// Never so small that its inverse overflows.
+INLINE float round_up_to_bf16(float x) {
+  x = std::max(x, 0x1p-100f);
+  const uint32_t bits = (load_bits<uint32_t>(&x) + 0xffff) & 0xffff0000;
+  return load_bits<float>(&bits);
+}
+
+template <class T>
+void row(const Quantise& op, i64 index, float* mixed) {
+  const i64 group = op.group, groups = ceil_div(op.width, group);
+  const vf shifter = splat(0x1.8p23f);  // leaves a rounded integer in the low bits
+  for (i64 g = 0; g < groups; g++) {
+    const T* x = (const T*)op.x + index * op.x_stride + g * group;
+    const float largest = mix_group(x, op.gains + g * group, op.width - g * group, group, mixed);
+    const float scale = std::isfinite(largest) ? round_up_to_bf16(largest * (1.0f / 127)) : NAN;
+    const vf inverse = splat(1 / scale);
+    int8_t* values = op.values + index * op.stride + g * group;
+    vu total = {};
+    for (i64 i = 0; i < group; i += kLanes) {
+      const vi rounded = (vi)(load(mixed + i) * inverse + shifter) - (vi)shifter;
+      store_bits(values + i, __builtin_convertvector(rounded, vb));
+      total += (vu)rounded;
+    }
+    op.scales[index * groups + g] = scale;
+    op.totals[index * groups + g] = sum_lanes(total);
+  }
+}
+
+}  // namespace quantise
+
+// `locate` gives the operation once its memory is in place, which is only when the team runs.
+template <class Locate>
+void plan_quantising(const Quantise& op, Team& team, Locate locate) {
+  auto row = with_type(op.dtype, [](auto t) { return &quantise::row<decltype(t)>; });
+  for_each_row(team, op.rows, round_up(op.width, op.group),
+               [=](i64 index, float* mixed) { row(locate(), index, mixed); });
+}
+
+inline void plan(const Quantise& op, Team& team) {
+  plan_quantising(op, team, [op] { return op; });
+}
