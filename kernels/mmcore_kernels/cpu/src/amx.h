@@ -20,12 +20,14 @@ struct ThreadState {
 };
 
 // Tiles 0 to 3 hold a 32 x 32 block of sums, 4 and 5 the left side, 6 and 7 the right.
-inline void multiply_with_tiles(const Product<bf16>& p) {
+template <class Observer>
+void multiply_with_tiles(const Product<bf16>& p, const Observer& observer) {
   const i64 left_bytes = p.left_stride * sizeof(bf16), out_bytes = p.out_stride * sizeof(float);
   const i64 lines = p.upcoming ? ceil_div(kChunk * sizeof(bf16) / 64, ceil_div(p.rows, 32)) : 0;
   const char* fetch = (const char*)p.upcoming;
-  asm volatile("" ::: "memory");  // GCC's tile intrinsics do not declare the memory they touch
   for (i64 row = 0; row < p.rows; row += 32) {
+    observer.before(row, std::min<i64>(32, p.rows - row));
+    asm volatile("" ::: "memory");  // GCC's tile intrinsics do not declare the memory they touch
     const bool tall = p.rows - row > 16;
     const bf16* left = p.left + row * p.left_stride;
     float* upper = p.out + row * p.out_stride;
@@ -62,6 +64,7 @@ inline void multiply_with_tiles(const Product<bf16>& p) {
       _tile_stored(2, lower, out_bytes);
       _tile_stored(3, lower + 16, out_bytes);
     }
+    asm volatile("" ::: "memory");
+    observer.after(row, std::min<i64>(32, p.rows - row));
   }
-  asm volatile("" ::: "memory");
 }

@@ -101,7 +101,11 @@ class Block {
     for (i64 p = 0; p < count; p++) {
       values[p] = pages.values(table[p], head_);
       for (i64 c = 0; c < dim_chunks; c++) chunks[c] = pages.keys(table[p], head_) + c * kChunk;
-      const void* upcoming = tokens_ == 1 ? values[p] : nullptr;  // decode reads from far memory
+      const void* upcoming = nullptr;
+      if (tokens_ == 1) {  // decode reads from far memory
+        upcoming = p + 1 < count ? pages.keys(table[p + 1], head_) : nullptr;
+        for (i64 i = 0; i < dim_ * kPanel; i += 64 / sizeof(T)) __builtin_prefetch(values[p] + i, 0, 2);
+      }
       multiply<T>({queries_, dim_, rows, chunks, dim_chunks, scores_ + p * kPanel, kScoreStride, false, upcoming});
     }
     for (i64 t = 0, r = 0; t < tokens_; t++) {

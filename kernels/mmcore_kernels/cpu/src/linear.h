@@ -29,25 +29,68 @@ constexpr i64 kCopyStride = (kBlockChunks + 1) * kPanel;  // not a power of two:
 constexpr i64 kSumsPerPanel = kBlockRows * kPanel;
 constexpr i64 kScratchBytes = (kBlockPanels * kSumsPerPanel + kBlockRows * kCopyStride) * 4;
 
-template <class Out>
+template <class Out, Activation kActivation>
 void finish_panel(const Linear& op, const float* sums, i64 first_row, i64 rows, i64 panel) {
   const i64 outputs = op.gated ? kPanel / 2 : kPanel;
-  const i64 count = std::min(outputs, op.width - panel * outputs);
-  const float* bias = op.bias ? op.bias + panel * kPanel : nullptr;
-  const i64 stride = op.out_stride;
+  const i64 count = std::min(outputs, op.width - panel * outputs), stride = op.out_stride;
   const bool gated = op.gated, add = op.add_to_out;
-  const Activation activation = op.activation;
   Out* out = (Out*)op.out + first_row * stride + panel * outputs;
-  for (i64 r = 0; r < rows; r++, sums += kPanel, out += stride) {
-    auto biased = [&](i64 i) { return bias ? load(sums + i) + load(bias + i) : load(sums + i); };
-    for (i64 i = 0; i < count; i += kLanes) {
-      vf y = activate(activation, biased(i));
-      if (gated) y *= biased(i + kPanel / 2);
-      if (add) y += load(out + i, count - i);
-      store(out + i, y, count - i);
+  vf bias[kPanel / kLanes] = {};
+  if (op.bias) memcpy(bias, op.bias + panel * kPanel, sizeof bias);
+  auto finish_rows = [&](auto width) __attribute__((always_inline)) {
+    for (i64 r = 0; r < rows; r++, sums += kPanel, out += stride) {
+      UNROLL for (i64 i = 0; i < kPanel; i += kLanes) {
+        if (i >= width) break;
+        vf y = activate(kActivation, load(sums + i) + bias[i / kLanes]);
+        if (gated) y *= load(sums + i + kPanel / 2) + bias[(i + kPanel / 2) % kPanel / kLanes];
+        if (add) y += load(out + i, width - i);
+        store(out + i, y, width - i);
+      }
     }
+  };
+  if (count == kPanel) finish_rows(std::integral_constant<i64, kPanel>());
+  else if (count == kPanel / 2) finish_rows(std::integral_constant<i64, kPanel / 2>());
+  else finish_rows(count);
+}
+
+template <class Out, class... Arguments>
+void finish_panel(const Linear& op, Arguments... arguments) {
+  switch (op.activation) {
+    case kSilu: return finish_panel<Out, kSilu>(op, arguments...);
+    case kGelu: return finish_panel<Out, kGelu>(op, arguments...);
+    case kGeluTanh: return finish_panel<Out, kGeluTanh>(op, arguments...);
+    case kQuickGelu: return finish_panel<Out, kQuickGelu>(op, arguments...);
+    default: return finish_panel<Out, kIdentity>(op, arguments...);
   }
 }
+
+// A few rows of a panel's outputs. Rows lie far apart, where the processor would not fetch ahead.
+INLINE void fetch_outputs(const Linear& op, i64 first_row, i64 rows, i64 panel) {
+  const i64 size = op.out_is_float ? 4 : size_of(op.dtype), bytes = (op.gated ? kPanel / 2 : kPanel) * size;
+  const char* out = (const char*)op.out + first_row * op.out_stride * size + panel * bytes;
+  for (i64 r = 0; r < rows; r++, out += op.out_stride * size) {
+    for (i64 i = 0; i < bytes; i += 64) __builtin_prefetch(out + i, 1, 3);
+  }
+}
+
+// Given to a product, so that each tile of rows is finished while its sums are in the L1 cache.
+template <class T>
+struct Finisher {
+  const Linear& op;
+  i64 first_row, panel;
+  const float* sums;
+  bool active;  // false until the last slice of the depth
+
+  void before(i64 row, i64 rows) const {
+    if (active) fetch_outputs(op, first_row + row, rows, panel);
+  }
+
+  void after(i64 row, i64 rows) const {
+    if (!active) return;
+    if (op.out_is_float) finish_panel<float>(op, sums + row * kPanel, first_row + row, rows, panel);
+    else finish_panel<T>(op, sums + row * kPanel, first_row + row, rows, panel);
+  }
+};
 
 template <class T>
 void run_block(const Linear& op, i64 first_row, i64 rows, i64 first_panel, i64 panels, char* scratch) {
@@ -77,10 +120,7 @@ void run_block(const Linear& op, i64 first_row, i64 rows, i64 first_panel, i64 p
       if (op.rows <= kTileRows) product.streaming = true;
       else if (p + 1 < panels) product.upcoming = slice(p + 1, chunk);
       else product.upcoming = last ? slice(panels, 0) : slice(0, chunk + count);
-      multiply(product);
-      if (!last) continue;
-      if (op.out_is_float) finish_panel<float>(op, product.out, first_row, rows, first_panel + p);
-      else finish_panel<T>(op, product.out, first_row, rows, first_panel + p);
+      multiply(product, Finisher<T>{op, first_row, first_panel + p, product.out, last});
     }
   }
 }

@@ -24,12 +24,11 @@ void run_int8_block(const Linear& op, const Quantise& x, i64 first_row, i64 rows
     for (i64 g = 0; g < groups; g += slice_groups) {
       const i64 count = std::min(slice_groups, groups - g), own = first_row * groups + g;
       const char* right = (const char*)op.weight + (panel * groups + g) * bytes;
-      multiply(Int8Product{x.values + first_row * x.stride + g * x.group, x.stride, rows,
-                           x.scales + own, x.totals + own, groups, right, x.group, count,
-                           (float*)scratch, g > 0, op.rows <= kTileRows ? nullptr : right + count * bytes});
+      const char* upcoming = op.rows <= kTileRows ? nullptr : right + count * bytes;
+      multiply(Int8Product{x.values + first_row * x.stride + g * x.group, x.stride, rows, x.scales + own,
+                           x.totals + own, groups, right, x.group, count, (float*)scratch, g > 0, upcoming},
+               Finisher<T>{op, first_row, panel, (float*)scratch, g + count == groups});
     }
-    if (op.out_is_float) finish_panel<float>(op, (float*)scratch, first_row, rows, panel);
-    else finish_panel<T>(op, (float*)scratch, first_row, rows, panel);
   }
 }
 

@@ -70,10 +70,10 @@ INLINE void multiply_tile(const Product<T>& p, i64 row, i64 column, const char* 
     }
   }
   const i64 stride = p.left_stride;
+  const i64 step = lines * 64 * kPair<T> / kPanel;  // a burst of fetches would stall the products
   const bool streaming = p.streaming && column == 0;
   const Operand<T>* left = p.left + row * stride;
   for (i64 c = 0; c < p.chunk_count; c++) {
-    for (i64 line = 0; line < lines; line++, fetch += 64) __builtin_prefetch(fetch, 0, 2);
     const T* right = p.chunks[c] + column * kPair<T>;
     _Pragma("GCC unroll 2")
     for (int k = 0; k < kPanel; k += kPair<T>, left += kPair<T>, right += kPanel * kPair<T>) {
@@ -81,6 +81,10 @@ INLINE void multiply_tile(const Product<T>& p, i64 row, i64 column, const char* 
         UNROLL for (size_t byte = 0; byte < kPanel * kPair<T> * sizeof(T); byte += 64) {
           __builtin_prefetch((const char*)right + kStreamAheadBytes + byte, 0, 0);
         }
+      } else if (step) {
+        __builtin_prefetch(fetch, 0, 2);
+        if (step > 64) __builtin_prefetch(fetch + 64, 0, 2);
+        fetch += step;
       }
 #if defined(__AVX512BF16__)
       if constexpr (kPair<T> == 2) {
@@ -128,20 +132,29 @@ void multiply_rows(const Product<T>& p, i64 row, const char* fetch, i64 lines) {
   }
 }
 
+// Hears of each tile of rows, before and after it is multiplied.
+struct Unobserved {
+  void before(i64, i64) const {}
+  void after(i64, i64) const {}
+};
+
 // out[rows][32] = left[rows][32 * chunk_count] x panel. Both buffers hold `rows` rounded up to
 // kRowPadding.
-template <class T>
-void multiply(const Product<T>& p) {
+template <class T, class Observer = Unobserved>
+void multiply(const Product<T>& p, const Observer& observer = {}) {
 #if defined(MMCORE_AMX)
   if constexpr (kPair<T> == 2) {
-    if (p.rows > kMostRowsWithoutTiles) return multiply_with_tiles(p);
+    if (p.rows > kMostRowsWithoutTiles) return multiply_with_tiles(p, observer);
   }
 #endif
   constexpr i64 kChunkLines = kChunk * sizeof(T) / 64;
   i64 lines = p.upcoming ? ceil_div(kChunkLines, ceil_div(p.rows, kTileRows)) : 0;
   const char* fetch = (const char*)p.upcoming;
   for (i64 row = 0, fetched = 0; row < p.rows; row += kTileRows, fetched += lines) {
+    const i64 rows = std::min<i64>(kTileRows, p.rows - row);
     lines = std::min(lines, kChunkLines - fetched);
+    observer.before(row, rows);
     multiply_rows<T, kTileRows>(p, row, fetch + fetched * p.chunk_count * 64, lines);
+    observer.after(row, rows);
   }
 }

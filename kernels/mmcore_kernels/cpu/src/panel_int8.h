@@ -77,8 +77,8 @@ INLINE void multiply_int8_tile(const Int8Product& p, i64 row, i64 column, const 
     }
     if (streaming) __builtin_prefetch(scales + kStreamAheadBytes, 0, 0);
     for (i64 run = 0; run < group; run += 64) {
-      for (i64 line = 0; line < lines; line++, fetch += 64) __builtin_prefetch(fetch, 0, 2);
-      for (int k = 0; k < 64; k += 16) {
+      for (int k = 0; k < 64; k += 16, fetch += 16 * lines) {
+        for (i64 byte = 0; byte < 16 * lines; byte += 64) __builtin_prefetch(fetch + byte, 0, 2);
         UNROLL for (int step = 0; step < 4; step++, left += 4, right += 4 * kPanel) {
           if (streaming) {
             __builtin_prefetch(right + kStreamAheadBytes, 0, 0);
@@ -123,11 +123,13 @@ void multiply_int8_rows(const Int8Product& p, i64 row, const char* fetch, i64 li
 
 #if defined(MMCORE_AMX)
 // Tiles are used as in amx.h.
-inline void multiply_with_tiles(const Int8Product& p) {
+template <class Observer>
+void multiply_with_tiles(const Int8Product& p, const Observer& observer) {
   alignas(64) int32_t sums[32][kPanel];
   for (i64 row = 0; row < p.rows; row += 32) {
     const i64 rows = std::min<i64>(32, p.rows - row);
     const int8_t* left = p.left + row * p.left_stride;
+    observer.before(row, rows);
     for (i64 g = 0; g < p.groups; g++) {
       const char* scales = p.right + g * group_bytes(p.group);
       const char* right = scales + kScaleBytes;
@@ -164,26 +166,31 @@ inline void multiply_with_tiles(const Int8Product& p) {
         }
       }
     }
+    observer.after(row, rows);
   }
 }
 #endif
 
 // `left` holds `rows` rounded up to kRowPadding.
-inline void multiply(const Int8Product& p) {
+template <class Observer>
+void multiply(const Int8Product& p, const Observer& observer) {
 #if defined(MMCORE_AMX)
-  if (p.rows > kMostRowsWithoutTiles) return multiply_with_tiles(p);
+  if (p.rows > kMostRowsWithoutTiles) return multiply_with_tiles(p, observer);
 #endif
-  auto rows = &multiply_int8_rows<false, kInt8TileRows>;
+  auto tile = &multiply_int8_rows<false, kInt8TileRows>;
 #if defined(__AVX512BF16__)
-  rows = &multiply_int8_rows<true, kInt8TileRows>;
+  tile = &multiply_int8_rows<true, kInt8TileRows>;
 #elif defined(__AVX512F__)
-  if (__builtin_cpu_supports("avx512vnni")) rows = &multiply_int8_rows<true, kInt8TileRows>;
+  if (__builtin_cpu_supports("avx512vnni")) tile = &multiply_int8_rows<true, kInt8TileRows>;
 #endif
   constexpr i64 kRunLines = kPanel + 1;  // for 64 depths, with their scales
   const i64 runs = p.groups * p.group / 64;
   i64 lines = p.upcoming ? ceil_div(kRunLines, ceil_div(p.rows, kInt8TileRows)) : 0;
   for (i64 row = 0, fetched = 0; row < p.rows; row += kInt8TileRows, fetched += lines) {
+    const i64 rows = std::min<i64>(kInt8TileRows, p.rows - row);
     lines = std::min(lines, kRunLines - fetched);
-    rows(p, row, p.upcoming + fetched * runs * 64, lines);
+    observer.before(row, rows);
+    tile(p, row, p.upcoming + fetched * runs * 64, lines);
+    observer.after(row, rows);
   }
 }
