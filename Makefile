@@ -29,7 +29,7 @@ format: $(VENV)/.tools
 	$(BIN)/ruff format .
 
 # make bench ARGS="--peer name='command that serves on port {port}'"; see docs/performance.md
-bench: $(VENV)/.tools
+bench: $(VENV)/.openvino
 	$(BIN)/python benchmarks/compare.py $(ARGS)
 
 # Installs nothing; ARGS=--dry-run rehearses on the CPU. See docs/gpu.md.
@@ -49,4 +49,9 @@ $(VENV)/.product: pyproject.toml constraints.txt $(NATIVE) $(PLUGINS:%=%/pyproje
 
 $(VENV)/.tools: requirements-dev.txt $(VENV)/.product
 	$(INSTALL) -r requirements-dev.txt
+	touch $@
+
+# Without its dependencies, which are NumPy and a telemetry client.
+$(VENV)/.openvino: $(VENV)/.tools
+	$(INSTALL) --no-deps openvino
 	touch $@

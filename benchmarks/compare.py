@@ -1,6 +1,6 @@
 """Races mmcore against its peers in one run, and prints ratios.
 
-A machine's speed drifts, so the servers take turns at each workload, in rotating order.
+A machine's speed drifts, so the servers take turns at each workload, in alternating order.
 """
 
 from __future__ import annotations
@@ -8,128 +8,158 @@ from __future__ import annotations
 import argparse
 import asyncio
 import json
+import re
 import shlex
+import subprocess
 import sys
 from collections import defaultdict
 from contextlib import AsyncExitStack
 from pathlib import Path
-from statistics import median
 
 import httpx
 
-from race import WORKLOADS, Race, Result, ServerError
+from race import WORKLOADS, Race, Reply, Result, ServerError
+from report import OURS, OURS_INT8, ROWS, Report, Results
 from servers import Server
 
-OURS = "mmcore"
-# For each row: its label, the result's field, and whether more is better.
-ROWS = {
-    "photo": ("photo: first token, s", "ttft_s", False),
-    "follow_up": ("follow_up: first token, s", "ttft_s", False),
-    "same_image": ("same_image: first token, s", "ttft_s", False),
-    "captions": ("captions: images/min", "images_per_min", True),
-    "text_1": ("text_1: tokens/s", "output_tok_s", True),
-    "text_16": ("text_16: tokens/s", "output_tok_s", True),
-    "stall": ("stall: longest gap, s", "max_gap_s", False),
-    "launch": ("launch to first answer, s", "seconds", False),
-    "memory": ("peak memory, GiB", "gibibytes", False),
-}
+_SERVE = f"{shlex.quote(sys.executable)} -m mmcore serve {{model}} --port {{port}}"
+_SCRIPTS = ("limits", "other_family", "scaling")  # each in a process of its own, after the race
+_PARTS = (*WORKLOADS, *_SCRIPTS)
 
-Results = dict[str, dict[str, list[Result]]]  # by row, then by server
+Entrants = dict[Server, list[str]]  # with the workloads that each runs
 
 
-async def race_all(servers: list[Server], workloads: list[str], rounds: int) -> Results:
+def client_for(server: Server) -> httpx.AsyncClient:
+    limits = httpx.Limits(max_keepalive_connections=0)
+    return httpx.AsyncClient(base_url=server.url, timeout=600, limits=limits, trust_env=False)
+
+
+async def race_all(entrants: Entrants, rounds: int) -> Results:
     results: Results = defaultdict(lambda: defaultdict(list))
+    servers = list(entrants)
     async with AsyncExitStack() as stack:
         races = {}
-        for server in servers:
-            limits = httpx.Limits(max_keepalive_connections=0)
-            client = httpx.AsyncClient(
-                base_url=server.url, timeout=600, limits=limits, trust_env=False
-            )
-            races[server.name] = Race(await stack.enter_async_context(client), server.model)
+        for server, own in entrants.items():
+            races[server] = Race(await stack.enter_async_context(client_for(server)), server.model)
             with server.turn():
-                await races[server.name].warm_up(any(not w.startswith("text_") for w in workloads))
+                await races[server].warm_up(any(not name.startswith("text_") for name in own))
         for turn in range(rounds):
-            order = servers[turn % len(servers) :] + servers[: turn % len(servers)]
-            for workload in workloads:
-                for server in order:
-                    with server.turn():
-                        try:
-                            result = await getattr(races[server.name], workload)()
-                        except (ServerError, httpx.HTTPError) as error:
-                            result = {"error": repr(error)}
-                    results[workload][server.name].append(result)
-                    print(f"{workload:<11}{server.name:<12}{result}", file=sys.stderr, flush=True)
+            for workload in WORKLOADS:
+                for server in servers[::-1] if turn % 2 else servers:
+                    if workload in entrants[server]:
+                        result = await take_turn(server, races[server], workload)
+                        results[workload][server.name].append(result)
     for server in servers:
         if server.launch_seconds:
             results["launch"][server.name].append({"seconds": server.launch_seconds})
             results["memory"][server.name].append({"gibibytes": server.peak_bytes / 2**30})
+    if screen := races[servers[0]].last_screen:
+        results["screenshots"][OURS].append(await ask_cold(servers[0].model, screen))
     return results
 
 
-def table(results: Results, names: list[str]) -> str:
-    """Medians over the rounds. A ratio above 1 means that mmcore is ahead."""
-    lines = [["", *names, "over the best peer"], ["---"] * (len(names) + 2)]
-    for row, by_server in results.items():
-        label, field, more_is_better = ROWS[row]
-        figures = {}
-        for name, runs in by_server.items():
-            # A stream that ended before the photo was answered says nothing about gaps.
-            if values := [
-                run[field] for run in runs if field in run and run.get("overlapped", True)
-            ]:
-                figures[name] = median(values)
-        peers = [figure for name, figure in figures.items() if not name.startswith(OURS)]
-        ratio = "-"
-        if peers and OURS in figures:
-            ours = figures[OURS]
-            ratio = f"{ours / max(peers) if more_is_better else min(peers) / ours:.2f}x"
-        cells = [f"{figures[name]:.3g}" if name in figures else "-" for name in names]
-        lines.append([label, *(f"{float(c):g}" if "e" in c else c for c in cells), ratio])
-    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+async def take_turn(server: Server, race: Race, workload: str) -> Result:
+    with server.turn():
+        try:
+            result: Result = await getattr(race, workload)()
+        except (ServerError, httpx.HTTPError) as error:
+            result = {"error": repr(error)}
+    print(f"{workload:<12}{server.name:<16}{result}", file=sys.stderr, flush=True)
+    return result
+
+
+async def ask_cold(model: str, warm: Reply) -> Result:
+    """Whether a server with empty caches gives the same answer."""
+    server = Server("a fresh mmcore", _SERVE, model)
+    try:
+        server.start()
+        async with client_for(server) as client:
+            with server.turn():
+                cold = await Race(client, model).ask(warm.messages, warm.output_tokens)
+    finally:
+        server.stop()
+    same = cold.text == warm.text
+    print(
+        f"A changed screenshot gets {'the same' if same else 'ANOTHER'} answer from a cold server."
+    )
+    return {} if same else {"error": f"{warm.text!r} warm, but {cold.text!r} cold"}
+
+
+def parts(text: str) -> list[str]:
+    if unknown := set(text.split(",")) - set(_PARTS):
+        raise argparse.ArgumentTypeError(f"{min(unknown)!r} is not one of {', '.join(_PARTS)}")
+    return text.split(",")
+
+
+def peer(text: str) -> tuple[str, list[str], str]:
+    """Its name, workloads and target."""
+    if not (match := re.fullmatch(r"([^=:]+)(?::([^=]+))?=(.+)", text, re.DOTALL)):
+        raise argparse.ArgumentTypeError("write a peer as NAME=COMMAND or NAME=URL")
+    return match[1], parts(match[2]) if match[2] else [w for w in WORKLOADS if w in ROWS], match[3]
 
 
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
-    parser.add_argument(
-        "--peer",
-        action="append",
-        default=[],
-        metavar="NAME=TARGET",
-        help="a command that serves {model} on {port}, or the URL of a running server; repeatable",
-    )
-    parser.add_argument("--only", default=",".join(WORKLOADS), help="default: %(default)s")
+    for flag, summary in {
+        "--peer": "a command that serves {model} on {port} in 16 bits, or a running server's URL",
+        "--quantised-peer": "the same, to compare with int8 only",
+    }.items():
+        shape = "NAME[:WORKLOADS]=TARGET"
+        parser.add_argument(
+            flag, action="append", default=[], type=peer, metavar=shape, help=summary
+        )
+    parser.add_argument("--only", default=",".join(_PARTS), type=parts, help="default: %(default)s")
     parser.add_argument("--rounds", type=int, default=3, help="default: %(default)s")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write every run here")
-    options = parser.parse_args()
-    if unknown := set(options.only.split(",")) - set(WORKLOADS):
-        parser.error(f"unknown workload {min(unknown)!r}; choose from {', '.join(WORKLOADS)}")
-    if not all("=" in peer for peer in options.peer):
-        parser.error("write a peer as NAME=COMMAND or NAME=URL")
-    return options
+    parser.add_argument("--chart", type=Path, metavar="FILE", help="also draw the ratios, as SVG")
+    return parser.parse_args()
+
+
+def run_race(options: argparse.Namespace) -> bool:
+    """Returns whether every request was answered."""
+    with_int8 = [name for name, row in ROWS.items() if row.int8_target]
+    listed = [
+        (OURS, WORKLOADS, _SERVE),
+        (OURS_INT8, with_int8, f"{_SERVE} --quantization int8"),
+        *options.peer,
+        *options.quantised_peer,
+    ]
+    entrants = {
+        Server(name, target, options.model): own
+        for name, workloads, target in listed
+        if (own := [workload for workload in workloads if workload in options.only])
+    }
+    try:
+        for server in entrants:
+            print(f"Starting {server.name}", file=sys.stderr, flush=True)
+            server.start()
+        with (ours := next(iter(entrants))).turn():
+            print(httpx.get(f"{ours.url}/version", trust_env=False).text)
+        results = asyncio.run(race_all(entrants, options.rounds))
+    finally:
+        for server in entrants:
+            server.stop()
+    names = ([name for name, _, _ in peers] for peers in (options.peer, options.quantised_peer))
+    report = Report(results, *names)
+    print(f"\n{report.tables()}")
+    if options.json:
+        options.json.write_text(json.dumps(results, indent=2) + "\n")
+    if options.chart:
+        options.chart.write_text(report.chart(), encoding="utf-8")
+    return not any(
+        "error" in run for row in results.values() for own in row.values() for run in own
+    )
 
 
 def main() -> int:
     options = parse_options()
-    ours = f"{shlex.quote(sys.executable)} -m mmcore serve {{model}} --port {{port}}"
-    targets = [(OURS, ours), *(peer.split("=", 1) for peer in options.peer)]
-    servers = [Server(name, target, options.model) for name, target in targets]
-    try:
-        for server in servers:
-            print(f"Starting {server.name}", file=sys.stderr, flush=True)
-            server.start()
-        with servers[0].turn():
-            print(httpx.get(f"{servers[0].url}/version", trust_env=False).text)
-        results = asyncio.run(race_all(servers, options.only.split(","), options.rounds))
-    finally:
-        for server in servers:
-            server.stop()
-    print(table(results, [server.name for server in servers]))
-    if options.json:
-        options.json.write_text(json.dumps(results, indent=2) + "\n")
-    runs = (run for row in results.values() for own in row.values() for run in own)
-    return int(any("error" in run for run in runs))
+    fine = run_race(options) if set(options.only) & set(WORKLOADS) else True
+    for script in (name for name in _SCRIPTS if name in options.only):
+        print(flush=True)
+        command = [sys.executable, str(Path(__file__).with_name(f"{script}.py"))]
+        fine &= subprocess.run(command, check=False).returncode == 0
+    return int(not fine)
 
 
 if __name__ == "__main__":

@@ -117,6 +117,17 @@ def test_norms_and_activations_compile(compiling, architecture, dtype):
     assert {name: len(kinds) for name, kinds in compiled.items()} == {"_norm": 2, "_activate": 4}
 
 
+@pytest.mark.parametrize(("architecture", "dtype"), list(product([80, 90], DTYPES)))
+def test_int8_products_compile(compiling, architecture, dtype):
+    kernels, compiled = compiling(architecture)
+    matrix = kernels.pack_int8(torch.ones(96, 4096, dtype=getattr(torch, dtype)), decoder=True)
+
+    for rows in 1, 16, 64, 65:
+        kernels.linear(torch.ones(rows, 4096, dtype=getattr(torch, dtype)), matrix)
+
+    assert {name: len(kinds) for name, kinds in compiled.items()} == {"_multiply": 2, "_restore": 1}
+
+
 def test_one_mixed_batch_compiles_all_that_any_other_needs(compiling):
     kernels, compiled = compiling(80)
 

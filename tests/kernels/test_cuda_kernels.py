@@ -161,6 +161,22 @@ def test_linear(kernels, dtype, activation, gated):
         assert_close(residual if result == "add" else actual, expected, dtype)
 
 
+@pytest.mark.parametrize("rows", [0, 1, 17, 64, 65])
+def test_linear_on_int8_weights(kernels, dtype, rows):
+    for seed, gated in enumerate([False, True]):
+        draw = seeded(rows + seed)
+        inputs, outputs = draw.choice([7, 128, 200]), draw.choice([3, 300])
+        x, residual = noise(rows, inputs + 3, dtype=dtype)[:, :inputs], noise(rows, outputs)
+        weight = noise(outputs * (1 + gated), inputs, dtype=dtype) / inputs**0.5
+        bias = noise(len(weight), dtype=dtype) if gated else None
+        matrix = REFERENCE.pack_int8(exact(weight), exact(bias), gated=gated, decoder=True)
+        expected = REFERENCE.linear(exact(x), matrix, add_to=exact(residual))
+
+        packed = kernels.pack_int8(weight, bias, gated=gated, decoder=True)
+
+        assert_close(kernels.linear(x, packed, add_to=residual), expected, dtype)
+
+
 @pytest.mark.parametrize("centred", [False, True])
 @pytest.mark.parametrize("width", [5, 128, 1152, 5120])
 def test_norm_alone_and_after_adding(kernels, dtype, centred, width):
