@@ -1,4 +1,4 @@
-"""LLaVA-NeXT at its published widths, with fewer layers and random weights, against transformers."""
+"""LLaVA-NeXT at published widths, with few layers and random weights, against transformers."""
 
 from __future__ import annotations
 

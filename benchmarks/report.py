@@ -98,9 +98,10 @@ class Report:
         }
         longest = max((ratio for own in bars.values() for ratio in own), default=1)
         left, top, unit, colours = 100, 36, 480 / max(longest, 1), ("#2563eb", "#d97706")
+        keys = "16 bits, over the best 16-bit peer", "int8, over the best peer"
         shapes = [
-            f'<text x="{left}" y="20" fill="{colours[0]}">■ 16 bits, over the best 16-bit peer</text>',
-            f'<text x="{left + 260}" y="20" fill="{colours[1]}">■ int8, over the best peer</text>',
+            f'<text x="{left + 260 * index}" y="20" fill="{colours[index]}">■ {key}</text>'
+            for index, key in enumerate(keys)
         ]
         y = top
         for row, ratios in bars.items():
@@ -118,7 +119,8 @@ class Report:
         shapes.append(f'<path d="M{level} {top - 4}V{y}" stroke="#111" stroke-dasharray="3"/>')
         shapes.append(f'<text x="{level}" y="{y + 14}" text-anchor="middle">level</text>')
         size = f'width="640" height="{y + 24}"'
-        head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'
+        font = 'font-family="sans-serif" font-size="13"'
+        head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>'
         return "\n".join([head, f'<rect {size} fill="#fff"/>', *shapes, "</svg>\n"])
 
 

@@ -124,9 +124,8 @@ class EngineArgs:
     def _check(self) -> None:
         for name, choices in {**_CHOICES, "dtype": tuple(_DTYPES)}.items():
             if getattr(self, name) not in choices:
-                raise StartupError(
-                    f"{name} is {getattr(self, name)!r}; choose from {', '.join(filter(None, choices))}."
-                )
+                known = ", ".join(filter(None, choices))
+                raise StartupError(f"{name} is {getattr(self, name)!r}; choose from {known}.")
         _check_positive(self, but=("seed", "swap_space", "max_log_len", "max_logprobs"))
         if not 0 < self.gpu_memory_utilization <= 1:
             raise StartupError(

@@ -37,10 +37,10 @@ def test_a_tool_round_trip_that_returns_an_image(server):
     [first] = create(**ASKING, tools=TOOLS, tool_choice=named("screenshot")).choices
     [call] = first.message.tool_calls
 
-    def after(image):
+    def after(image, choice="none"):
         result = {**say("tool", image), "tool_call_id": call.id}
         history = {"messages": [user("Go."), first.message, result], "logprobs": True}
-        reply = create(**ASKING | history | {"max_tokens": 1}, tools=TOOLS, tool_choice="none")
+        reply = create(**ASKING | history | {"max_tokens": 1}, tools=TOOLS, tool_choice=choice)
         return reply.choices[0].logprobs.content[0].logprob
 
     assert (call.type, call.function.name, call.function.arguments) == (
@@ -50,6 +50,7 @@ def test_a_tool_round_trip_that_returns_an_image(server):
     )
     assert (first.message.content, first.finish_reason) == (None, "stop")
     assert after(picture(1)) == after(picture(1)) != after(picture(2))
+    assert after(picture(1), "auto") != after(picture(2), "auto")
 
 
 def test_streamed_calls_add_up_to_the_whole_ones(server):

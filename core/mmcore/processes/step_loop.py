@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Collection
 from queue import SimpleQueue
 from typing import TYPE_CHECKING
@@ -17,14 +18,18 @@ from mmcore.worker.seat import Pulse
 if TYPE_CHECKING:
     from mmcore.worker.startup import Worker
 
+# On a CPU, sending a token takes a core from the model. So the tokens of many streams are gathered
+# for a moment, and each stream gets a few at once. A lone stream never waits.
+_GATHER_SECONDS_PER_STREAM = 0.004
+_MOST_GATHER_SECONDS = 0.06
+
 
 class StepLoop:
     def __init__(
         self, args: EngineArgs, worker: Worker, channel: Channel, record: StepRecord
     ) -> None:
         self._channel, self._record = channel, record
-        pieces = worker.runner.pieces
-        self._encoder = getattr(pieces, "_local", pieces)  # of several ranks, this one's own
+        self._encoder = worker.runner.pieces
         self._start_up_seconds = self._encoder.seconds
         self._core = core_for(args, worker)
         self._core.before_launch = self._before_launch
@@ -32,6 +37,9 @@ class StepLoop:
         self._unstarted: set[int] = set()
         self._in_step = 0
         self._reported = Load(), Work()
+        self._shares_cores = not worker.info.asynchronous
+        self._unsent: list[Update] = []
+        self._last_sent = 0.0
 
     def run(self, inbox: SimpleQueue[list[Command]], pulse: Pulse) -> None:
         while True:
@@ -45,8 +53,20 @@ class StepLoop:
             for update in updates:
                 if update.finish_reason:
                     self._forget(update.request_id)
-            self._report(updates)
+            self._unsent += updates
+            if not self._can_wait(updates):
+                self._report()
             pulse.beat()
+
+    def _can_wait(self, updates: list[Update]) -> bool:
+        """Only in the middle of answers, and only if the next step will be as short as this one."""
+        patience = min(_MOST_GATHER_SECONDS, _GATHER_SECONDS_PER_STREAM * (len(updates) - 1))
+        return (
+            self._shares_cores
+            and time.monotonic() - self._last_sent < patience
+            and len(updates) == self._in_step
+            and not any(u.finish_reason or u.cached_tokens is not None for u in updates)
+        )
 
     def _obey(self, commands: list[Command]) -> None:
         for command in commands:
@@ -57,7 +77,7 @@ class StepLoop:
             else:
                 self._forget(command)
                 self._core.scheduler.remove(command)
-        self._report([])
+        self._report()
 
     def _forget(self, request_id: int) -> None:
         self._labels.pop(request_id, None)
@@ -69,9 +89,10 @@ class StepLoop:
         current_request.set(self._labels.get(request_ids[0], "") if self._in_step == 1 else "")
         if self._unstarted and (started := self._unstarted.intersection(request_ids)):
             self._unstarted -= started
-            self._report([], started)
+            self._report(started)
 
-    def _report(self, updates: list[Update], started: Collection[int] = ()) -> None:
+    def _report(self, started: Collection[int] = ()) -> None:
+        updates, self._unsent = self._unsent, []
         scheduler = self._core.scheduler
         blocks, pieces = scheduler.blocks, scheduler.pieces
         running = min(self._in_step, len(scheduler))
@@ -81,5 +102,5 @@ class StepLoop:
             Work(scheduler.preemptions, pieces.queries, pieces.hits, seconds),
         )
         if updates or started or figures != self._reported:
-            self._reported = figures
+            self._reported, self._last_sent = figures, time.monotonic()
             self._channel.send(Report(updates, started, *figures))

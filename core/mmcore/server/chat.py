@@ -32,6 +32,9 @@ class ChatGeneration(Generation):
         call.limits.check_request(1, params.n, params.stop or ())
         options = body.chat_options()
         use = read_tool_choice(body.tool_choice, options.tools, several=body.parallel_tool_calls)
+        answered = any(message.get("role") == "tool" for message in body.messages)
+        if use and answered and not (use.forced or call.client.front.family.tool_format):
+            use = None  # a model that cannot choose to call again answers from the results
         params = front.admission.grammars.constrain(params, use, body.structure_field)
         prompt = front.prompts.from_messages(
             body.messages,

@@ -34,6 +34,10 @@ class DealtPieceStore:
         self._batches: list[EncoderJob] = []
         self._batch_numbers = count()
 
+    @property
+    def seconds(self) -> float:
+        return self._local.seconds
+
     def drop(self, keys: Iterable[bytes]) -> None:
         self._local.drop(keys)
 
