@@ -103,6 +103,13 @@ class EngineArgs:
     max_log_len: int | None = _without_effect("prompts are never logged")
     disable_log_requests: bool | None = _without_effect("requests are never logged")
     disable_log_stats: bool | None = _without_effect("no statistics are logged")
+    disable_uvicorn_access_log: bool | None = _without_effect("requests are never logged")
+    uvicorn_log_level: str | None = _without_effect("set MMCORE_LOG_LEVEL instead")
+    enable_auto_tool_choice: bool | None = _without_effect("it is on where a family can do it")
+    tool_call_parser: str | None = _without_effect("the family's plugin knows its tool format")
+    chat_template_content_format: str | None = _without_effect("the format is detected")
+    enable_request_id_headers: bool | None = _without_effect("every response has a request id")
+    mm_processor_cache_gb: float | None = _without_effect("that cache sizes itself")
 
     def __post_init__(self) -> None:
         for name in ("model", "tokenizer", "download_dir", "chat_template"):
@@ -126,7 +133,8 @@ class EngineArgs:
             if getattr(self, name) not in choices:
                 known = ", ".join(filter(None, choices))
                 raise StartupError(f"{name} is {getattr(self, name)!r}; choose from {known}.")
-        _check_positive(self, but=("seed", "swap_space", "max_log_len", "max_logprobs"))
+        idle = [setting.name for setting in fields(self) if "no_effect" in setting.metadata]
+        _check_positive(self, but=("seed", "max_logprobs", *idle))
         if not 0 < self.gpu_memory_utilization <= 1:
             raise StartupError(
                 f"gpu_memory_utilization is a share, above 0 and at most 1, "
