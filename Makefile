@@ -5,6 +5,9 @@ BIN := $(VENV)/bin
 PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 NATIVE := setup.py $(wildcard kernels/mmcore_kernels/cpu/src/*)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+# Most tests wait on one process at a time, so two run side by side. WORKERS=0 shows their output.
+WORKERS ?= 2
+PYTEST := $(if $(filter 0,$(WORKERS)),,OMP_NUM_THREADS=1 )$(BIN)/pytest -n $(WORKERS) --dist loadfile
 
 .PHONY: serve test test-all lint format bench gpu-check clean
 
@@ -13,10 +16,10 @@ serve: $(VENV)/.product
 	$(BIN)/mmcore serve $(MODEL) $(if $(PORT),--port $(PORT)) $(ARGS)
 
 test: $(VENV)/.tools
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-all: $(VENV)/.tools
-	$(BIN)/pytest -m "" $(ARGS)
+	$(PYTEST) -m "" $(ARGS)
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .

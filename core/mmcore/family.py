@@ -9,8 +9,6 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-import pluggy
-
 from mmcore import discovery
 from mmcore.args import EngineArgs
 from mmcore.checkpoint.files import Checkpoint
@@ -51,13 +49,6 @@ class Source:
 
     def on_this_machine(self) -> Source:
         return Source(self.checkpoint.on_this_machine(), self.tokenizer.on_this_machine())
-
-
-def discover() -> tuple[dict[str, pluggy.HookRelay], dict[str, str]]:
-    """`discovery.discover` as `mmcore doctor` reads it: hooks by name, and failures by name."""
-    plugins = discovery.discover()
-    loaded = {plugin.name: plugin.hooks for plugin in plugins if plugin.hooks}
-    return loaded, {plugin.name: plugin.failure for plugin in plugins if plugin.failure}
 
 
 class Family:

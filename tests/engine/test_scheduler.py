@@ -294,3 +294,18 @@ def test_a_trial_is_alone_even_on_a_busy_engine(overlap):
     assert [plan.job for plan in rig.worker.plans[before : before + 2]] == [None] * 2
     assert rig.tokens(0) == expected_tokens(request(0, 2, ["a"]))
     assert rig.tokens(1) == expected_tokens(request(1, 3))
+
+
+@pytest.mark.parametrize(("tokens_so_far", "largest_step"), [(1, 200), (8, 50)])
+def test_prefill_is_cut_to_a_slice_of_time_beside_a_running_stream(tokens_so_far, largest_step):
+    rig = Rig(context=512, blocks=256, step_tokens=200)
+    rig.worker.pace = 50
+    stream, long = request(0, [1, 2], max_tokens=30), request(1, [3] * 300)
+    rig.core.add(stream)
+    for _ in range(tokens_so_far):
+        rig.step()
+
+    rig.run(long)
+
+    assert max(sum(len(c.token_ids) for c in p.chunks) for p in rig.worker.plans) == largest_step
+    assert [rig.tokens(0), rig.tokens(1)] == [expected_tokens(stream), expected_tokens(long)]

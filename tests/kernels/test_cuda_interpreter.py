@@ -65,6 +65,7 @@ def assert_answers(folder, messages, token_ids, logprobs):
         "mllama/tests/data/tiny/golden_meta_rule.json",
         "phi3v/tests/data/tiny/golden.json",
         "pixtral/tests/data/hf/golden.json",
+        "qwen3_vl/tests/data/tiny/golden.json",
     ],
     ids=lambda path: path.partition("/")[0],
 )

@@ -106,6 +106,7 @@ class SimulatedWorker:
         self.cache, self.encoded, self.sampled = {}, {}, {}
         self.plans, self.encodings = [], []
         self.fail_next = None  # "launch" or "result"
+        self.pace = None  # the tokens that fill a slice of time
         self.memory = (inf, inf)  # the most tokens, and pieces, that a step has room for
         self._job, self._stages_left = None, 0
 
@@ -127,7 +128,7 @@ class SimulatedWorker:
             raise MemoryError("too many tokens")
         results = [self._run(chunk) for chunk in plan.chunks]
         self.sampled = {c.ticket: r.token_id for c, r in zip(plan.chunks, results, strict=True)}
-        return Launched(StepResult(results, self._encode(plan)), failure == "result")
+        return Launched(StepResult(results, self._encode(plan), self.pace), failure == "result")
 
     def _run(self, chunk):
         size = self.capacity.block_size

@@ -32,7 +32,7 @@ def add_command(commands: Any) -> None:
 def run(options: argparse.Namespace) -> None:
     import torch
 
-    from mmcore.family import discover
+    from mmcore.discovery import discover
     from mmcore.log import show_logs
     from mmcore.processes.replica import Replica
     from mmcore.worker import host
@@ -66,11 +66,9 @@ def run(options: argparse.Namespace) -> None:
         show(f"cuda:{index}", f"{name}, {room}; back end: {backend(torch.device('cuda', index))}")
     if not gpus:
         show("cuda", "no device")
-    plugins, failures = discover()
-    for name, hooks in sorted(plugins.items()):
-        show("plugin", f"{name}: {', '.join(hooks.mmcore_families() or [name])}")
-    for name, why in failures.items():
-        show("plugin", f"{name} failed to load: {why}")
+    for plugin in discover():
+        state = f" failed to load: {plugin.failure}" if plugin.failure else ": "
+        show("plugin", plugin.name + state + ", ".join(plugin.families))
 
     args = EngineArgs(
         tensor_parallel_size=options.tensor_parallel_size or gpus or 2,

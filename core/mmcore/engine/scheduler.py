@@ -18,6 +18,9 @@ from mmcore.engine.step_size import StepSize
 from mmcore.engine.waiting import WaitingLine
 from mmcore.worker.step import Capacity, Chunk, ChunkResult, CrossWrite, StepPlan, StepResult
 
+# Until an answer is past these, prefills do not slow down for it, so that a burst starts together.
+_OPENING_TOKENS = 3
+
 
 @dataclass
 class _Draft:
@@ -62,10 +65,10 @@ class Scheduler:
 
     def plan(self, only: Collection[int] | None = None) -> StepPlan | None:
         """The next step, or None if nothing can run. `only` confines it to those requests."""
-        draft = _Draft(self.step_size.tokens)
         if only is not None and len(only) == 1:
             self._force_admission(*only)
         running = [p for p in self._running.values() if only is None or p.request.id in only]
+        draft = _Draft(self.step_size.beside(sum(p.generated > _OPENING_TOKENS for p in running)))
         prefilling = [progress for progress in running if progress.unplanned > 1]
         for progress in [progress for progress in running if progress.unplanned == 1]:
             if progress.has_left_regime:
@@ -188,7 +191,7 @@ class Scheduler:
     # Results
 
     def commit(self, plan: StepPlan, result: StepResult) -> list[Update]:
-        self.step_size.note_success()
+        self.step_size.note_success(result)
         if plan.job and result.job_done:
             self.pieces.finish_job(plan.job)
         if plan.cross_write and (writer := self._running.get(plan.cross_write.ticket)):

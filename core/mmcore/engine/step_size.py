@@ -1,10 +1,11 @@
-"""How large a step may be. It shrinks when memory runs out, and grows back."""
+"""How large a step may be. It shrinks when memory runs out, and beside running streams."""
 
 from __future__ import annotations
 
-from mmcore.worker.step import Capacity, StepPlan
+from mmcore.worker.step import Capacity, StepPlan, StepResult
 
 _STEPS_BEFORE_GROWING = 200
+_LEAST_PREFILL = 32  # fewer tokens would only wait for the weights to be read
 
 
 class StepSize:
@@ -12,6 +13,12 @@ class StepSize:
         self._capacity = capacity
         self._good_steps = 0
         self.reset()
+        self._paced_tokens = capacity.step_tokens
+
+    def beside(self, streams: int) -> int:
+        """The tokens of a step that `streams` answers are waiting on."""
+        paced = max(self._paced_tokens, streams + _LEAST_PREFILL)
+        return min(self.tokens, paced) if streams else self.tokens
 
     def reset(self) -> None:
         self.tokens, self.piece_cost = self._capacity.step_tokens, self._capacity.piece_budget
@@ -34,7 +41,9 @@ class StepSize:
         self._good_steps = 0
         return has_slack
 
-    def note_success(self) -> None:
+    def note_success(self, result: StepResult) -> None:
+        if result.paced_tokens is not None:
+            self._paced_tokens = result.paced_tokens
         self._good_steps += 1
         if self._good_steps % _STEPS_BEFORE_GROWING == 0:
             self.tokens = min(2 * self.tokens, self._capacity.step_tokens)

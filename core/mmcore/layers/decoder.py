@@ -12,7 +12,7 @@ from mmcore.checkpoint.weights import Weights
 from mmcore.layers.attention import Angles, Batch, CrossAttention, KVLayout, SelfAttention
 from mmcore.layers.basic import GatedMLP, RMSNorm
 from mmcore.layers.rotary import Rotary
-from mmcore.layers.vocabulary import Vocabulary
+from mmcore.layers.vocabulary import Vocabulary, same_rows
 
 
 class Layer(Protocol):
@@ -78,11 +78,15 @@ class Decoder:
         self._norm = RMSNorm(weights.at("norm"), config.width, config.norm_epsilon)
 
     def _load_embeddings(self, weights: Weights, head: Weights, config: TextConfig) -> None:
-        self._embedding = self._head = Vocabulary(weights, self.input_vocab_size, config.width)
-        # A checkpoint may store a tied head anyway; as in transformers, a different one wins.
+        size, width = config.vocab_size, config.width
         tied = config.tied_embeddings and not config.extra_embeddings
-        if not tied or (head.has("weight") and not self._embedding.same_rows(weights, head)):
-            self._head = Vocabulary(head, config.vocab_size, config.width)
+        # A checkpoint may store a tied head anyway; as in transformers, a different one wins.
+        tied = tied and (not head.has("weight") or same_rows(weights, head, size, width))
+        self._embedding = self._head = Vocabulary(
+            weights, self.input_vocab_size, width, embeds=True, scores=tied
+        )
+        if not tied:
+            self._head = Vocabulary(head, size, width, embeds=False, scores=True)
 
     def embed(self, token_ids: Tensor) -> Tensor:
         """The float32 residual stream, into which the core then puts the images' rows."""

@@ -9,23 +9,33 @@ from torch.nn import functional
 from mmcore.checkpoint.weights import Weights
 
 
+def _own_rows(weights: Weights, size: int, width: int) -> Tensor:
+    rows, rank = -(-size // weights.ranks.size), weights.ranks.rank
+    own = range(min(rank * rows, size), min((rank + 1) * rows, size))
+    return weights.read("weight", (size, width), own)
+
+
+def same_rows(first: Weights, second: Weights, size: int, width: int) -> bool:
+    return torch.equal(_own_rows(first, size, width), _own_rows(second, size, width))
+
+
 class Vocabulary:
-    def __init__(self, weights: Weights, size: int, width: int) -> None:
+    """`embed` needs it loaded with `embeds`, and `logits` with `scores`."""
+
+    def __init__(
+        self, weights: Weights, size: int, width: int, *, embeds: bool, scores: bool
+    ) -> None:
         self._kernels, self._ranks, self._size = weights.kernels, weights.ranks, size
         self._rows = -(-size // self._ranks.size)
         self._first = self._ranks.rank * self._rows
-        self._own = range(min(self._first, size), min(self._first + self._rows, size))
-        table = weights.read("weight", (size, width), self._own).to(weights.dtype)
+        table = _own_rows(weights, size, width).to(weights.dtype)
         if len(table) < self._rows:
             table = functional.pad(table, (0, 0, 0, self._rows - len(table)))
-        self._matrix = self._kernels.pack(table)
-        self._head = weights._pack(table) if weights._quantises else self._matrix
-
-    def same_rows(self, first: Weights, second: Weights) -> bool:
-        shape = (self._size, self._matrix.inputs)
-        return torch.equal(
-            *(weights.read("weight", shape, self._own) for weights in (first, second))
-        )
+        if scores:
+            self._head = weights._pack(table)
+        if embeds:  # never from quantised rows
+            shared = scores and not weights._quantises
+            self._matrix = self._head if shared else self._kernels.pack(table)
 
     def embed(self, ids: Tensor) -> Tensor:
         if self._ranks.size == 1:

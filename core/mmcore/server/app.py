@@ -146,6 +146,7 @@ class Routes:
                 "version": __version__,
                 "family": self._front.family.claim.family,
                 "dtype": worker.dtype,
+                "quantization": worker.quantization,
                 "backend": worker.backend,
                 "graphs": worker.graphs,
                 "restarts": self._client.fleet.restarts,

@@ -83,7 +83,7 @@ def encoder_batch_sizes(
     wanted = kernels.device.type != "cpu" or os.environ.get("MMCORE_CPU_ENCODER_GRAPHS") == "1"
     if not (wanted and family.takes_images and len(declared.encoder_pieces)):
         return []
-    options = family.image_options()
+    options = family.dummy_options
     plans = [family.plan_image(*image.size, options) for image in family.dummy_images()]
     costs = [piece.cost for plan in plans for piece in plan.pieces]
     return batch_sizes(declared.encoder_batch_sizes, budget // max(costs) if costs else 0)

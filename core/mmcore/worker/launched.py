@@ -31,6 +31,7 @@ class LaunchedStep:
     scores: list[tuple[list[int], ScoredRows]] = field(default_factory=list)  # with their tickets
     target_scores: dict[int, list[ScoredRows]] = field(default_factory=dict)
     job_done: bool = False
+    paced_tokens: int | None = None
     discard: Callable[[], None] | None = None  # forgets what the step stored, if a check fails
     _arrival: tuple[torch.cuda.Event, torch.device] | None = None
 
@@ -85,4 +86,4 @@ class LaunchedStep:
                     for target, scores in zip(chunk.targets, scored, strict=True)
                 ]
             results.append(result)
-        return StepResult(results, self.job_done)
+        return StepResult(results, self.job_done, self.paced_tokens)

@@ -25,8 +25,8 @@ from mmcore.worker.step import IN_FLIGHT, Chunk, EncoderJob, PlacedImage, StepPl
 from mmcore.worker.transfers import indices, put, take
 from mmcore_kernels import Kernels
 
-# The encoder yields to decoding this often, but keeps most of the time where decoding is slow.
-_SLICE_SECONDS = 0.08
+# Prefill and the encoder yield to decoding this often, but keep most of the time where it is slow.
+_SLICE_SECONDS = 0.1
 _SLICE_DECODE_STEPS = 4
 _SCORED_ROWS = 64  # logprobs are computed this many rows at a time, to bound their memory
 
@@ -67,7 +67,7 @@ class StepRunner:
         raise MemoryError(why)
 
     def _launch(self, plan: StepPlan) -> LaunchedStep:
-        step = LaunchedStep(plan, self._decoder.output_vocab_size)
+        step, began = LaunchedStep(plan, self._decoder.output_vocab_size), time.perf_counter()
         self.pieces.drop(plan.dropped)
         if write := plan.cross_write:
             slots = self._buffers.cross_slots(write.blocks, write.rows)
@@ -75,6 +75,10 @@ class StepRunner:
         if plan.chunks:
             self._run_decoder(step)
         seconds = max(_SLICE_SECONDS, _SLICE_DECODE_STEPS * self._decode_seconds)
+        spent, tokens = time.perf_counter() - began, sum(len(c.token_ids) for c in plan.chunks)
+        if tokens > len(plan.chunks) and not self._asynchronous:
+            step.paced_tokens = int(tokens * seconds / spent)
+            seconds -= spent
         step.job_done = self.pieces.advance(plan.job, math.inf if plan.finish_job else seconds)
         self._previous = step.tokens, step.rows
         if plan.job and step.job_done:

@@ -30,6 +30,7 @@ from mmcore.worker.step import Capacity, WorkerInfo
 # A CPU reaches its peak speed on short chunks, which hold running streams up for less time.
 _STEP_TOKENS = {"cpu": 512, "cuda": 8192}
 _SEQUENCES = {"cpu": 64, "cuda": 256}
+_INT8_BYTES = 1.15  # about, for each weight: scales, and the layers that stay in 16 bits, add some
 _CPU_CACHED_TOKENS = 1 << 16  # cached prefixes would otherwise come to touch the whole KV cache
 
 
@@ -53,14 +54,15 @@ def start_worker(
     device = open_device(args, seat or Seat(), pulse, family.checkpoint.config)
     kernels, group, dtype = device.kernels, device.group, device.dtype
     dtype_name = str(dtype).removeprefix("torch.")
+    int8 = args.quantization == "int8"
+    precision = dtype_name + " with int8 weights" * int8
     pulse.enter(LOADING)
     logger.info(
         "Loading %s (%s) in %s; back end: %s.",
-        *(family.checkpoint.name, family.claim.family, dtype_name, kernels.description),
+        *(family.checkpoint.name, family.claim.family, precision, kernels.description),
     )
     tensors = open_tensors(family.checkpoint, family.claim.weights_file)
-    weight_bytes = _check_weights_fit(tensors, dtype, device)
-    int8 = args.quantization == "int8"
+    weight_bytes = _check_weights_fit(tensors, _INT8_BYTES if int8 else dtype.itemsize, device)
     model = family.build_model(Weights(tensors, kernels, dtype, group or Ranks(), int8))
 
     pulse.enter(PROFILING)
@@ -100,6 +102,7 @@ def start_worker(
         capacity=capacity,
         backend=kernels.name,
         dtype=dtype_name,
+        quantization=args.quantization,
         graphs=graphs.statuses,
         input_vocab_size=model.decoder.input_vocab_size,
         output_vocab_size=model.decoder.output_vocab_size,
@@ -111,14 +114,15 @@ def start_worker(
     return Worker(runner, info, group)
 
 
-def _check_weights_fit(tensors: TensorSource, dtype: torch.dtype, device: Device) -> int:
+def _check_weights_fit(tensors: TensorSource, itemsize: float, device: Device) -> int:
     """Returns about one rank's share. A CPU's system would kill the process without a word."""
-    size = sum(map(math.prod, (tensors.shapes or {}).values())) * dtype.itemsize // device.seat.size
+    size = int(sum(map(math.prod, (tensors.shapes or {}).values())) * itemsize / device.seat.size)
     if size > (free := device.usable_memory(1.0)):
         smaller = "a smaller model" if device.kind == "cpu" else "a larger --tensor-parallel-size"
+        remedy = {4: "--dtype bfloat16", 2: f"--quantization int8 or {smaller}"}
         raise StartupError(
             f"The weights need {readable(size)} on each device, but only {readable(free)} "
-            f"is free. Free some, or use {'--dtype bfloat16' if dtype.itemsize > 2 else smaller}."
+            f"is free. Free some, or use {remedy.get(int(itemsize), smaller)}."
         )
     return size
 

@@ -1,7 +1,7 @@
 """What the scheduler and the worker tell each other. Plain data.
 
-A plan holds all that its step needs. The worker keeps nothing per request, so abandoning a step
-leaves nothing to undo there.
+A plan holds all that its step needs. The worker keeps nothing per request that it cannot rebuild,
+so abandoning a step leaves nothing to undo there.
 """
 
 from __future__ import annotations
@@ -127,6 +127,7 @@ class ChunkResult:
 class StepResult:
     chunks: list[ChunkResult]
     job_done: bool = False
+    paced_tokens: int | None = None  # as many as would fill a slice of time, if it was measured
 
 
 class NotFiniteError(ArithmeticError):
@@ -176,3 +177,4 @@ class WorkerInfo:
     output_vocab_size: int
     asynchronous: bool  # whether a launched step runs while the host goes on
     pixel_bytes_per_patch: float = 0  # what a waiting piece takes on the host
+    quantization: str | None = None
