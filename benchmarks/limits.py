@@ -90,7 +90,8 @@ def openvino_tile(model: Any) -> Callable[[], object]:
 
 
 def our_tile(llm: LLM, size: int) -> Callable[[], object]:
-    encoder = llm.llm_engine._steps.core._runner._model.encoder  # type: ignore[attr-defined]
+    steps: Any = llm.llm_engine._steps
+    encoder = steps.core._runner._model.encoder
     pixels = torch.randint(256, (size, size, 3), dtype=torch.uint8)
     return torch.inference_mode()(lambda: list(encoder([pixels])))
 
