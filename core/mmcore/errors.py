@@ -21,3 +21,12 @@ class EngineError(RuntimeError):
 
 class Overloaded(RuntimeError):
     """A valid request is refused for now, because a shared limit has been reached."""
+
+
+def drop_tracebacks(error: BaseException | None) -> None:
+    """For one that has been reported. If it crossed a future, it is in a cycle with its frames,
+    which would hold the request's body and pixels until the next full collection.
+    """
+    while error is not None and error.__traceback__ is not None:
+        error.__traceback__ = None
+        error = error.__cause__ or error.__context__

@@ -16,7 +16,7 @@ from mmcore.batch.pacing import Backlog
 from mmcore.batch.schema import Schema
 from mmcore.batch.tables import Row
 from mmcore.engine.request import Request
-from mmcore.errors import EngineError, InvalidRequest, StartupError
+from mmcore.errors import EngineError, InvalidRequest, StartupError, drop_tracebacks
 from mmcore.inputs.budget import Holdings
 from mmcore.inputs.prompts import Prompt
 from mmcore.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
@@ -71,6 +71,7 @@ class Asker:
                     self._preparing.leave(name)
                 return await self._generate(name, *prepared)
             except (InvalidRequest, EngineError) as error:
+                drop_tracebacks(error)
                 return {"error": str(error).replace("Image 1 ", "The file ", 1)}
             finally:
                 self._backlog.leave(name)

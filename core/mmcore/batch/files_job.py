@@ -17,7 +17,7 @@ from mmcore.batch.manifest import Manifest
 from mmcore.batch.pacing import Work, run_all
 from mmcore.batch.schema import fields_of
 from mmcore.batch.tables import Csv, JsonLines, Row, Table
-from mmcore.errors import EngineError, InvalidRequest, StartupError
+from mmcore.errors import EngineError, InvalidRequest, StartupError, drop_tracebacks
 from mmcore.inputs.documents import Document
 
 _ANSWER_COLUMNS = ("output", "finish_reason", "prompt_tokens", "completion_tokens", "error")
@@ -84,6 +84,7 @@ class FilesJob:
                     opening = client.front.images.open_file
                     document, count = await client.in_thread(opening, data, "the file")
                 except (InvalidRequest, EngineError) as error:
+                    drop_tracebacks(error)
                     write(entry, None, None, {"error": str(error)})
                     continue
                 if document is None:

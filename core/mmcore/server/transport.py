@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from mmcore.errors import EngineError, InvalidRequest, Overloaded
+from mmcore.errors import EngineError, InvalidRequest, Overloaded, drop_tracebacks
 from mmcore.inputs.messages import check_depth
 from mmcore.log import current_request, logger
 
@@ -60,6 +60,7 @@ def describe_error(error: Exception) -> tuple[int, Json]:
     else:
         logger.error("A request failed unexpectedly.", exc_info=error)
         message = f"The server failed on this request: {type(error).__name__}: {error}"
+    drop_tracebacks(error)
     kind = "invalid_request_error" if status < 500 else "server_error"
     param = getattr(error, "param", None)
     return status, {"error": {"message": message, "type": kind, "param": param, "code": code}}
