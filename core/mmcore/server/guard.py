@@ -14,12 +14,14 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from mmcore.args import ServerArgs
 from mmcore.errors import InvalidRequest
+from mmcore.inputs import heap
 from mmcore.inputs.budget import Budget, Holdings
 from mmcore.server.page import PAGE_PATHS
 from mmcore.server.transport import ApiError, error_response, is_anthropic
 
 _BODY_SILENCE_SECONDS = 60
 _LEAST_BODY_BUDGET = 1 << 30
+_LARGE_BODY = 1 << 17
 _LONGEST_STOP_STRING = 4096
 
 
@@ -37,6 +39,8 @@ class Gate:
             return await self._app(scope, receive, send)
         finally:
             holdings.close()
+            if scope["state"].get("large"):
+                asyncio.get_running_loop().run_in_executor(None, heap.give_back)
 
     def _has_key(self, scope: Scope) -> bool:
         offered = _offered_keys(scope)
@@ -92,6 +96,8 @@ class Limits:
         except asyncio.TimeoutError:
             message = f"The body stopped arriving for {_BODY_SILENCE_SECONDS} s."
             raise ApiError(408, message, "request_timeout") from None
+        finally:
+            request.state.large = size > _LARGE_BODY
         return b"".join(parts)
 
     def join_queue(self, holdings: Holdings, prompts: int = 1) -> None:
