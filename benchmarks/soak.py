@@ -289,6 +289,7 @@ def soak(model: Path, log: Path, requests: int, clients: int) -> list[str]:
         size = -(-requests // _READINGS)
         for first in range(0, requests, size):
             list(pool.map(lambda job: job.send(http), jobs[first : first + size]))
+            time.sleep(0.5)  # a large request's memory goes back just after its answer
             tree = [server, *server.children(recursive=True)]
             readings[min(first + size, requests)] = [p.memory_info().rss / 2**20 for p in tree]
         problems = leftovers(http)

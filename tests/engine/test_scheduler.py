@@ -300,7 +300,7 @@ def test_a_trial_is_alone_even_on_a_busy_engine(overlap):
 def test_prefill_is_cut_to_a_slice_of_time_beside_a_running_stream(tokens_so_far, largest_step):
     rig = Rig(context=512, blocks=256, step_tokens=200)
     rig.worker.pace = 50
-    stream, long = request(0, [1, 2], max_tokens=30), request(1, [3] * 300)
+    stream, long = request(0, 1, 2, max_tokens=30), request(1, *[3] * 300)
     rig.core.add(stream)
     for _ in range(tokens_so_far):
         rig.step()
