@@ -111,12 +111,12 @@ class Fleet:
                     fruitless = self._assign_blame(owner, replica, group, str(lost), fruitless)
                     group = self._restart(owner, replica, str(lost), fruitless)
                 else:
-                    if report.started:
-                        with self.lock:
+                    with self.lock:  # throughout, so that a stream takes its tokens at once
+                        if report.started:
                             self.observer.started(report.started)
-                    if report.updates:
-                        fruitless = 0
-                        self._deliver(owner, replica, report.updates)
+                        for updates in report.steps:
+                            fruitless = 0
+                            self._deliver(owner, replica, updates)
         except Exception as error:
             logger.error("The engine can no longer be supervised.", exc_info=error)
             owner.shutdown(f"The engine has stopped: {type(error).__name__}: {error}")

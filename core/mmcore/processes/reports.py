@@ -76,7 +76,7 @@ class Work(NamedTuple):
 class Report(NamedTuple):
     """The figures travel with the tokens, so they are never behind an answer."""
 
-    updates: list[Update]
+    steps: list[list[Update]]
     started: Collection[int]  # requests whose first step is about to run
     load: Load
     work: Work

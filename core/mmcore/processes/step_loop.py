@@ -38,7 +38,7 @@ class StepLoop:
         self._in_step = 0
         self._reported = Load(), Work()
         self._shares_cores = not worker.info.asynchronous
-        self._unsent: list[Update] = []
+        self._unsent: list[list[Update]] = []
         self._last_sent = 0.0
 
     def run(self, inbox: SimpleQueue[list[Command]], pulse: Pulse) -> None:
@@ -53,7 +53,7 @@ class StepLoop:
             for update in updates:
                 if update.finish_reason:
                     self._forget(update.request_id)
-            self._unsent += updates
+            self._unsent += [updates] if updates else []
             if not self._can_wait(updates):
                 self._report()
             pulse.beat()
@@ -92,7 +92,7 @@ class StepLoop:
             self._report(started)
 
     def _report(self, started: Collection[int] = ()) -> None:
-        updates, self._unsent = self._unsent, []
+        steps, self._unsent = self._unsent, []
         scheduler = self._core.scheduler
         blocks, pieces = scheduler.blocks, scheduler.pieces
         running = min(self._in_step, len(scheduler))
@@ -101,6 +101,6 @@ class StepLoop:
             Load(running, blocks.size - blocks.available, pieces.pinned_rows),
             Work(scheduler.preemptions, pieces.queries, pieces.hits, seconds),
         )
-        if updates or started or figures != self._reported:
+        if steps or started or figures != self._reported:
             self._reported, self._last_sent = figures, time.monotonic()
-            self._channel.send(Report(updates, started, *figures))
+            self._channel.send(Report(steps, started, *figures))
