@@ -31,7 +31,8 @@ def example(containing):
 
 @pytest.fixture(autouse=True)
 def only_what_is_installed(monkeypatch):
-    monkeypatch.delenv("PYTHONPATH", raising=False)
+    for name in ("PYTHONPATH", "MAKEFLAGS", "ARGS"):  # the last two are those of `make test-all`
+        monkeypatch.delenv(name, raising=False)
 
 
 @pytest.fixture

@@ -37,7 +37,9 @@ class Plugin:
 
 def discover() -> list[Plugin]:
     """Every installed plugin, in order of name, whether or not it loads."""
-    return sorted(map(_load, entry_points(group="mmcore")), key=lambda plugin: plugin.name)
+    # A checkout beside an install declares one module twice, and is still one plugin.
+    entries = {(entry.name, entry.value): entry for entry in entry_points(group="mmcore")}
+    return sorted(map(_load, entries.values()), key=lambda plugin: plugin.name)
 
 
 def _load(entry: EntryPoint) -> Plugin:

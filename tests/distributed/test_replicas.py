@@ -8,7 +8,7 @@ import pytest
 
 from mmcore.processes.routing import Router
 from support.chats import greedy, picture, say, user
-from support.processes import marked_processes
+from support.processes import engines_among, marked_processes
 from support.serving import serving, wait_until
 from support.simulation import request as asking
 
@@ -64,7 +64,7 @@ def cluster(tmp_path_factory):
 
 
 def engines(mark):
-    return [p for p in marked_processes(mark) if "mmcore.processes.engine_main" in p.cmdline()]
+    return engines_among(marked_processes(mark))
 
 
 @pytest.mark.slow

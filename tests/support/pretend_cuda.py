@@ -112,6 +112,10 @@ class PretendKernels(Kernels):
         with _disable_current_modes():
             return self._real.pack(_on_host(weight), _on_host(bias), gated=gated)
 
+    def pack_int8(self, weight, bias=None, **options):
+        with _disable_current_modes():
+            return self._real.pack_int8(_on_host(weight), _on_host(bias), **options)
+
     def capture(self, function, rows):
         function()
         with CaptureSafety(CUDA):

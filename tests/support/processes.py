@@ -7,13 +7,18 @@ import psutil
 from support.serving import wait_until
 
 
+def engines_among(processes):
+    found = []
+    for process in processes:
+        with suppress(psutil.Error):
+            found += [process] if "mmcore.processes.engine_main" in process.cmdline() else []
+    return found
+
+
 def engines_of(pid):
     """In order of starting, which within one replica is the order of rank."""
-    found = []
-    for child in psutil.Process(pid).children(recursive=True):
-        with suppress(psutil.Error):
-            found += [child] if "mmcore.processes.engine_main" in child.cmdline() else []
-    return sorted(found, key=lambda process: process.pid)
+    children = psutil.Process(pid).children(recursive=True)
+    return sorted(engines_among(children), key=lambda process: process.pid)
 
 
 def marked_processes(mark):
