@@ -133,8 +133,8 @@ class EngineArgs:
             if getattr(self, name) not in choices:
                 known = ", ".join(filter(None, choices))
                 raise StartupError(f"{name} is {getattr(self, name)!r}; choose from {known}.")
-        idle = [setting.name for setting in fields(self) if "no_effect" in setting.metadata]
-        _check_positive(self, but=("seed", "max_logprobs", *idle))
+        unbounded = "seed", "swap_space", "max_log_len", "max_logprobs", "mm_processor_cache_gb"
+        _check_positive(self, but=unbounded)
         if not 0 < self.gpu_memory_utilization <= 1:
             raise StartupError(
                 f"gpu_memory_utilization is a share, above 0 and at most 1, "
