@@ -9,9 +9,15 @@ from torch.nn import functional
 from mmcore.checkpoint.weights import Weights
 
 
-def _own_rows(weights: Weights, size: int, width: int) -> Tensor:
+def _share(weights: Weights, size: int) -> range:
+    """This rank's rows. Every rank has as many, so the last ones may lie past the end."""
     rows, rank = -(-size // weights.ranks.size), weights.ranks.rank
-    own = range(min(rank * rows, size), min((rank + 1) * rows, size))
+    return range(rank * rows, (rank + 1) * rows)
+
+
+def _own_rows(weights: Weights, size: int, width: int) -> Tensor:
+    share = _share(weights, size)
+    own = range(min(share.start, size), min(share.stop, size))
     return weights.read("weight", (size, width), own)
 
 
@@ -26,8 +32,8 @@ class Vocabulary:
         self, weights: Weights, size: int, width: int, *, embeds: bool, scores: bool
     ) -> None:
         self._kernels, self._ranks, self._size = weights.kernels, weights.ranks, size
-        self._rows = -(-size // self._ranks.size)
-        self._first = self._ranks.rank * self._rows
+        share = _share(weights, size)
+        self._first, self._rows = share.start, len(share)
         table = _own_rows(weights, size, width).to(weights.dtype)
         if len(table) < self._rows:
             table = functional.pad(table, (0, 0, 0, self._rows - len(table)))
