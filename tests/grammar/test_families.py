@@ -7,17 +7,11 @@ import pytest
 
 from mmcore import LLM, InvalidRequest, SamplingParams, StructuredOutputsParams
 from support.chats import picture, say, user
+from support.gpu_goldens import PLUGINS, STORED
 from support.structures import ARGUMENTS, LABEL, TOOLS, assert_valid, named
 
-PLUGINS = Path(__file__).parents[2] / "plugins"
-CHECKPOINTS = {
-    "mllama": "mllama/tests/data/tiny",
-    "tekken": "pixtral/tests/data/native",
-    "phi3v": "phi3v/tests/data/tiny",
-    "pixtral": "pixtral/tests/data/hf",
-    "llava_next": "llava_next/tests/data",
-}
-WITH_A_FORMAT = ("mllama", "tekken", "pixtral")
+CHECKPOINTS = {family: Path(golden).parent for family, golden in STORED.items()}
+WITH_A_FORMAT = ("mllama", "pixtral_native", "pixtral")
 
 
 @pytest.fixture(
@@ -25,7 +19,7 @@ WITH_A_FORMAT = ("mllama", "tekken", "pixtral")
     params=[
         "smolvlm",
         "mllama",
-        *(pytest.param(name, marks=pytest.mark.slow) for name in [*CHECKPOINTS][1:]),
+        *(pytest.param(name, marks=pytest.mark.slow) for name in STORED if name != "mllama"),
     ],
 )
 def family(request):
@@ -36,7 +30,8 @@ def family(request):
 def model(family, request):
     if family == "smolvlm":
         return request.getfixturevalue("llm")
-    return LLM(str(PLUGINS / CHECKPOINTS[family]), dtype="float32", max_model_len=4096)
+    context = 1024 if family == "qwen3_vl" else 4096  # all that its checkpoint has
+    return LLM(str(PLUGINS / CHECKPOINTS[family]), dtype="float32", max_model_len=context)
 
 
 def wild(structure=None, **changes):
@@ -104,6 +99,6 @@ def test_tools_calls_and_results_all_reach_the_prompt(model, family):
 
     for word in ("Be brief.", "screenshot", "Sky", "maxLength", "Oslo", "Drizzle"):
         assert word in result.prompt
-    assert ("You can call" in result.prompt) == (family != "tekken")
+    assert ("You can call" in result.prompt) == (family != "pixtral_native")
     for token in ("[AVAILABLE_TOOLS]", "[TOOL_CALLS]", "[TOOL_RESULTS]"):
-        assert (token in result.prompt) == (family == "tekken")
+        assert (token in result.prompt) == (family == "pixtral_native")
