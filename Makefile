@@ -37,7 +37,7 @@ bench: $(VENV)/.openvino
 
 # Installs nothing; ARGS=--dry-run rehearses on the CPU. See docs/gpu.md.
 gpu-check:
-	$(PYTHON) tests/gpu/check.py $(ARGS)
+	$(PYTHON) tests/worker/gpu/check.py $(ARGS)
 
 clean:
 	rm -rf $(VENV) build dist plugins/*/build kernels/mmcore_kernels/cpu/*.so

@@ -13,7 +13,7 @@ from typing import Any
 from mmcore import LLM, SamplingParams
 from mmcore.engine.request import Request
 from mmcore.engine.scheduler import Scheduler
-from mmcore.worker.step import Capacity, ChunkResult, StepResult
+from mmcore.step import Capacity, ChunkResult, StepResult
 from race import PHOTOS, random_crop
 from timing import in_turns, ratio, seconds
 

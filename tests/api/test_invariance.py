@@ -109,8 +109,8 @@ def test_after_failed_steps(vision_model, alone, monkeypatch):
 
 def test_when_resumed_from_its_tokens(vision_model, alone):
     engine = LLM(vision_model, dtype="float32").llm_engine
-    prompt = engine._front.prompts.from_messages(CHATS[7], ChatOptions())
-    _, [request] = engine._front.prepare(prompt, PARAMS[7])
+    prompt = engine._frontend.prompts.from_messages(CHATS[7], ChatOptions())
+    _, [request] = engine._frontend.prepare(prompt, PARAMS[7])
     engine._steps.core.scheduler.add(replace(request, output=alone[7].token_ids[:20]))
 
     rest = []

@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from mmcore.engine.positions import RopePositions
 from mmcore.plugin import ImagePlan
-from mmcore.worker.step import Chunk, PlacedImage
+from mmcore.step import Chunk, PlacedImage
 
 
 def grid_at(start, rows, columns):

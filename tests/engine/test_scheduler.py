@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from mmcore import SamplingParams
 from mmcore.engine.core import EngineCore
 from mmcore.engine.scheduler import Scheduler
-from mmcore.worker.step import Capacity
+from mmcore.step import Capacity
 from support.simulation import GLUTTON, POISON, SimulatedWorker, expected_tokens, request
 
 ROOMY = Capacity(
@@ -70,7 +70,7 @@ jobs = st.fixed_dictionaries(
         "aborts_after": st.one_of(st.none(), st.none(), st.integers(0, 12)),
         "poison": st.sampled_from([None] * 16 + [POISON, ["poison"], GLUTTON, ["glutton"]]),
         "group": st.sampled_from([None, 0, 0, 1]),
-        "trial_tokens": st.sampled_from([0, 0, 0, 2, 4]),
+        "isolated_tokens": st.sampled_from([0, 0, 0, 2, 4]),
     }
 )
 
@@ -110,7 +110,7 @@ def test_every_request_finishes_right_and_everything_is_released(
             seed=number % 2,
             cross=cross,
             group=job["group"],
-            trial_tokens=job["trial_tokens"],
+            isolated_tokens=job["isolated_tokens"],
             params=SamplingParams(prompt_logprobs=job["scored"]),
         )
         for number, job in enumerate(jobs)
@@ -122,7 +122,7 @@ def test_every_request_finishes_right_and_everything_is_released(
     )
     rig = Rig(blocks=needed + spare_blocks, **shape)
     rig.worker.memory = memory
-    runs_alone = any(job["poison"] or job["trial_tokens"] for job in jobs)
+    runs_alone = any(job["poison"] or job["isolated_tokens"] for job in jobs)
 
     for now in range(31):
         for job, asked in zip(jobs, requests, strict=True):
@@ -177,7 +177,7 @@ def test_decoding_goes_on_while_a_long_piece_is_encoded():
     rig = Rig(stages=5)
     rig.run(request(0, 2, max_tokens=4), request(1, ["a"]))
 
-    assert all(plan.job and plan.chunks[0].draw for plan in rig.worker.plans[:4])
+    assert all(plan.job and plan.chunks[0].sampling for plan in rig.worker.plans[:4])
 
 
 def test_requests_take_turns_at_the_encoder_image_by_image():
@@ -250,12 +250,12 @@ def test_a_step_that_runs_out_of_memory_shrinks_and_later_grows_back():
     rig, asked = Rig(), request(0, *[2] * 20)
     rig.worker.memory = (6, inf)
     rig.run(asked)
-    assert (rig.tokens(0), rig.scheduler.step_size.tokens) == (expected_tokens(asked), 5)
+    assert (rig.tokens(0), rig.scheduler.step_budget.tokens) == (expected_tokens(asked), 5)
 
     for number in range(1, 20):
         rig.run(request(number, 2, max_tokens=50))
 
-    assert rig.scheduler.step_size.tokens == ROOMY.step_tokens
+    assert rig.scheduler.step_budget.tokens == ROOMY.step_tokens
 
 
 @pytest.mark.parametrize("glutton", [GLUTTON, ["glutton"]])
@@ -281,14 +281,14 @@ def test_one_callers_answers_leave_room_for_another_caller():
 
 
 @pytest.mark.parametrize("overlap", [False, True])
-def test_a_trial_is_alone_even_on_a_busy_engine(overlap):
+def test_an_isolated_request_is_alone_even_on_a_busy_engine(overlap):
     rig, launches = Rig(overlap=overlap, stages=5), []
     rig.core.before_launch = lambda *launch: launches.append(launch)
     rig.core.add(request(0, 2, ["a"]))
     rig.step()
     before = len(launches)
 
-    rig.run(request(1, 3, trial_tokens=2))
+    rig.run(request(1, 3, isolated_tokens=2))
 
     assert launches[before : before + 2] == [([1], True)] * 2
     assert [plan.job for plan in rig.worker.plans[before : before + 2]] == [None] * 2

@@ -5,10 +5,10 @@ import torch
 
 from mmcore import SamplingParams, StructuredOutputsParams
 from mmcore.api.answers import Answer
-from mmcore.engine.request import Request, Update
+from mmcore.engine.request import EngineOutput, Request
 from mmcore.grammar.compiler import Compiler
+from mmcore.step import SamplingInput
 from mmcore.worker.sampler import Sampler
-from mmcore.worker.step import Draw
 from mmcore_kernels import select_kernels
 from support.families import claimed
 
@@ -16,7 +16,7 @@ PLUGINS = Path(__file__).parents[2] / "plugins"
 
 
 class Puppet:
-    """A family's door, sampler and detokenizer, around logits that the test decides."""
+    """A family's grammar compiler, sampler and detokenizer, around logits that the test decides."""
 
     def __init__(self, checkpoint):
         self.family = claimed(str(PLUGINS / checkpoint))
@@ -36,12 +36,14 @@ class Puppet:
         stops = params.constraint.stop_token_ids
         while not answer.finished:
             index = len(tokens) - 1
-            draw = Draw(params, seed, index, tokens, 1, [*stops] * (index < params.min_tokens))
+            draw = SamplingInput(
+                params, seed, index, tokens, 1, [*stops] * (index < params.min_tokens)
+            )
             chosen, top = self.sampler.choose(logits_after(tokens[1:])[None], [draw], [None])
             assert top.isfinite().all()
             tokens.append(chosen.item())
             reason = "stop" if tokens[-1] in stops else "length" if index + 1 == limit else None
-            answer.apply(Update(0, tokens[-1], finish_reason=reason))
+            answer.apply(EngineOutput(0, tokens[-1], finish_reason=reason))
             outputs += answer.take().outputs
         return outputs
 

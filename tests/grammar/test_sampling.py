@@ -5,8 +5,8 @@ import torch
 
 from mmcore import InvalidRequest, SamplingParams, StructuredOutputsParams
 from mmcore.grammar import masks
+from mmcore.step import SamplingInput
 from mmcore.worker.batched_sampler import BatchedSampler
-from mmcore.worker.step import Draw
 from support.chats import greedy
 from support.serving import serving
 from support.structures import LABEL, assert_valid
@@ -64,7 +64,7 @@ def test_a_token_in_flight_counts_until_its_step_is_rolled_back(llama):
     tokens = [5]
 
     def chosen(in_flight=None):
-        draw, logits = Draw(params, 0, 1, tokens, 1), torch.zeros(1, llama.width)
+        draw, logits = SamplingInput(params, 0, 1, tokens, 1), torch.zeros(1, llama.width)
         return llama.sampler.choose(logits, [draw], [in_flight])[0].item()
 
     assert chosen(torch.tensor(a)) == one
@@ -81,7 +81,7 @@ def test_the_batched_sampler_chooses_the_same_tokens(llama):
         SamplingParams(),
         llama.params({"regex": "[a-c]x?"}, temperature=0, logit_bias={513: 2}),
     ]
-    draws = [Draw(params, seed, 1, [5], 1) for seed, params in enumerate(kinds * 30)]
+    draws = [SamplingInput(params, seed, 1, [5], 1) for seed, params in enumerate(kinds * 30)]
     pending = [torch.tensor(llama.family.tokenizer.token_id("b"))] * len(draws)
     logits = torch.randn(len(draws), llama.width, generator=torch.Generator().manual_seed(0))
     given = logits.clone()

@@ -8,12 +8,12 @@ import pytest
 from PIL import Image, TiffImagePlugin
 
 from mmcore import EngineArgs, EngineError, InvalidRequest
-from mmcore.api.front import open_family
+from mmcore.api.frontend import open_family
+from mmcore.child_process import Channel
 from mmcore.inputs import pdf as pdf_reading
 from mmcore.inputs.documents import Document
 from mmcore.inputs.images import RawImage, count_pages
 from mmcore.plugin import ImageOptions
-from mmcore.processes.child import Channel
 from mmcore.processes.image_workers import ImageWorkers
 from support.chats import encoded, greedy, image_part, picture, user
 from support.pdfs import BLUE, GREEN, RED, box, encrypted_pdf, file_part, pdf, stream

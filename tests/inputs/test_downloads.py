@@ -10,7 +10,7 @@ import pytest
 
 from mmcore import EngineArgs, InvalidRequest
 from mmcore.inputs import media
-from mmcore.inputs.budget import Holdings
+from mmcore.inputs.budget import Reservations
 from mmcore.inputs.prompts import PromptBuilder
 from mmcore.tokenizing.base import ChatOptions
 from support.chats import image_part, user
@@ -68,7 +68,7 @@ def ours_is_public(monkeypatch):
 
 def load(url, hosts=("images.test",), **settings):
     loader = media.MediaLoader(EngineArgs(allowed_media_domains=hosts, **settings))
-    return loader.load(url, 1, Holdings())
+    return loader.load(url, 1, Reservations())
 
 
 @pytest.mark.parametrize("how", ["stalls", "drips", "redirects slowly", "resolves slowly"])

@@ -1,7 +1,7 @@
 import pytest
 
 from mmcore import EngineArgs, InvalidRequest
-from mmcore.inputs.budget import Holdings
+from mmcore.inputs.budget import Reservations
 from mmcore.inputs.media import MediaLoader
 from support.loopback import loopback_server
 
@@ -9,7 +9,7 @@ DATA = b"\xfb\xff\xfe?"
 
 
 def load(url, **settings):
-    return MediaLoader(EngineArgs(**settings)).load(url, 1, Holdings())
+    return MediaLoader(EngineArgs(**settings)).load(url, 1, Reservations())
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmcore import EngineArgs, InvalidRequest
-from mmcore.inputs.budget import Holdings
+from mmcore.inputs.budget import Reservations
 from mmcore.inputs.media import MediaLoader
 from mmcore.server.protocol import ChatBody, SamplingFields
 from mmcore.server.transport import parse_body
@@ -185,7 +185,7 @@ def test_a_mutated_body_is_parsed_or_refused(start, length, new):
 
 
 def load(url):
-    return MediaLoader(EngineArgs()).load(f"data:{url}", 1, Holdings())
+    return MediaLoader(EngineArgs()).load(f"data:{url}", 1, Reservations())
 
 
 @given(

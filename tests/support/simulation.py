@@ -10,7 +10,7 @@ from zlib import crc32
 from mmcore import SamplingParams
 from mmcore.engine.request import Request, with_spans
 from mmcore.plugin import ImagePlan, PiecePlan
-from mmcore.worker.step import IN_FLIGHT, ChunkResult, Piece, PlacedImage, StepResult
+from mmcore.step import IN_FLIGHT, ChunkResult, Piece, PlacedImage, StepResult
 
 VOCABULARY = 5
 POISON = 99  # a step that holds this token raises, as does one that encodes the piece "poison"
@@ -127,7 +127,7 @@ class SimulatedWorker:
         if len(tokens) > self.memory[0] or GLUTTON in tokens:
             raise MemoryError("too many tokens")
         results = [self._run(chunk) for chunk in plan.chunks]
-        self.sampled = {c.ticket: r.token_id for c, r in zip(plan.chunks, results, strict=True)}
+        self.sampled = {c.run_id: r.token_id for c, r in zip(plan.chunks, results, strict=True)}
         return Launched(StepResult(results, self._encode(plan), self.pace), failure == "result")
 
     def _run(self, chunk):
@@ -136,7 +136,7 @@ class SimulatedWorker:
         require(all(0 <= block < self.capacity.blocks for block, _ in slots), "a real block")
         require(all(p.key in self.encoded for i in chunk.images for p in i.pieces), "encoded")
         for position, token in enumerate(chunk.token_ids, chunk.start):
-            token = self.sampled[chunk.ticket] if token == IN_FLIGHT else token
+            token = self.sampled[chunk.run_id] if token == IN_FLIGHT else token
             places = chunk.cross.places if chunk.cross else ()
             rows = [row for span, own in places if position in span for row in own]
             keys = [self.cache.get(self._cross_slot(chunk.cross.blocks, row)) for row in rows]
@@ -148,10 +148,12 @@ class SimulatedWorker:
         if POISON in chunk.token_ids:
             raise RuntimeError("poisoned token")
         scores = [[(target, 0.0, 1)] for target in chunk.targets]
-        if not chunk.draw:
+        if not chunk.sampling:
             return ChunkResult(target_scores=scores)
         seen = [self.cache.get(slot) for slot in slots]
-        return ChunkResult(next_token(seen, chunk.draw.seed, chunk.draw.index), None, scores)
+        return ChunkResult(
+            next_token(seen, chunk.sampling.seed, chunk.sampling.index), None, scores
+        )
 
     def _cross_slot(self, blocks, row):
         block, offset = divmod(row, self.capacity.cross_block_rows)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from mmcore.engine.request import Request, Update
-from mmcore.inputs.calls import CallingDetokenizer, detokenizer_for
+from mmcore.detokenizing.tool_calls import CallingDetokenizer, detokenizer_for
+from mmcore.engine.request import EngineOutput, Request
 from mmcore.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
 from mmcore.sampling_params import RequestOutputKind, SamplingParams
+from mmcore.step import Scores
 from mmcore.tokenizing.base import Tokenizer
-from mmcore.worker.step import Scores
 
 
 class _Choice:
@@ -68,7 +68,7 @@ class Answer:
         choices = map(self._choices.__getitem__, self.unfinished())
         return [replace(c.request, output=list(c.output.token_ids)) for c in choices]
 
-    def apply(self, update: Update) -> list[int]:
+    def apply(self, update: EngineOutput) -> list[int]:
         """Returns the requests that ended here, which the engine has yet to hear of."""
         choice = self._choices[update.request_id]
         if choice.output.finished():
@@ -107,7 +107,7 @@ class Answer:
         outputs = [c.take(only_new=delta) for c in choices if c.changed or not delta]
         return replace(self._whole, outputs=outputs, finished=finished)
 
-    def _add_token(self, choice: _Choice, update: Update, token_id: int) -> None:
+    def _add_token(self, choice: _Choice, update: EngineOutput, token_id: int) -> None:
         params, output, detokenizer = self._params, choice.output, choice.detokenizer
         choice.changed = True
         output.token_ids.append(token_id)

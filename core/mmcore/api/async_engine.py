@@ -10,7 +10,7 @@ from typing import Any
 from mmcore.api.client import EngineClient
 from mmcore.args import EngineArgs
 from mmcore.errors import EngineError
-from mmcore.inputs.budget import Holdings
+from mmcore.inputs.budget import Reservations
 from mmcore.outputs import RequestOutput
 from mmcore.sampling_params import SamplingParams
 
@@ -33,12 +33,12 @@ class AsyncLLMEngine:
 
         Raises InvalidRequest before the first result, or EngineError if the request fails.
         """
-        client, holdings = self._client, Holdings()
-        with closing(holdings):
+        client, reservations = self._client, Reservations()
+        with closing(reservations):
             self._preparing[request_id] = False
             try:
                 prepared = await client.in_thread(
-                    client.front.prepare, prompt, sampling_params, holdings
+                    client.frontend.prepare, prompt, sampling_params, reservations
                 )
             finally:
                 aborted = self._preparing.pop(request_id, False)

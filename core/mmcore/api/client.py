@@ -10,14 +10,14 @@ from contextvars import copy_context
 from typing import Any, TypeVar
 
 from mmcore.api.answers import Answer
-from mmcore.api.front import Front, open_family
+from mmcore.api.frontend import Frontend, open_family
 from mmcore.args import EngineArgs
-from mmcore.engine.request import Request, Update
+from mmcore.engine.request import EngineOutput, Request
 from mmcore.errors import EngineError, InvalidRequest
 from mmcore.inputs.prompts import Prompt
 from mmcore.outputs import RequestOutput
-from mmcore.processes.fleet import Fleet
 from mmcore.processes.image_workers import ImageWorkers
+from mmcore.processes.replica_pool import ReplicaPool
 from mmcore.tokenizing.base import ChatOptions
 
 T = TypeVar("T")
@@ -31,24 +31,26 @@ class EngineClient:
         family = open_family(args)
         if args.load_format != "dummy":  # a download shows no progress, so the engine makes none
             family.checkpoint.weight_files(family.claim.weights_file)
-        self.fleet = Fleet(args, family.source)
+        self.pool = ReplicaPool(args, family.source)
         self._image_workers = ImageWorkers(args, family)
         try:
             with suppress(InvalidRequest):  # meanwhile, spare the first request these imports
                 family.tokenizer.encode_chat(_GREETING, ChatOptions(template=family.chat_template))
-            self.front = Front(args, family, self.fleet.wait_until_ready(), self._image_workers)
+            self.frontend = Frontend(
+                args, family, self.pool.wait_until_ready(), self._image_workers
+            )
         except BaseException:
             self._stop_processes()
             raise
         self.failure: str | None = None  # set once, for good
-        self._lock = self.fleet.lock  # guards the front too
+        self._lock = self.pool.lock  # guards the front too
         self._wakers: dict[str, Callable[[], None]] = {}
         self._threads = ThreadPoolExecutor(threads, "mmcore-prepare")
-        self.fleet.serve(self)
+        self.pool.serve(self)
 
     @property
     def trouble(self) -> str | None:
-        return self.failure or (None if self.fleet.healthy else "The engine is being restarted.")
+        return self.failure or (None if self.pool.healthy else "The engine is being restarted.")
 
     async def in_thread(self, work: Callable[..., T], *arguments: Any) -> T:
         def guarded() -> T:
@@ -66,9 +68,9 @@ class EngineClient:
         with self._lock:
             if self.failure:
                 raise EngineError(self.failure)
-            answer = self.front.open(request_id, prompt, requests)
+            answer = self.frontend.open(request_id, prompt, requests)
             self._wakers[request_id] = wake
-            self.fleet.add(requests)
+            self.pool.add(requests)
             return answer
 
     def take(self, answer: Answer) -> RequestOutput | None:
@@ -106,32 +108,34 @@ class EngineClient:
             with self._lock:
                 if not answer.finished:  # else its id may already be another request's
                     self.abort(request_id)
-                self.fleet.observer.ended(requests, reasons)
+                self.pool.stat_logger.ended(requests, reasons)
 
     def abort(self, request_id: str, error: str | None = None) -> None:
         with self._lock:
-            self.fleet.drop(self.front.end(request_id, "error" if error else "abort", error))
+            self.pool.drop(self.frontend.end(request_id, "error" if error else "abort", error))
             if wake := self._wakers.pop(request_id, None):
                 wake()
 
     def shutdown(self, why: str = "The engine has been shut down.") -> None:
         with self._lock:
             self.failure = self.failure or why
-            for request_id in list(self.front.answers):
+            for request_id in list(self.frontend.answers):
                 self.abort(request_id, why)
         self._stop_processes()
 
-    def deliver(self, updates: list[Update]) -> None:
-        answers, ended = self.front.apply(updates)
-        self.fleet.drop(ended)
+    def deliver(self, updates: list[EngineOutput]) -> None:
+        answers, ended = self.frontend.apply(updates)
+        self.pool.drop(ended)
         for answer in answers:
             self._wakers[answer.request_id]()
             if answer.finished:
                 del self._wakers[answer.request_id]
 
     def unfinished(self) -> list[Request]:
-        return [request for answer in self.front.answers.values() for request in answer.resumable()]
+        return [
+            request for answer in self.frontend.answers.values() for request in answer.resumable()
+        ]
 
     def _stop_processes(self) -> None:
-        self.fleet.stop()
+        self.pool.stop()
         self._image_workers.stop()

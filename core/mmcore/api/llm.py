@@ -31,7 +31,7 @@ class LLM:
     def __init__(self, model: str = DEFAULT_MODEL, **settings: Any) -> None:
         self._args = EngineArgs(model=model, **settings)
         self.llm_engine = LLMEngine(self._args)
-        self._front = self.llm_engine._front
+        self._frontend = self.llm_engine._frontend
         self._request_ids = map(str, count())
 
     def generate(
@@ -47,7 +47,7 @@ class LLM:
         prompts = list(prompts)
         if prompts and isinstance(prompts[0], Integral):
             prompts = [prompts]
-        return self._run(prompts, self._front.prompts.from_input, sampling_params, use_tqdm)
+        return self._run(prompts, self._frontend.prompts.from_input, sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -82,20 +82,20 @@ class LLM:
         )
         return self._run(
             messages if several else [messages],
-            lambda chat: self._front.prompts.from_messages(chat, options, mm_processor_kwargs),
+            lambda chat: self._frontend.prompts.from_messages(chat, options, mm_processor_kwargs),
             sampling_params,
             use_tqdm,
             use,
         )
 
     def get_default_sampling_params(self) -> SamplingParams:
-        return SamplingParams(**self._front.sampling_defaults)
+        return SamplingParams(**self._frontend.sampling_defaults)
 
     def get_tokenizer(self) -> Any:
         """The checkpoint's tokenizer: a transformers object, unless it has a format of its own."""
         from transformers import PreTrainedTokenizerFast
 
-        family = self._front.family
+        family = self._frontend.family
         if not family.source.tokenizer.has("tokenizer.json"):
             return family.tokenizer
         return PreTrainedTokenizerFast.from_pretrained(family.source.tokenizer.folder)
@@ -109,7 +109,7 @@ class LLM:
         use: ToolUse | None = None,
     ) -> list[RequestOutput]:
         # Pixels are made only for as many requests as keep the engine busy.
-        window = 2 * self._front.worker.capacity.sequences
+        window = 2 * self._frontend.worker.capacity.sequences
         jobs = self._checked(inputs, build, params, window, use)
         ids = [next(self._request_ids) for _ in jobs]
         queue = list(zip(ids, jobs, strict=True))[::-1]
@@ -150,8 +150,8 @@ class LLM:
         for index, (one, own) in enumerate(zip(inputs, each, strict=True)):
             try:
                 prompt, own = build(one), replace(own, output_kind=RequestOutputKind.FINAL_ONLY)
-                own = self._front.admission.grammars.constrain(own, use)
-                self._front.admission.check(prompt, own)
+                own = self._frontend.admission.grammars.constrain(own, use)
+                self._frontend.admission.check(prompt, own)
                 for image in prompt.images if index >= window else ():
                     # A damaged file must not surface hours into the run.
                     RawImage(image.source, image.number, self._args.max_image_pixels).decode()

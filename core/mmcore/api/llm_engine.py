@@ -18,7 +18,7 @@ class LLMEngine:
         one_device = args.tensor_parallel_size * args.data_parallel_size == 1
         in_process = one_device and args.distributed_executor_backend != "ray"
         self._steps = LocalSteps(args) if in_process else RemoteSteps(args)
-        self._front = self._steps.front
+        self._frontend = self._steps.frontend
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs) -> LLMEngine:
@@ -36,9 +36,9 @@ class LLMEngine:
         if (prompt is None) == (inputs is None):
             raise InvalidRequest("Give the prompt once, as prompt= or as inputs=.", "prompt")
         if params is None:
-            params = SamplingParams(**self._front.sampling_defaults)
+            params = SamplingParams(**self._frontend.sampling_defaults)
         self._steps.add(
-            request_id, *self._front.prepare(inputs if prompt is None else prompt, params)
+            request_id, *self._frontend.prepare(inputs if prompt is None else prompt, params)
         )
 
     def step(self) -> list[RequestOutput]:

@@ -7,7 +7,7 @@ import weakref
 
 from mmcore.api.answers import Answer
 from mmcore.api.client import EngineClient
-from mmcore.api.front import Front, open_family
+from mmcore.api.frontend import Frontend, open_family
 from mmcore.args import EngineArgs
 from mmcore.engine.request import Request
 from mmcore.errors import InvalidRequest
@@ -26,23 +26,23 @@ class LocalSteps:
         family = open_family(args)
         worker = start_worker(args, family)
         self.core = core_for(args, worker)
-        self.front = Front(args, family, worker.info, LocalImageWork(args, family))
+        self.frontend = Frontend(args, family, worker.info, LocalImageWork(args, family))
 
     def __len__(self) -> int:
-        return len(self.front.answers)
+        return len(self.frontend.answers)
 
     def add(self, request_id: str, prompt: Prompt, requests: list[Request]) -> None:
-        self.front.open(request_id, prompt, requests)
+        self.frontend.open(request_id, prompt, requests)
         for request in requests:
             self.core.add(request)
 
     def step(self) -> list[RequestOutput]:
-        answers, ended = self.front.apply(self.core.step())
+        answers, ended = self.frontend.apply(self.core.step())
         self._drop(ended)
         return [output for answer in answers if (output := answer.take())]
 
     def abort(self, request_id: str) -> None:
-        self._drop(self.front.end(request_id, "abort"))
+        self._drop(self.frontend.end(request_id, "abort"))
 
     def _drop(self, engine_ids: list[int]) -> None:
         for engine_id in engine_ids:
@@ -55,7 +55,7 @@ class RemoteSteps:
     def __init__(self, args: EngineArgs) -> None:
         self._client = EngineClient(args)
         weakref.finalize(self, self._client.shutdown)
-        self.front = self._client.front
+        self.frontend = self._client.frontend
         self._answers: dict[str, Answer] = {}
         self._moved = threading.Event()
 

@@ -17,7 +17,7 @@ from mmcore.batch.schema import Schema
 from mmcore.batch.tables import Row
 from mmcore.engine.request import Request
 from mmcore.errors import EngineError, InvalidRequest, StartupError, drop_tracebacks
-from mmcore.inputs.budget import Holdings
+from mmcore.inputs.budget import Reservations
 from mmcore.inputs.prompts import Prompt
 from mmcore.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 from mmcore.tokenizing.base import ChatOptions
@@ -38,15 +38,15 @@ class Question:
 
 class Asker:
     def __init__(self, client: EngineClient, question: Question) -> None:
-        self._client, self._front, self._question = client, client.front, question
+        self._client, self._frontend, self._question = client, client.frontend, question
         schema = question.schema
         self._params = SamplingParams(
-            **{**self._front.sampling_defaults, "temperature": question.temperature},
+            **{**self._frontend.sampling_defaults, "temperature": question.temperature},
             max_tokens=question.max_tokens,
             structured_outputs=None if schema is None else StructuredOutputsParams(json=schema),
             output_kind=RequestOutputKind.DELTA,
         )
-        capacity, replicas = self._front.worker.capacity, len(client.fleet.replicas)
+        capacity, replicas = self._frontend.worker.capacity, len(client.pool.replicas)
         preparing = min(_MOST_PREPARING, 1 + (os.cpu_count() or 1))
         self.at_once = replicas * capacity.sequences + preparing
         self._preparing = Backlog(_PREPARING_BYTES, least=2)
@@ -61,10 +61,12 @@ class Asker:
         return name
 
     async def answer(self, name: str, image: Any, text: str) -> Row:
-        with closing(Holdings()) as holdings:
+        with closing(Reservations()) as reservations:
             try:
                 try:
-                    prepared = await self._client.in_thread(self._prepare, image, text, holdings)
+                    prepared = await self._client.in_thread(
+                        self._prepare, image, text, reservations
+                    )
                     del image  # the file is not needed while the answer is written
                     await self._backlog.enter(name, len(prepared[0].token_ids))
                 finally:
@@ -101,15 +103,17 @@ class Asker:
             return {"error": f"The answer cannot be kept as JSON: {error}.", "text": text}
         return {"output": output}
 
-    def _prepare(self, image: Any, text: str, holdings: Holdings) -> tuple[Prompt, list[Request]]:
+    def _prepare(
+        self, image: Any, text: str, reservations: Reservations
+    ) -> tuple[Prompt, list[Request]]:
         prompt = self._prompt(image, text, self._question.low_detail)
-        requests = self._front.admission.admit(prompt, self._params, holdings)
+        requests = self._frontend.admission.admit(prompt, self._params, reservations)
         return replace(prompt, images=()), requests
 
     def _prompt(self, image: Any, text: str, low_detail: bool) -> Prompt:
         part = {"type": "image", "image": image, "detail": "low" if low_detail else "high"}
         content = [part, text or self._question.prompt or ""]
-        return self._front.prompts.from_messages(
+        return self._frontend.prompts.from_messages(
             [{"role": "user", "content": content}], ChatOptions()
         )
 
@@ -117,6 +121,6 @@ class Asker:
         """What would fail every row ends the run instead, such as a text-only model."""
         try:
             prompt = self._prompt(Image.new("RGB", (64, 64)), "", low_detail=True)
-            self._front.admission.check(prompt, self._params)
+            self._frontend.admission.check(prompt, self._params)
         except (InvalidRequest, EngineError) as error:
             raise StartupError(str(error)) from None

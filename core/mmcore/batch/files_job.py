@@ -81,7 +81,7 @@ class FilesJob:
             for entry in ledger.unfinished(by_name=isinstance(self._source, Search)):
                 try:
                     data = await client.in_thread(_read, entry)
-                    opening = client.front.images.open_file
+                    opening = client.frontend.images.open_file
                     document, count = await client.in_thread(opening, data, "the file")
                 except (InvalidRequest, EngineError) as error:
                     drop_tracebacks(error)

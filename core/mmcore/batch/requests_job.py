@@ -72,7 +72,7 @@ class RequestsJob:
         ledger.note_done(_entry(row["custom_id"], row["id"]))
 
     async def run(self, client: EngineClient, ledger: Ledger, report: Report) -> None:
-        at_once = len(client.fleet.replicas) * client.front.worker.capacity.sequences
+        at_once = len(client.pool.replicas) * client.frontend.worker.capacity.sequences
         args = ServerArgs(served_model_name=[self._model], api_key=())
         transport = httpx.ASGITransport(build_app(client, args, ()), raise_app_exceptions=False)
         backlog = Backlog(_OPEN_BYTES, least=2)

@@ -9,7 +9,7 @@ from typing import Any
 from mmcore.errors import EngineError, InvalidRequest, StartupError
 from mmcore.grammar.definitions import content_part
 from mmcore.grammar.special import SpecialTokens
-from mmcore.grammar.trials import Trials
+from mmcore.grammar.validation import GrammarValidator
 from mmcore.sampling_params import StructuredOutputsParams
 
 Schema = dict[str, Any]
@@ -63,7 +63,7 @@ def _check_compiles(schema: Schema, path: Path) -> None:
     special = SpecialTokens({_BYTE_VALUES: b"<end>"}, frozenset({_BYTE_VALUES}), None)
     try:
         part = content_part(StructuredOutputsParams(json=schema), str(path))
-        _, problem = Trials(_BYTE_VALUES + 1, special).verdict(json.dumps([part]))
+        _, problem = GrammarValidator(_BYTE_VALUES + 1, special).verdict(json.dumps([part]))
     except (InvalidRequest, EngineError) as error:
         raise StartupError(str(error)) from None
     if problem:

@@ -12,7 +12,7 @@ from mmcore.api.client import EngineClient
 from mmcore.args import EngineArgs
 from mmcore.chat.conversation import ChatError, Message, Piece
 from mmcore.errors import EngineError, InvalidRequest, Overloaded
-from mmcore.inputs.budget import Holdings
+from mmcore.inputs.budget import Reservations
 from mmcore.processes.background import in_background
 from mmcore.sampling_params import RequestOutputKind, SamplingParams
 from mmcore.tokenizing.base import ChatOptions
@@ -21,24 +21,28 @@ from mmcore.tokenizing.base import ChatOptions
 class LocalModel:
     def __init__(self, args: EngineArgs, sampling: Mapping[str, Any]) -> None:
         self._client = EngineClient(args)
-        self._front = self._client.front
-        settings = {**self._front.sampling_defaults, "max_tokens": None, **sampling}
+        self._frontend = self._client.frontend
+        settings = {**self._frontend.sampling_defaults, "max_tokens": None, **sampling}
         self._params = SamplingParams(**settings, output_kind=RequestOutputKind.DELTA)
 
     def stream(self, messages: list[Message]) -> Generator[Piece, None, None]:
         try:
-            with closing(Holdings()) as holdings:
-                yield from self._stream(messages, holdings)
+            with closing(Reservations()) as reservations:
+                yield from self._stream(messages, reservations)
         except (InvalidRequest, EngineError, Overloaded) as error:
             raise ChatError(str(error)) from None
 
     def close(self) -> None:
         self._client.shutdown()
 
-    def _stream(self, messages: list[Message], holdings: Holdings) -> Generator[Piece, None, None]:
+    def _stream(
+        self, messages: list[Message], reservations: Reservations
+    ) -> Generator[Piece, None, None]:
         def prepare() -> Any:
-            prompt = self._front.prompts.from_messages(messages, ChatOptions(), holdings=holdings)
-            return self._front.prepare(prompt, self._params, holdings)
+            prompt = self._frontend.prompts.from_messages(
+                messages, ChatOptions(), reservations=reservations
+            )
+            return self._frontend.prepare(prompt, self._params, reservations)
 
         # In a thread, since Ctrl-C must not cut an exchange with an image worker in two.
         prompt, requests = in_background(prepare).result()

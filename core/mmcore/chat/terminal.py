@@ -58,7 +58,7 @@ def converse(model: Model, conversation: Conversation) -> int:
         if not line:
             continue
         try:
-            if not _obey(line, conversation):
+            if not _handle_commands(line, conversation):
                 had_files = bool(conversation.attached)
                 failed = answer_once(model, conversation, line)
                 status |= failed
@@ -91,7 +91,7 @@ def _next_line(at_terminal: bool) -> str | None:
         return ""
 
 
-def _obey(line: str, conversation: Conversation) -> bool:
+def _handle_commands(line: str, conversation: Conversation) -> bool:
     """False if the line is no command."""
     command, _, argument = line.partition(" ")
     if command == "/image" and argument:

@@ -32,7 +32,7 @@ def add_command(commands: Any) -> None:
 def run(options: argparse.Namespace) -> None:
     import torch
 
-    from mmcore.discovery import discover
+    from mmcore.family.discovery import discover
     from mmcore.log import show_logs
     from mmcore.processes.replica import Replica
     from mmcore.worker import host

@@ -64,7 +64,7 @@ def _check(options: argparse.Namespace) -> int:
 
 
 def _list(options: argparse.Namespace) -> None:
-    from mmcore.discovery import discover
+    from mmcore.family.discovery import discover
 
     table = [("PLUGIN", "PACKAGE", "VERSION", "API", "FAMILIES")]
     for plugin in discover():

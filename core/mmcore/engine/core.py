@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Callable
 
-from mmcore.engine.request import Request, Update
+from mmcore.engine.request import EngineOutput, Request
 from mmcore.engine.scheduler import Scheduler
 from mmcore.errors import EngineError
 from mmcore.log import logger
-from mmcore.worker.step import NotFiniteError, Runner, RunningStep, StepPlan
+from mmcore.step import NotFiniteError, Runner, RunningStep, StepPlan
 
 
 class EngineCore:
@@ -24,7 +24,7 @@ class EngineCore:
         self._plans: deque[StepPlan] = deque()  # not committed yet
         self._launched: deque[RunningStep] = deque()
         self._suspects: list[list[int]] = []  # groups from a failed step, each to be run apart
-        self._trials: dict[int, int] = {}  # tokens that each request has yet to produce alone
+        self._isolated: dict[int, int] = {}  # tokens that each request has yet to produce alone
 
     @property
     def busy(self) -> bool:
@@ -32,15 +32,15 @@ class EngineCore:
 
     def add(self, request: Request) -> None:
         self.scheduler.add(request)
-        if request.trial_tokens:
+        if request.isolated_tokens:
             self._roll_back()  # or it could be blamed for a step or a job that is under way
-            self._trials[request.id] = request.trial_tokens
+            self._isolated[request.id] = request.isolated_tokens
 
-    def step(self) -> list[Update]:
+    def step(self) -> list[EngineOutput]:
         group = self._next_group()
         plan = self.scheduler.plan(group)
         if group and not plan:
-            self._trials.pop(group[0], None)
+            self._isolated.pop(group[0], None)
         try:
             if plan:
                 self._launch(plan, group)
@@ -58,17 +58,17 @@ class EngineCore:
             raise
         self._launched.popleft()
         updates = self.scheduler.commit(self._plans.popleft(), result)
-        if updates and group and group[0] in self._trials:
-            self._trials[group[0]] -= 1
+        if updates and group and group[0] in self._isolated:
+            self._isolated[group[0]] -= 1
         return updates
 
     def _next_group(self) -> list[int] | None:
         if self._suspects:
             return self._suspects.pop()
-        for request_id, tokens in list(self._trials.items()):
+        for request_id, tokens in list(self._isolated.items()):
             if tokens and request_id in self.scheduler:
                 return [request_id]
-            del self._trials[request_id]
+            del self._isolated[request_id]
         return None
 
     def _launch(self, plan: StepPlan, group: list[int] | None) -> None:
@@ -86,18 +86,18 @@ class EngineCore:
         self._plans.clear()
         self._launched.clear()
 
-    def _recover(self, group: list[int] | None, error: BaseException) -> list[Update]:
+    def _recover(self, group: list[int] | None, error: BaseException) -> list[EngineOutput]:
         """Shrink the step if memory ran out. Otherwise halve it until the culprit fails alone."""
         involved = self._involved(group)
         failed = self._plans[0 if len(self._launched) == len(self._plans) else -1]
         self._roll_back()
-        if isinstance(error, MemoryError) and self.scheduler.step_size.shrink_below(failed):
+        if isinstance(error, MemoryError) and self.scheduler.step_budget.shrink_below(failed):
             logger.warning("A step ran out of memory; retrying with a smaller one.")
             self._suspects += [group] if group else []
             return []
         if involved and group is not None and len(group) == 1:
             logger.error("A request failed while running alone.", exc_info=error)
-            self.scheduler.step_size.reset()  # it was the request, not a lack of memory
+            self.scheduler.step_budget.reset()  # it was the request, not a lack of memory
             cause = (
                 error if isinstance(error, NotFiniteError) else f"{type(error).__name__}: {error}"
             )

@@ -7,7 +7,7 @@ from collections.abc import Collection, Container
 from dataclasses import dataclass
 from itertools import count
 
-from mmcore.worker.step import EncoderJob, Piece, PlacedImage
+from mmcore.step import EncoderJob, Piece, PlacedImage
 
 
 @dataclass

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from mmcore.worker.step import Chunk, PlacedImage
+from mmcore.step import Chunk, PlacedImage
 
 
 class RopePositions:

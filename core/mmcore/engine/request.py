@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from mmcore.sampling_params import SamplingParams
-from mmcore.worker.step import UNENDING, PlacedImage, Scores
+from mmcore.step import UNENDING, PlacedImage, Scores
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,11 +23,11 @@ class Request:
     cache_salt: str = ""  # requests share cached prefixes only if their salts are equal
     output: Sequence[int] = ()  # to resume: the tokens that it has produced so far
     group: int | None = None  # shared by the answers that one caller asked for at once
-    trial_tokens: int = 0  # if it may have crashed an engine: run it alone for this many tokens
+    isolated_tokens: int = 0  # if it may have crashed an engine: run it alone for this many tokens
 
 
 @dataclass(slots=True)
-class Update:
+class EngineOutput:
     """A request's next token, or its failure."""
 
     request_id: int

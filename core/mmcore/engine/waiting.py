@@ -5,49 +5,49 @@ from __future__ import annotations
 from collections import Counter, OrderedDict
 from itertools import islice
 
-from mmcore.engine.progress import Progress
+from mmcore.engine.request_state import RequestState
 
 
-class WaitingLine:
+class WaitingQueue:
     """First come, first served, except that one caller's answers never take every running slot."""
 
     def __init__(self, slots: int) -> None:
         self._slots = slots
         self._share = max(1, slots * 3 // 4)
-        self._line: OrderedDict[int, Progress] = OrderedDict()
+        self._line: OrderedDict[int, RequestState] = OrderedDict()
         self._active: Counter[int] = Counter()  # by group: in the line or running
-        self._held: dict[int, OrderedDict[int, Progress]] = {}  # by group: beyond its share
+        self._held: dict[int, OrderedDict[int, RequestState]] = {}  # by group: beyond its share
 
-    def add(self, progress: Progress) -> None:
-        request = progress.request
+    def add(self, state: RequestState) -> None:
+        request = state.request
         if request.group is not None:
-            if self._active[request.group] >= self._share and not request.trial_tokens:
-                self._held.setdefault(request.group, OrderedDict())[request.id] = progress
+            if self._active[request.group] >= self._share and not request.isolated_tokens:
+                self._held.setdefault(request.group, OrderedDict())[request.id] = state
                 return
             self._active[request.group] += 1
-        self._line[request.id] = progress
+        self._line[request.id] = state
 
-    def put_first(self, progress: Progress) -> None:
-        self._line[progress.request.id] = progress
-        self._line.move_to_end(progress.request.id, last=False)
+    def put_first(self, state: RequestState) -> None:
+        self._line[state.request.id] = state
+        self._line.move_to_end(state.request.id, last=False)
 
-    def first_few(self) -> list[Progress]:
+    def first_few(self) -> list[RequestState]:
         return list(islice(self._line.values(), self._slots))
 
-    def get(self, request_id: int) -> Progress | None:
+    def get(self, request_id: int) -> RequestState | None:
         return self._line.get(request_id)
 
-    def take(self, progress: Progress) -> None:
-        del self._line[progress.request.id]
+    def take(self, state: RequestState) -> None:
+        del self._line[state.request.id]
 
-    def forget(self, progress: Progress) -> None:
+    def forget(self, state: RequestState) -> None:
         """The request has ended, wherever it was."""
-        group = progress.request.group
-        self._line.pop(progress.request.id, None)
+        group = state.request.group
+        self._line.pop(state.request.id, None)
         if group is None:
             return
         held = self._held.get(group, OrderedDict())
-        if held.pop(progress.request.id, None) is None:
+        if held.pop(state.request.id, None) is None:
             self._active[group] -= 1
             if held and self._active[group] < self._share:
                 self.add(held.popitem(last=False)[1])

@@ -1,4 +1,4 @@
-"""The door's side: turns what a request asks for into a constraint, or refuses it."""
+"""Runs in the frontend: turns what a request asks for into a constraint, or refuses it."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from mmcore.grammar.constraint import ConstrainedParams, Constraint
 from mmcore.grammar.definitions import Part, call_parts, content_part
 from mmcore.grammar.special import SpecialTokens
 from mmcore.grammar.tools import ToolUse
-from mmcore.grammar.trials import Trials
+from mmcore.grammar.validation import GrammarValidator
 from mmcore.sampling_params import SamplingParams
 
 
@@ -47,8 +47,8 @@ class Compiler:
         return SpecialTokens.of(self._family, self._size)
 
     @cached_property
-    def _trials(self) -> Trials:
-        return Trials(self._size, self._special)
+    def _validator(self) -> GrammarValidator:
+        return GrammarValidator(self._size, self._special)
 
     def _check_tool_use(self, use: ToolUse) -> None:
         if not (use.forced or self._family.tool_format):
@@ -87,7 +87,7 @@ class Compiler:
             )
 
     def _compiled(self, parts: list[Part], name: str) -> str:
-        grammar, problem = self._trials.verdict(json.dumps(parts))
+        grammar, problem = self._validator.verdict(json.dumps(parts))
         if problem:
             raise InvalidRequest(
                 f"{name} cannot be compiled: {problem.strip():.500}. Correct or simplify it.", name

@@ -1,4 +1,4 @@
-"""What the door tells the worker and the detokenizer about a constrained request. Plain data."""
+"""What admission tells the worker and the detokenizer about a constrained request. Plain data."""
 
 from __future__ import annotations
 

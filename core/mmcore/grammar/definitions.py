@@ -17,7 +17,7 @@ _ANYTHING = "/(?s:.*)/"
 
 
 def content_part(wanted: StructuredOutputsParams, name: str) -> Part:
-    """A regex or GBNF grammar is left for the trial to convert."""
+    """A regex or GBNF grammar is converted later, in the validator's process."""
     if wanted.json is not None or wanted.json_object:
         schema = {"type": "object"} if wanted.json is None else wanted.json
         return {"json_schema": prepared(schema, name, compact=wanted.disable_any_whitespace)}

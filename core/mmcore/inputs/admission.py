@@ -1,4 +1,4 @@
-"""The door: refuses what could never run, and turns the rest into the engine's requests."""
+"""Admission refuses what could never run, and turns the rest into the engine's requests."""
 
 from __future__ import annotations
 
@@ -12,12 +12,12 @@ from mmcore.errors import InvalidRequest
 from mmcore.family import Family
 from mmcore.grammar.compiler import Compiler
 from mmcore.grammar.constraint import constraint_of
-from mmcore.inputs.budget import Budget, Holdings
+from mmcore.inputs.budget import Budget, Reservations
 from mmcore.inputs.image_pipeline import ImagePipeline
 from mmcore.inputs.prompts import Prompt, check_unicode
 from mmcore.sampling_params import SamplingParams
+from mmcore.step import WorkerInfo
 from mmcore.worker.host import available_memory
-from mmcore.worker.step import WorkerInfo
 
 _WAITING_PIXELS_SHARE = 0.1  # of free memory; requests beyond it wait with their files undecoded
 
@@ -55,18 +55,20 @@ class Admission:
         self,
         prompt: Prompt,
         params: SamplingParams,
-        holdings: Holdings | None = None,
+        reservations: Reservations | None = None,
         group: int | None = None,
     ) -> list[Request]:
         """One request for each of the `n` answers. Decodes the images, so it may take a while.
 
-        A caller that gives `holdings` waits while too many pixels are held, and must close them.
+        With `reservations`, which the caller must close, it waits while too many pixels are held.
         """
         params = self.check(prompt, params)
         patches = sum(piece.cost for image in prompt.images for piece in image.plan.pieces)
-        if holdings and patches:
-            holdings.wait_for(self._pixels, int(patches * self._worker.pixel_bytes_per_patch))
-        images = [self._images.place(image, holdings or Holdings()) for image in prompt.images]
+        if reservations and patches:
+            reservations.wait_for(self._pixels, int(patches * self._worker.pixel_bytes_per_patch))
+        images = [
+            self._images.place(image, reservations or Reservations()) for image in prompt.images
+        ]
         group = next(self._ids) if group is None else group
         images, room = with_spans(images), self._room(prompt)
         seed = self._seeds.getrandbits(63) if params.seed is None else params.seed

@@ -32,7 +32,7 @@ class Budget:
             self._changed.notify_all()
 
 
-class Holdings:
+class Reservations:
     """What one request has taken from budgets. Closing it, from any thread, returns everything."""
 
     def __init__(self) -> None:

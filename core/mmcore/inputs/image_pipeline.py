@@ -8,13 +8,13 @@ from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import Any
 
-from mmcore.inputs.budget import Budget, Holdings
+from mmcore.inputs.budget import Budget, Reservations
 from mmcore.inputs.colour import WHITE, Colour
 from mmcore.inputs.documents import Document
 from mmcore.inputs.formats import PAGED_FORMATS, format_of
-from mmcore.inputs.image_work import ImageWork, Inspected
+from mmcore.inputs.image_work import ImageInfo, ImageWork
 from mmcore.plugin import ImageOptions, ImagePlan
-from mmcore.worker.step import Piece, PlacedImage
+from mmcore.step import Piece, PlacedImage
 
 # Each turn of a conversation brings its images again.
 _REMEMBERED_BYTES = 128 << 20
@@ -25,7 +25,7 @@ _REMEMBERED_FILES = 256
 class PlannedImage:
     source: Any
     number: int
-    inspected: Inspected
+    inspected: ImageInfo
     file_key: bytes | None  # of the file's bytes and the options
     start: int = 0
 
@@ -38,7 +38,7 @@ class ImagePipeline:
     def __init__(self, work: ImageWork, max_pixels: int) -> None:
         self._work = work
         self._decoding = Budget(max_pixels * 5 // 4)  # one of the largest, and small ones beside it
-        self._recent: OrderedDict[bytes | None, tuple[Inspected, list[Piece]]] = OrderedDict()
+        self._recent: OrderedDict[bytes | None, tuple[ImageInfo, list[Piece]]] = OrderedDict()
         self._recent_bytes = 0
         self._page_counts: dict[bytes, int] = {}
         self._lock = threading.Lock()
@@ -68,17 +68,17 @@ class ImagePipeline:
         inspected = known[0] if known else self._work.inspect(source, number, options)
         return PlannedImage(source, number, replace(inspected, background=background), key)
 
-    def place(self, image: PlannedImage, holdings: Holdings) -> PlacedImage:
+    def place(self, image: PlannedImage, reservations: Reservations) -> PlacedImage:
         if known := self._recall(image.file_key):
             pieces = known[1]
         else:
-            with holdings.using(self._decoding, image.inspected.pixels):
+            with reservations.using(self._decoding, image.inspected.pixels):
                 pieces = self._work.cut(image.source, image.number, image.inspected)
             self._remember(image, pieces)
         key = sha256(b"".join([repr(image.plan).encode(), *(p.key for p in pieces)])).digest()
         return PlacedImage(key, image.start, image.plan, pieces)
 
-    def _recall(self, key: bytes | None) -> tuple[Inspected, list[Piece]] | None:
+    def _recall(self, key: bytes | None) -> tuple[ImageInfo, list[Piece]] | None:
         with self._lock:
             if key in self._recent:
                 self._recent.move_to_end(key)

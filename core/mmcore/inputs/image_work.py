@@ -14,11 +14,11 @@ from mmcore.inputs.colour import WHITE, Colour
 from mmcore.inputs.documents import Document
 from mmcore.inputs.images import RawImage, count_pages
 from mmcore.plugin import ImageOptions, ImagePlan
-from mmcore.worker.step import Piece
+from mmcore.step import Piece
 
 
 @dataclass(frozen=True)
-class Inspected:
+class ImageInfo:
     pixels: int
     plan: ImagePlan
     background: Colour = WHITE
@@ -27,9 +27,9 @@ class Inspected:
 class ImageWork(Protocol):
     def count_pages(self, document: Document) -> int: ...
 
-    def inspect(self, source: Any, number: int, options: ImageOptions) -> Inspected: ...
+    def inspect(self, source: Any, number: int, options: ImageOptions) -> ImageInfo: ...
 
-    def cut(self, source: Any, number: int, inspected: Inspected) -> list[Piece]: ...
+    def cut(self, source: Any, number: int, inspected: ImageInfo) -> list[Piece]: ...
 
 
 class LocalImageWork:
@@ -39,11 +39,11 @@ class LocalImageWork:
     def count_pages(self, document: Document) -> int:
         return count_pages(document)
 
-    def inspect(self, source: Any, number: int, options: ImageOptions) -> Inspected:
+    def inspect(self, source: Any, number: int, options: ImageOptions) -> ImageInfo:
         width, height = RawImage(source, number, self._max_pixels).size
-        return Inspected(width * height, self._family.plan_image(width, height, options))
+        return ImageInfo(width * height, self._family.plan_image(width, height, options))
 
-    def cut(self, source: Any, number: int, inspected: Inspected) -> list[Piece]:
+    def cut(self, source: Any, number: int, inspected: ImageInfo) -> list[Piece]:
         image = RawImage(source, number, self._max_pixels).decode(inspected.background)
         plan, pieces = inspected.plan, []
         cut = map(np.ascontiguousarray, self._family.cut_image(image, plan))

@@ -17,7 +17,7 @@ from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 from mmcore.args import EngineArgs
 from mmcore.errors import InvalidRequest, Overloaded
-from mmcore.inputs.budget import Abandoned, Budget, Holdings
+from mmcore.inputs.budget import Abandoned, Budget, Reservations
 from mmcore.version import __version__
 
 if TYPE_CHECKING:
@@ -43,29 +43,29 @@ class MediaLoader:
         folder = args.allowed_local_media_path
         self._folder = Path(folder).expanduser().resolve() if folder else None
 
-    def load(self, url: str, number: int, holdings: Holdings) -> bytes:
+    def load(self, url: str, number: int, reservations: Reservations) -> bytes:
         """Blocks, so call it in a thread that runs no event loop."""
-        return self._load(url, f"Image {number}", holdings)
+        return self._load(url, f"Image {number}", reservations)
 
-    def load_file(self, data: str, name: str, holdings: Holdings) -> bytes:
+    def load_file(self, data: str, name: str, reservations: Reservations) -> bytes:
         """A `file` part's data is a URL or bare base64, which has no colon."""
-        return self._load(data if ":" in data[:64] else f"data:;base64,{data}", name, holdings)
+        return self._load(data if ":" in data[:64] else f"data:;base64,{data}", name, reservations)
 
-    def _load(self, url: str, name: str, holdings: Holdings) -> bytes:
+    def _load(self, url: str, name: str, reservations: Reservations) -> bytes:
         url = url.strip()
         scheme = url[:8].partition(":")[0].lower()
         try:
             if scheme == "data":
                 return _decode_data_url(url)
             if scheme == "file":
-                return self._read_file(url, holdings)
+                return self._read_file(url, reservations)
             if scheme in ("http", "https"):
-                return self._download_in_time(url, holdings)
+                return self._download_in_time(url, reservations)
             raise _Refused("must be given as a data:, http:, https: or file: URL")
         except _Refused as refusal:
             raise InvalidRequest(f"{name} {refusal}.", "messages") from None
 
-    def _read_file(self, url: str, holdings: Holdings) -> bytes:
+    def _read_file(self, url: str, reservations: Reservations) -> bytes:
         if self._folder is None:
             raise _Refused("is a local file, which needs --allowed-local-media-path")
         try:
@@ -74,24 +74,24 @@ class MediaLoader:
                 raise _Refused("is outside the folder that --allowed-local-media-path names")
             if not path.is_file():
                 raise _Refused("names a file that does not exist")
-            self._count(path.stat().st_size, 0, holdings)
+            self._count(path.stat().st_size, 0, reservations)
             return path.read_bytes()
         except Overloaded:
             raise
         except (OSError, ValueError, RuntimeError) as error:
             raise _Refused(f"cannot be read: {error}") from None
 
-    def _count(self, more: int, so_far: int, holdings: Holdings) -> None:
+    def _count(self, more: int, so_far: int, reservations: Reservations) -> None:
         if so_far + more > self._largest:
             raise _Refused(self._too_large)
-        holdings.take_or_refuse(self._fetched, more, "Too many image files are being held.")
+        reservations.take_or_refuse(self._fetched, more, "Too many image files are being held.")
 
-    def _download_in_time(self, url: str, holdings: Holdings) -> bytes:
+    def _download_in_time(self, url: str, reservations: Reservations) -> bytes:
         import httpx
 
         loop = asyncio.new_event_loop()  # asyncio.run would wait for a look-up that hangs
         try:
-            download = asyncio.wait_for(self._download(url, holdings), self._seconds)
+            download = asyncio.wait_for(self._download(url, reservations), self._seconds)
             return loop.run_until_complete(download)
         except asyncio.TimeoutError:
             raise _Refused(f"did not download within {self._seconds:g} s") from None
@@ -104,7 +104,7 @@ class MediaLoader:
             loop.run_until_complete(loop.shutdown_asyncgens())
             loop.close()
 
-    async def _download(self, address: str, holdings: Holdings) -> bytes:
+    async def _download(self, address: str, reservations: Reservations) -> bytes:
         import httpx
 
         url = httpx.URL(address)
@@ -115,7 +115,7 @@ class MediaLoader:
                 aclosing(await self._get(client, url)) as reply,
             ):
                 if not reply.has_redirect_location:
-                    return await self._read_body(reply, holdings)
+                    return await self._read_body(reply, reservations)
                 url = url.join(reply.headers["location"])
             if url.scheme not in ("http", "https"):
                 raise _Refused("redirects to a URL that is not http: or https:")
@@ -143,18 +143,18 @@ class MediaLoader:
                 return await get(address)
         return await get(last)
 
-    async def _read_body(self, reply: httpx.Response, holdings: Holdings) -> bytes:
+    async def _read_body(self, reply: httpx.Response, reservations: Reservations) -> bytes:
         if not reply.is_success:
             raise _Refused(f"could not be fetched: its server answered {reply.status_code}")
         if int(reply.headers.get("content-length", 0)) > self._largest:
             raise _Refused(self._too_large)
         body = bytearray()
         async for part in reply.aiter_raw():
-            self._count(len(part), len(body), holdings)
+            self._count(len(part), len(body), reservations)
             body += part
         if reply.headers.get("content-encoding", "").lower() == "gzip":  # though none was asked for
             unpacked = zlib.decompressobj(31).decompress(body, self._largest + 1)
-            self._count(len(unpacked), 0, holdings)
+            self._count(len(unpacked), 0, reservations)
             return unpacked
         return bytes(body)
 

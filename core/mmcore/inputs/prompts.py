@@ -11,7 +11,7 @@ from mmcore.args import EngineArgs
 from mmcore.errors import InvalidRequest
 from mmcore.family import Family
 from mmcore.inputs import heap
-from mmcore.inputs.budget import Budget, Holdings
+from mmcore.inputs.budget import Budget, Reservations
 from mmcore.inputs.colour import WHITE, Colour
 from mmcore.inputs.image_pipeline import ImagePipeline, PlannedImage
 from mmcore.inputs.messages import ImageSource, read_conversation
@@ -49,7 +49,11 @@ class PromptBuilder:
         self._tokenizing = Budget(2 * self._text_limit)
 
     def from_input(
-        self, prompt: Any, holdings: Holdings | None = None, *, add_special_tokens: bool = True
+        self,
+        prompt: Any,
+        reservations: Reservations | None = None,
+        *,
+        add_special_tokens: bool = True,
     ) -> Prompt:
         """Text, token ids, or vLLM's dictionary with `prompt` or `prompt_token_ids`."""
         if isinstance(prompt, Prompt):
@@ -62,7 +66,7 @@ class PromptBuilder:
             encoded = Encoded(self._tokenizer.mark_images(ids), prompt.get("prompt"))
         elif isinstance(prompt.get("prompt"), str):
             ids = None
-            with self._room_to_tokenize(prompt["prompt"], "prompt", holdings or Holdings()):
+            with self._room_to_tokenize(prompt["prompt"], "prompt", reservations or Reservations()):
                 encoded = self._tokenizer.encode_prompt(prompt["prompt"], add_special_tokens)
         else:
             raise InvalidRequest(
@@ -92,7 +96,7 @@ class PromptBuilder:
         messages: Any,
         options: ChatOptions,
         image_settings: Mapping[str, Any] | None = None,
-        holdings: Holdings | None = None,
+        reservations: Reservations | None = None,
         background: Colour = WHITE,
     ) -> Prompt:
         if options.add_generation_prompt and options.continue_final_message:
@@ -100,14 +104,14 @@ class PromptBuilder:
                 "continue_final_message needs add_generation_prompt to be false.",
                 "continue_final_message",
             )
-        conversation, holdings = read_conversation(messages), holdings or Holdings()
+        conversation, reservations = read_conversation(messages), reservations or Reservations()
         variables = dict(options.template_kwargs)
         check_unicode(variables, "chat_template_kwargs")
         self._sources.check_count(len(conversation.images))
         if any(source.file_name for source in conversation.images):
-            conversation = self._sources.with_files_opened(conversation, holdings)
+            conversation = self._sources.with_files_opened(conversation, reservations)
         options = replace(options, template=options.template or self._family.chat_template)
-        with self._room_to_tokenize([conversation.messages, variables], "messages", holdings):
+        with self._room_to_tokenize([conversation.messages, variables], "messages", reservations):
             encoded = self._reshaper.encode(conversation.messages, options)
         if not _slots_match(encoded, len(conversation.images)):
             raise InvalidRequest(
@@ -115,11 +119,11 @@ class PromptBuilder:
                 f"{len(conversation.images)} image(s). Put images in user messages.",
                 "messages",
             )
-        sources = self._sources.loaded(conversation.images, holdings)
+        sources = self._sources.loaded(conversation.images, reservations)
         return _expand(encoded, self._plan_images(sources, image_settings, background))
 
     @contextmanager
-    def _room_to_tokenize(self, text: Any, name: str, holdings: Holdings) -> Iterator[None]:
+    def _room_to_tokenize(self, text: Any, name: str, reservations: Reservations) -> Iterator[None]:
         characters = sum(map(len, strings_in(text)))
         if characters > self._text_limit:
             raise InvalidRequest(
@@ -129,7 +133,7 @@ class PromptBuilder:
             )
         check_unicode(text, name)
         try:
-            with holdings.using(self._tokenizing, characters):
+            with reservations.using(self._tokenizing, characters):
                 yield
         finally:
             if characters > _LONG_TEXT:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from mmcore.args import EngineArgs
 from mmcore.errors import InvalidRequest
 from mmcore.family import Family
-from mmcore.inputs.budget import Holdings
+from mmcore.inputs.budget import Reservations
 from mmcore.inputs.formats import format_of, image_formats
 from mmcore.inputs.image_pipeline import ImagePipeline
 from mmcore.inputs.media import MediaLoader
@@ -23,15 +23,17 @@ class SourceLoader:
         self._image_limit = args.image_limit
         self._media = MediaLoader(args)
 
-    def with_files_opened(self, conversation: Conversation, holdings: Holdings) -> Conversation:
+    def with_files_opened(
+        self, conversation: Conversation, reservations: Reservations
+    ) -> Conversation:
         """Pages are counted against the image limit here, before any is measured or rendered."""
         pages, total = [], len(conversation.images)
         for source in conversation.images:
             if source.file_name is None:
                 pages.append([source])
                 continue
-            holdings.check()
-            data = self._file_data(source, holdings)
+            reservations.check()
+            data = self._file_data(source, reservations)
             document, count = self._images.open_file(data, f"the file {source.file_name}")
             total += count - 1
             self.check_count(total, f", counting {count} page(s) of the file {source.file_name}")
@@ -39,10 +41,10 @@ class SourceLoader:
             pages.append([ImageSource(page, source.low_detail) for page in own])
         return conversation.with_pages(pages)
 
-    def _file_data(self, source: ImageSource, holdings: Holdings) -> bytes:
+    def _file_data(self, source: ImageSource, reservations: Reservations) -> bytes:
         data, name = source.content, f"The file {source.file_name}"
         loaded: bytes = (
-            self._media.load_file(data, name, holdings) if isinstance(data, str) else data
+            self._media.load_file(data, name, reservations) if isinstance(data, str) else data
         )
         if not format_of(loaded):
             raise InvalidRequest(
@@ -52,11 +54,11 @@ class SourceLoader:
             )
         return loaded
 
-    def loaded(self, sources: list[ImageSource], holdings: Holdings) -> list[ImageSource]:
+    def loaded(self, sources: list[ImageSource], reservations: Reservations) -> list[ImageSource]:
         def load(source: ImageSource, number: int) -> ImageSource:
             if not isinstance(source.content, str):
                 return source
-            return replace(source, content=self._media.load(source.content, number, holdings))
+            return replace(source, content=self._media.load(source.content, number, reservations))
 
         pool = ThreadPoolExecutor(_PARALLEL_DOWNLOADS)
         try:

@@ -10,11 +10,20 @@ from dataclasses import replace
 from queue import SimpleQueue
 from typing import Any
 
-from mmcore.processes.child import introduce, obituary
+from mmcore.child_process import describe_exit, send_setup
 from mmcore.processes.launching import Launch
-from mmcore.processes.reports import Command, Failed, Heartbeat, Load, Ready, Report, Setup, Work
-from mmcore.worker.seat import OUT_OF_STEP, SERVING
-from mmcore.worker.step import WorkerInfo
+from mmcore.processes.messages import (
+    Command,
+    Failed,
+    HeartbeatMessage,
+    Load,
+    Ready,
+    Report,
+    Setup,
+    Work,
+)
+from mmcore.step import WorkerInfo
+from mmcore.worker.rank_info import OUT_OF_STEP, SERVING
 
 _LEAST_START_SECONDS = 10
 _LIBRARY_SECONDS = 60  # loading torch's libraries from a slow disk silences even the heartbeat
@@ -34,14 +43,14 @@ class EngineGroup:
     def __init__(self, launch: Launch, setup: Setup) -> None:
         self._launch, self._ranks, self._setup = launch, launch.ranks, setup
         self.load, self.work = Load(), Work()  # as last reported
-        self._beats = [Heartbeat() for _ in self._ranks]
+        self._beats = [HeartbeatMessage() for _ in self._ranks]
         self._heard = [time.monotonic() for _ in self._ranks]
         self._advanced, self._stalled_seconds = False, 0.0
         self._lost: EngineLost | None = None
         self._ending = threading.RLock()
         self._outbox: SimpleQueue[Sequence[Command] | None] = SimpleQueue()
         for rank in self._ranks:
-            introduce(rank.channel, replace(setup, seat=rank.seat))
+            send_setup(rank.channel, replace(setup, rank_info=rank.rank_info))
         threading.Thread(target=self._transmit, name="mmcore-transmit", daemon=True).start()
         for follower in range(1, len(self._ranks)):
             threading.Thread(target=self._watch, args=(follower,), daemon=True).start()
@@ -71,7 +80,7 @@ class EngineGroup:
         self._end(EngineLost("The engine was stopped.", SERVING))
 
     def _next_from_leader(self) -> Any:
-        while isinstance(message := self._hear(0), Heartbeat):
+        while isinstance(message := self._hear(0), HeartbeatMessage):
             moving, self._advanced = self._advanced or message.idle, False
             self._stalled_seconds = (
                 0 if moving else self._stalled_seconds + self._setup.beat_seconds
@@ -101,7 +110,7 @@ class EngineGroup:
         if isinstance(message, Failed):
             where = f"Rank {index}, in {message.stage}: " if len(self._ranks) > 1 else ""
             raise self._end(EngineLost(where + message.why, message.stage, reported=True))
-        if isinstance(message, Heartbeat):
+        if isinstance(message, HeartbeatMessage):
             self._beats[index] = message
             self._advanced |= message.advanced
         return message
@@ -121,7 +130,7 @@ class EngineGroup:
                 if rank.channel.is_closed() and rank.process.kill(_GRACE_SECONDS) != OUT_OF_STEP:
                     index, status = other, rank.process.kill()
         stage = self._beats[index].stage
-        how = "fell out of step with the others" if status == OUT_OF_STEP else obituary(status)
+        how = "fell out of step with the others" if status == OUT_OF_STEP else describe_exit(status)
         return EngineLost(
             f"{self._name(index)} {how}{'' if stage == SERVING else f', in {stage}'}.", stage
         )

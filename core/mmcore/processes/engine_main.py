@@ -17,27 +17,27 @@ from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
 
+from mmcore.child_process import connect_to_parent
 from mmcore.errors import StartupError
 from mmcore.family import Family
 from mmcore.log import logger
-from mmcore.processes.child import join_parent
-from mmcore.processes.reports import Command, Failed, Heartbeat, Ready, Setup, StepRecord
+from mmcore.processes.messages import Command, Failed, HeartbeatMessage, Ready, Setup, StepRecord
 from mmcore.processes.step_loop import StepLoop
-from mmcore.worker.seat import SERVING, Pulse
+from mmcore.worker.rank_info import SERVING, Heartbeat
 
 
 class EngineProcess:
     def __init__(self) -> None:
         self._setup: Setup
-        self._channel, self._setup = join_parent()
+        self._channel, self._setup = connect_to_parent()
         self._record = StepRecord(int(sys.argv[2]))
         self._inbox: SimpleQueue[list[Command]] = SimpleQueue()
-        self._pulse = Pulse()
+        self._heartbeat = Heartbeat()
 
     def run(self) -> None:
         for work in (self._listen, self._beat):
             threading.Thread(target=_until_disconnected, args=(work,), daemon=True).start()
-        if self._setup.seat.rank:
+        if self._setup.rank_info.rank:
             logger.setLevel(max(logger.level, logging.WARNING))
         try:
             serve = self._start()
@@ -45,7 +45,7 @@ class EngineProcess:
             if not isinstance(error, StartupError):
                 traceback.print_exc()
             why = str(error) if isinstance(error, StartupError) else f"Start-up failed: {error!r}"
-            self._channel.send(Failed(self._pulse.stage, why))
+            self._channel.send(Failed(self._heartbeat.stage, why))
             serve = threading.Event().wait  # leaving first would make the other ranks fail too
         serve()
 
@@ -56,18 +56,18 @@ class EngineProcess:
 
         setup, args = self._setup, self._setup.args
         if setup.source is None:
-            open_device(args, setup.seat, self._pulse, {})
+            open_device(args, setup.rank_info, self._heartbeat, {})
             self._channel.send(Ready(None))
             return threading.Event().wait
         family = Family(args, setup.source.on_this_machine(), quiet=True)
-        worker = start_worker(args, family, setup.seat, self._pulse, setup.predecessor)
+        worker = start_worker(args, family, setup.rank_info, self._heartbeat, setup.predecessor)
         gc.freeze()  # so that collections during serving do not walk torch's objects
-        self._pulse.enter(SERVING)
+        self._heartbeat.enter(SERVING)
         self._channel.send(Ready(worker.info))
-        if (group := worker.group) and setup.seat.rank:
-            return lambda: follow(worker.runner, group, self._pulse)
+        if (group := worker.group) and setup.rank_info.rank:
+            return lambda: follow(worker.runner, group, self._heartbeat)
         return lambda: StepLoop(args, worker, self._channel, self._record).run(
-            self._inbox, self._pulse
+            self._inbox, self._heartbeat
         )
 
     def _listen(self) -> None:
@@ -75,12 +75,14 @@ class EngineProcess:
             self._inbox.put(self._channel.receive())
 
     def _beat(self) -> None:
-        pulse, modules = self._pulse, 0
+        heartbeat, modules = self._heartbeat, 0
         while True:
             time.sleep(self._setup.beat_seconds)
-            advanced, pulse.advanced = pulse.advanced, False
+            advanced, heartbeat.advanced = heartbeat.advanced, False
             advanced |= modules != (modules := len(sys.modules))  # importing torch takes a while
-            self._channel.send(Heartbeat(pulse.stage, advanced, pulse.idle, pulse.waiting))
+            self._channel.send(
+                HeartbeatMessage(heartbeat.stage, advanced, heartbeat.idle, heartbeat.waiting)
+            )
 
 
 def _until_disconnected(work: Callable[[], object]) -> None:

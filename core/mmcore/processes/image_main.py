@@ -7,18 +7,18 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
+from mmcore.child_process import connect_to_parent
 from mmcore.errors import EngineError, InvalidRequest
 from mmcore.family import Family
 from mmcore.inputs.documents import Document, title
 from mmcore.inputs.image_work import LocalImageWork
 from mmcore.log import logger
-from mmcore.processes.child import join_parent
 
 _KEPT_DOCUMENTS = 16
 _KEPT_BYTES = 64 << 20  # or the last document, if that is more
 
 
-class _Shelf:
+class _DocumentCache:
     """The last documents' bytes, so that they need not come again with every page."""
 
     def __init__(self) -> None:
@@ -37,10 +37,12 @@ class _Shelf:
         return replace(document, data=data)
 
 
-def _reply(work: LocalImageWork, shelf: _Shelf, method: str, arguments: tuple[Any, ...]) -> Any:
+def _reply(
+    work: LocalImageWork, documents: _DocumentCache, method: str, arguments: tuple[Any, ...]
+) -> Any:
     """None asks for the call again, with the document's bytes."""
     source, *rest = arguments
-    if isinstance(source, Document) and (source := shelf.complete(source)) is None:
+    if isinstance(source, Document) and (source := documents.complete(source)) is None:
         return None
     try:
         return getattr(work, method)(source, *rest)
@@ -54,14 +56,14 @@ def _reply(work: LocalImageWork, shelf: _Shelf, method: str, arguments: tuple[An
 
 def main() -> None:
     os.environ["OMP_NUM_THREADS"] = "1"  # the cores are the engine's
-    channel, (args, source) = join_parent()
+    channel, (args, source) = connect_to_parent()
     family = Family(args, source, quiet=True)
     family.tokenizer  # noqa: B018  # loaded now, not during the first request
-    work, shelf = LocalImageWork(args, family), _Shelf()
+    work, documents = LocalImageWork(args, family), _DocumentCache()
     channel.send("ready")
     while True:
         call = channel.receive()
-        channel.send("ready" if call is None else _reply(work, shelf, *call))
+        channel.send("ready" if call is None else _reply(work, documents, *call))
         del call
 
 

@@ -10,13 +10,13 @@ from dataclasses import replace
 from typing import Any
 
 from mmcore.args import EngineArgs
+from mmcore.child_process import Channel, Process, describe_exit, send_setup
 from mmcore.errors import EngineError
 from mmcore.family import Family
 from mmcore.inputs.documents import Document, title
-from mmcore.inputs.image_work import Inspected, LocalImageWork
+from mmcore.inputs.image_work import ImageInfo, LocalImageWork
 from mmcore.plugin import ImageOptions
-from mmcore.processes.child import Channel, Process, introduce, obituary
-from mmcore.worker.step import Piece
+from mmcore.step import Piece
 
 _START_SECONDS = 60
 _LEAST_SECONDS = 10  # a plugin may import torch for its first image
@@ -30,7 +30,7 @@ class _Worker:
     def __init__(self, args: EngineArgs, family: Family) -> None:
         ours, theirs = socket.socketpair()
         self.process, self._channel = Process("mmcore.processes.image_main", theirs), Channel(ours)
-        introduce(self._channel, (args, family.source))
+        send_setup(self._channel, (args, family.source))
         self.ready = False
 
     def responds(self) -> bool:
@@ -75,11 +75,11 @@ class ImageWorkers:
         count: int = self._call("count_pages", 0, document)
         return count
 
-    def inspect(self, source: Any, number: int, options: ImageOptions) -> Inspected:
-        inspected: Inspected = self._call("inspect", 0, source, number, options)
+    def inspect(self, source: Any, number: int, options: ImageOptions) -> ImageInfo:
+        inspected: ImageInfo = self._call("inspect", 0, source, number, options)
         return inspected
 
-    def cut(self, source: Any, number: int, inspected: Inspected) -> list[Piece]:
+    def cut(self, source: Any, number: int, inspected: ImageInfo) -> list[Piece]:
         pieces: list[Piece] = self._call("cut", inspected.pixels, source, number, inspected)
         return pieces
 
@@ -98,7 +98,9 @@ class ImageWorkers:
             try:
                 reply = worker.call(method, arguments, seconds)
             except EOFError:
-                why = f"the process that was reading it {obituary(worker.process.kill(grace=1))}"
+                why = (
+                    f"the process that was reading it {describe_exit(worker.process.kill(grace=1))}"
+                )
                 continue
             except TimeoutError:
                 worker.process.kill()

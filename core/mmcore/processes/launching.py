@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from mmcore.args import EngineArgs
-from mmcore.processes.child import Channel, Process
-from mmcore.processes.reports import StepRecord
-from mmcore.worker.seat import Seat
+from mmcore.child_process import Channel, Process
+from mmcore.processes.messages import StepRecord
+from mmcore.worker.rank_info import RankInfo
 
 
 class RankProcess(Protocol):
@@ -28,7 +28,7 @@ class RankProcess(Protocol):
 
 @dataclass(frozen=True)
 class Rank:
-    seat: Seat
+    rank_info: RankInfo
     process: RankProcess
     channel: Channel
 
@@ -69,6 +69,8 @@ def launch_locally(args: EngineArgs, replica: int, environment: Mapping[str, str
     ranks = []
     for rank in range(size):
         ours, theirs = socket.socketpair()
-        seat = Seat(rank, size, f"file://{folder}/rendezvous", replica * size + rank, workers)
-        ranks.append(Rank(seat, LocalRankProcess(theirs, environment), Channel(ours)))
+        rank_info = RankInfo(
+            rank, size, f"file://{folder}/rendezvous", replica * size + rank, workers
+        )
+        ranks.append(Rank(rank_info, LocalRankProcess(theirs, environment), Channel(ours)))
     return Launch(ranks, lambda: shutil.rmtree(folder, ignore_errors=True) if folder else None)

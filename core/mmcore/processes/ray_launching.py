@@ -17,11 +17,11 @@ from contextlib import suppress
 from typing import Any
 
 from mmcore.args import EngineArgs
+from mmcore.child_process import Channel
 from mmcore.errors import StartupError
 from mmcore.log import logger
-from mmcore.processes.child import Channel
 from mmcore.processes.launching import Launch, LocalRankProcess, Rank, launch_locally
-from mmcore.worker.seat import Seat
+from mmcore.worker.rank_info import RankInfo
 
 try:
     import ray
@@ -146,8 +146,12 @@ def _start_ranks(
             settings = {**environment, "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
             ray.get(host.start.remote(listener.getsockname()[:2], token, settings), timeout=seconds)
             beside = max(neighbours, sum(other == address for other, _, _ in places))
-            seat = Seat(rank, len(hosts), rendezvous, gpus.index(own[0]) if own else 0, beside)
-            ranks.append(Rank(seat, _RemoteRankProcess(host), Channel(_accept(listener, token))))
+            rank_info = RankInfo(
+                rank, len(hosts), rendezvous, gpus.index(own[0]) if own else 0, beside
+            )
+            ranks.append(
+                Rank(rank_info, _RemoteRankProcess(host), Channel(_accept(listener, token)))
+            )
     return ranks
 
 

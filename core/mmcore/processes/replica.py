@@ -13,10 +13,10 @@ from mmcore.family import Source
 from mmcore.log import logger
 from mmcore.processes.engine_group import EngineGroup, EngineLost
 from mmcore.processes.launching import Launcher, launch_locally
-from mmcore.processes.reports import Load, Setup, Work
+from mmcore.processes.messages import Load, Setup, Work
 from mmcore.processes.suspects import Suspects
-from mmcore.worker import seat as stages
-from mmcore.worker.step import WorkerInfo
+from mmcore.step import WorkerInfo
+from mmcore.worker import rank_info as stages
 
 _NO_PEER_TO_PEER = "NCCL_P2P_DISABLE"
 _NETWORK = "Check that the ranks can reach each other, or set GLOO_SOCKET_IFNAME."

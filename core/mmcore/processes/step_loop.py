@@ -8,12 +8,12 @@ from queue import SimpleQueue
 from typing import TYPE_CHECKING
 
 from mmcore.args import EngineArgs
-from mmcore.engine.request import Update
+from mmcore.child_process import Channel
+from mmcore.engine.request import EngineOutput
 from mmcore.log import current_request
 from mmcore.processes.assembly import core_for
-from mmcore.processes.child import Channel
-from mmcore.processes.reports import Added, Command, Load, Report, StepRecord, Work
-from mmcore.worker.seat import Pulse
+from mmcore.processes.messages import Added, Command, Load, Report, StepRecord, Work
+from mmcore.worker.rank_info import Heartbeat
 
 if TYPE_CHECKING:
     from mmcore.worker.startup import Worker
@@ -38,16 +38,16 @@ class StepLoop:
         self._in_step = 0
         self._reported = Load(), Work()
         self._shares_cores = not worker.info.asynchronous
-        self._unsent: list[list[Update]] = []
+        self._unsent: list[list[EngineOutput]] = []
         self._last_sent = 0.0
 
-    def run(self, inbox: SimpleQueue[list[Command]], pulse: Pulse) -> None:
+    def run(self, inbox: SimpleQueue[list[Command]], heartbeat: Heartbeat) -> None:
         while True:
             while not self._core.busy or not inbox.empty():
-                pulse.idle = True
+                heartbeat.idle = True
                 commands = inbox.get()
-                pulse.idle = False
-                self._obey(commands)
+                heartbeat.idle = False
+                self._handle_commands(commands)
                 del commands  # or their pixels would stay until the next ones come
             updates = self._core.step()
             for update in updates:
@@ -56,9 +56,9 @@ class StepLoop:
             self._unsent += [updates] if updates else []
             if not self._can_wait(updates):
                 self._report()
-            pulse.beat()
+            heartbeat.beat()
 
-    def _can_wait(self, updates: list[Update]) -> bool:
+    def _can_wait(self, updates: list[EngineOutput]) -> bool:
         """Only in the middle of answers, and only if the next step will be as short as this one."""
         patience = min(_MOST_GATHER_SECONDS, _GATHER_SECONDS_PER_STREAM * (len(updates) - 1))
         return (
@@ -68,7 +68,7 @@ class StepLoop:
             and not any(u.finish_reason or u.cached_tokens is not None for u in updates)
         )
 
-    def _obey(self, commands: list[Command]) -> None:
+    def _handle_commands(self, commands: list[Command]) -> None:
         for command in commands:
             if isinstance(command, Added):
                 self._labels[command.request.id] = command.label

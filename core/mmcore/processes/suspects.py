@@ -10,20 +10,20 @@ from mmcore.engine.request import Request
 class Suspects:
     def __init__(self) -> None:
         self._strikes: dict[int, int] = {}
-        self._on_trial: set[int] = set()
+        self._isolated: set[int] = set()
 
     def judge(self, in_step: list[int], alone: bool, unfinished: set[int]) -> int | None:
         """Returns the request that crashed the engine while it was being run alone, if one did."""
         self._strikes = {key: count for key, count in self._strikes.items() if key in unfinished}
         if alone:  # any others that were waiting for their turn still get it
             return next(iter(unfinished.intersection(in_step)), None)
-        self._on_trial = unfinished.intersection(in_step) or unfinished
-        for key in self._on_trial:
+        self._isolated = unfinished.intersection(in_step) or unfinished
+        for key in self._isolated:
             self._strikes[key] = self._strikes.get(key, 0) + 1
         return None
 
     def marked(self, request: Request) -> Request:
-        """A trial covers a prefill and a decode step, and doubles each time it has to be held."""
-        if request.id not in self._on_trial:
+        """Isolation covers a prefill and a decode step, and doubles with each crash."""
+        if request.id not in self._isolated:
             return request
-        return replace(request, trial_tokens=2 ** self._strikes[request.id])
+        return replace(request, isolated_tokens=2 ** self._strikes[request.id])

@@ -14,16 +14,16 @@ from starlette.types import ASGIApp
 from mmcore.api.client import EngineClient
 from mmcore.args import ServerArgs
 from mmcore.errors import InvalidRequest
-from mmcore.inputs.budget import Holdings
+from mmcore.inputs.budget import Reservations
 from mmcore.server.chat import ChatGeneration
 from mmcore.server.completions import CompletionGeneration
 from mmcore.server.generation import Call, Generation
-from mmcore.server.guard import Gate, Limits
+from mmcore.server.guard import AuthMiddleware, Limits
 from mmcore.server.metrics import Metrics
 from mmcore.server.origins import open_to
 from mmcore.server.page import add_playground, describe_images
 from mmcore.server.protocol import ChatBody, CompletionBody, DetokenizeBody, ModelBody, TokenizeBody
-from mmcore.server.reception import Reception
+from mmcore.server.request_id import RequestIdMiddleware
 from mmcore.server.translations.messages import MessagesReply, count_tokens
 from mmcore.server.translations.messages_body import CountTokensBody, MessagesBody
 from mmcore.server.translations.reply import Reply
@@ -47,8 +47,8 @@ _GONE = 499  # nobody reads it
 
 class Routes:
     def __init__(self, client: EngineClient, args: ServerArgs) -> None:
-        self._client, self._front, self._args = client, client.front, args
-        self._names = args.served_model_name or [client.front.family.checkpoint.name]
+        self._client, self._frontend, self._args = client, client.frontend, args
+        self._names = args.served_model_name or [client.frontend.family.checkpoint.name]
         self._limits = Limits(args)
         self._started = int(time.time())
         self.statistics = Metrics(client, self._names[0])
@@ -56,25 +56,25 @@ class Routes:
     def endpoint(self, shape: type[B], handle: Callable[[Call, B], Prepared]) -> Any:
         """Parsing and `handle` run in a thread, so that a large request holds no stream up."""
 
-        def prepare(raw: bytes, holdings: Holdings) -> Prepared:
+        def prepare(raw: bytes, reservations: Reservations) -> Prepared:
             body = parse_body(raw, shape, self._args.max_json_depth)
             self._check_model(body.model)
             body.refuse_unsupported()
             return handle(
-                Call(self._client, self._limits, holdings, body.model or self._names[0]), body
+                Call(self._client, self._limits, reservations, body.model or self._names[0]), body
             )
 
-        async def answer(raw: bytes, holdings: Holdings) -> Response:
+        async def answer(raw: bytes, reservations: Reservations) -> Response:
             if self._client.failure:
                 raise ApiError(503, self._client.failure, "engine_unavailable")
-            self._limits.join_queue(holdings)
-            prepared = await self._client.in_thread(prepare, raw, holdings)
+            self._limits.join_queue(reservations)
+            prepared = await self._client.in_thread(prepare, raw, reservations)
             return prepared if isinstance(prepared, Response) else await prepared.respond()
 
         async def route(request: Request) -> Response:
-            holdings = request.state.holdings
+            reservations = request.state.reservations
             try:
-                work = answer(await self._limits.read_body(request, holdings), holdings)
+                work = answer(await self._limits.read_body(request, reservations), reservations)
                 return await unless_disconnected(request.receive, work) or Response(None, _GONE)
             except ClientDisconnect:
                 return Response(None, _GONE)
@@ -84,23 +84,23 @@ class Routes:
         return route
 
     def tokenize(self, call: Call, body: TokenizeBody) -> Response:
-        prompts, tokenizer = self._front.prompts, self._front.family.tokenizer
+        prompts, tokenizer = self._frontend.prompts, self._frontend.family.tokenizer
         if (body.prompt is None) == (body.messages is None):
             raise InvalidRequest("Give either prompt or messages.", "prompt")
         if body.messages is None:
             prompt = prompts.from_input(
-                body.prompt, call.holdings, add_special_tokens=body.add_special_tokens
+                body.prompt, call.reservations, add_special_tokens=body.add_special_tokens
             )
         else:
             prompt = prompts.from_messages(
-                body.messages, body.chat_options(), body.image_settings, call.holdings
+                body.messages, body.chat_options(), body.image_settings, call.reservations
             )
         ids = prompt.token_ids
         texts = (tokenizer.token_bytes(token).decode(errors="replace") for token in ids)
         return json_response(
             {
                 "count": len(ids),
-                "max_model_len": self._front.worker.capacity.context,
+                "max_model_len": self._frontend.worker.capacity.context,
                 "tokens": ids,
                 "token_strs": list(texts) if body.return_token_strs else None,
                 "images": describe_images(prompt),
@@ -108,8 +108,8 @@ class Routes:
         )
 
     def detokenize(self, _: Call, body: DetokenizeBody) -> Response:
-        self._front.admission.check_token_ids("tokens", body.tokens)
-        return json_response({"prompt": self._front.family.tokenizer.decode(body.tokens)})
+        self._frontend.admission.check_token_ids("tokens", body.tokens)
+        return json_response({"prompt": self._frontend.family.tokenizer.decode(body.tokens)})
 
     async def models(self) -> Response:
         return json_response({"object": "list", "data": [self._card(name) for name in self._names]})
@@ -124,7 +124,7 @@ class Routes:
         return Response()
 
     async def load(self) -> Response:
-        replicas = self._client.fleet.replicas
+        replicas = self._client.pool.replicas
         loads = [replica.load for replica in replicas]
         return json_response(
             {
@@ -140,16 +140,16 @@ class Routes:
         return Response(text, media_type=self.statistics.media_type)
 
     async def version(self) -> Response:
-        worker = self._front.worker
+        worker = self._frontend.worker
         return json_response(
             {
                 "version": __version__,
-                "family": self._front.family.claim.family,
+                "family": self._frontend.family.claim.family,
                 "dtype": worker.dtype,
                 "quantization": worker.quantization,
                 "backend": worker.backend,
                 "graphs": worker.graphs,
-                "restarts": self._client.fleet.restarts,
+                "restarts": self._client.pool.restarts,
             }
         )
 
@@ -159,8 +159,8 @@ class Routes:
             "object": "model",
             "created": self._started,
             "owned_by": "mmcore",
-            "root": self._front.family.checkpoint.name,
-            "max_model_len": self._front.worker.capacity.context,
+            "root": self._frontend.family.checkpoint.name,
+            "max_model_len": self._frontend.worker.capacity.context,
         }
 
     def _check_model(self, name: str | None) -> None:
@@ -201,8 +201,8 @@ def build_app(client: EngineClient, args: ServerArgs, origins: Sequence[str]) ->
 
     for kind in (HTTPException, ApiError, Exception):
         app.add_exception_handler(kind, on_error)
-    guarded = Gate(app, args.api_key or ())
-    return Reception(open_to(origins, guarded), routes.statistics.count_response)
+    guarded = AuthMiddleware(app, args.api_key or ())
+    return RequestIdMiddleware(open_to(origins, guarded), routes.statistics.count_response)
 
 
 def _inlined(schema: Any, definitions: Json | None = None) -> Any:

@@ -22,10 +22,10 @@ class ChatGeneration(Generation):
         super().__init__(call, body)
         if body.top_logprobs and not body.logprobs:
             raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
-        front = call.client.front
-        front.admission.check_alternatives("top_logprobs", body.top_logprobs)
+        frontend = call.client.frontend
+        frontend.admission.check_alternatives("top_logprobs", body.top_logprobs)
         params = body.sampling_params(
-            front.sampling_defaults,
+            frontend.sampling_defaults,
             max_tokens=body.token_limit,
             logprobs=body.top_logprobs if body.logprobs else None,
         )
@@ -33,14 +33,14 @@ class ChatGeneration(Generation):
         options = body.chat_options()
         use = read_tool_choice(body.tool_choice, options.tools, several=body.parallel_tool_calls)
         answered = any(message.get("role") == "tool" for message in body.messages)
-        if use and answered and not (use.forced or call.client.front.family.tool_format):
+        if use and answered and not (use.forced or call.client.frontend.family.tool_format):
             use = None  # a model that cannot choose to call again answers from the results
-        params = front.admission.grammars.constrain(params, use, body.structure_field)
-        prompt = front.prompts.from_messages(
+        params = frontend.admission.grammars.constrain(params, use, body.structure_field)
+        prompt = frontend.prompts.from_messages(
             body.messages,
             options,
             body.image_settings,
-            call.holdings,
+            call.reservations,
             body.background,
         )
         self.admit(replace(prompt, cache_salt=body.cache_salt), params, limit_given=True)
@@ -112,5 +112,5 @@ class ChatGeneration(Generation):
         return {
             "token": self.token_text(token_id),
             "logprob": finite(score.logprob),
-            "bytes": list(self._client.front.family.tokenizer.token_bytes(token_id)),
+            "bytes": list(self._client.frontend.family.tokenizer.token_bytes(token_id)),
         }

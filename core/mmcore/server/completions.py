@@ -22,12 +22,12 @@ class CompletionGeneration(Generation):
 
     def __init__(self, call: Call, body: CompletionBody) -> None:
         super().__init__(call, body)
-        front = call.client.front
+        frontend = call.client.frontend
         self._echo_only = body.echo and body.max_tokens == 0  # how evaluation tools score a text
         max_tokens = 1 if self._echo_only else body.token_limit
         scores_prompt = body.echo and body.prompt_logprobs is None
         params = body.sampling_params(
-            front.sampling_defaults,
+            frontend.sampling_defaults,
             max_tokens=max(_DEFAULT_MAX_TOKENS, body.min_tokens or 0)
             if max_tokens is None
             else max_tokens,
@@ -39,11 +39,11 @@ class CompletionGeneration(Generation):
         single = isinstance(body.prompt, str) or isinstance(body.prompt[0], int)
         prompts: Sequence[Any] = [body.prompt] if single else body.prompt
         call.limits.check_request(len(prompts), params.n, params.stop or ())
-        call.limits.join_queue(call.holdings, len(prompts) - 1)
-        params = front.admission.grammars.constrain(params, name=body.structure_field)
+        call.limits.join_queue(call.reservations, len(prompts) - 1)
+        params = frontend.admission.grammars.constrain(params, name=body.structure_field)
         for one in prompts:
-            prompt = front.prompts.from_input(
-                one, call.holdings, add_special_tokens=body.add_special_tokens
+            prompt = frontend.prompts.from_input(
+                one, call.reservations, add_special_tokens=body.add_special_tokens
             )
             prompt = replace(prompt, cache_salt=body.cache_salt)
             self.admit(prompt, params, limit_given=max_tokens is not None)
@@ -61,7 +61,7 @@ class CompletionGeneration(Generation):
             part = replace(part, text="", token_ids=[], logprobs=[], finish_reason="length")
         text, token_ids, scores = part.text, part.token_ids, list[Any](part.logprobs or ())
         if body.echo and first:
-            tokenizer = self._client.front.family.tokenizer
+            tokenizer = self._client.frontend.family.tokenizer
             text = (output.prompt or tokenizer.decode(output.prompt_token_ids)) + text
             token_ids = output.prompt_token_ids + token_ids
             scores = [*(output.prompt_logprobs or ()), *scores]

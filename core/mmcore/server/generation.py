@@ -15,7 +15,7 @@ from starlette.responses import Response
 from mmcore.api.client import EngineClient
 from mmcore.engine.request import Request
 from mmcore.errors import InvalidRequest
-from mmcore.inputs.budget import Holdings
+from mmcore.inputs.budget import Reservations
 from mmcore.inputs.prompts import Prompt
 from mmcore.outputs import CompletionOutput, Logprob, RequestOutput
 from mmcore.sampling_params import SamplingParams
@@ -50,7 +50,7 @@ class Call:
 
     client: EngineClient
     limits: Limits
-    holdings: Holdings
+    reservations: Reservations
     model: str
 
 
@@ -62,7 +62,7 @@ class Generation(ABC):
     chunk_object: str
 
     def __init__(self, call: Call, body: GenerationBody) -> None:
-        self._client, self._holdings, self._body = call.client, call.holdings, body
+        self._client, self._reservations, self._body = call.client, call.reservations, body
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
@@ -84,9 +84,9 @@ class Generation(ABC):
         return {}
 
     def admit(self, prompt: Prompt, params: SamplingParams, *, limit_given: bool) -> None:
-        front = self._client.front
-        front.admission.check(prompt, params)
-        context, length = front.worker.capacity.context, len(prompt.token_ids)
+        frontend = self._client.frontend
+        frontend.admission.check(prompt, params)
+        context, length = frontend.worker.capacity.context, len(prompt.token_ids)
         if length + params.min_tokens > context:
             raise InvalidRequest(
                 f"min_tokens is {params.min_tokens} and the prompt is {length} tokens, but the "
@@ -102,13 +102,13 @@ class Generation(ABC):
                 name,
             )
         group = self._jobs[0][1][0].group if self._jobs else None
-        requests = front.admission.admit(prompt, params, self._holdings, group)
+        requests = frontend.admission.admit(prompt, params, self._reservations, group)
         self._jobs.append((replace(prompt, images=()), requests))  # the files are no longer needed
 
     def token_text(self, token_id: int) -> str:
         if self._body.return_tokens_as_token_ids:
             return f"token_id:{token_id}"
-        return self._client.front.family.tokenizer.token_bytes(token_id).decode(errors="replace")
+        return self._client.frontend.family.tokenizer.token_bytes(token_id).decode(errors="replace")
 
     async def respond(self) -> Response:
         if self._body.stream:

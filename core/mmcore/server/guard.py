@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from mmcore.args import ServerArgs
 from mmcore.errors import InvalidRequest
 from mmcore.inputs import heap
-from mmcore.inputs.budget import Budget, Holdings
+from mmcore.inputs.budget import Budget, Reservations
 from mmcore.server.page import PAGE_PATHS
 from mmcore.server.transport import ApiError, error_response, is_anthropic
 
@@ -25,8 +25,8 @@ _LARGE_BODY = 1 << 17
 _LONGEST_STOP_STRING = 4096
 
 
-class Gate:
-    """Checks the key, and gives each request holdings that are closed however it ends."""
+class AuthMiddleware:
+    """Checks the key, and gives each request reservations that are closed however it ends."""
 
     def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
         self._app, self._keys = app, [key.encode(errors="surrogateescape") for key in keys]
@@ -34,11 +34,11 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._keys and scope["path"] != "/health" and not self._has_key(scope):
             return await _challenge(scope)(scope, receive, send)
-        holdings = scope.setdefault("state", {})["holdings"] = Holdings()
+        reservations = scope.setdefault("state", {})["reservations"] = Reservations()
         try:
             return await self._app(scope, receive, send)
         finally:
-            holdings.close()
+            reservations.close()
             if scope["state"].get("large"):
                 asyncio.get_running_loop().run_in_executor(None, heap.give_back)
 
@@ -83,13 +83,13 @@ class Limits:
         self.queue = Budget(args.max_queue_length)
         self._bodies = Budget(max(_LEAST_BODY_BUDGET, 2 * args.max_body_bytes))
 
-    async def read_body(self, request: Request, holdings: Holdings) -> bytes:
+    async def read_body(self, request: Request, reservations: Reservations) -> bytes:
         self._check_size(int(request.headers.get("content-length", 0)))
         parts, size, stream = [], 0, request.stream()
         try:
             while part := await asyncio.wait_for(anext(stream, b""), _BODY_SILENCE_SECONDS):
                 self._check_size(size := size + len(part))
-                holdings.take_or_refuse(
+                reservations.take_or_refuse(
                     self._bodies, len(part), "Too many large requests are open."
                 )
                 parts.append(part)
@@ -100,9 +100,9 @@ class Limits:
             request.state.large = size > _LARGE_BODY
         return b"".join(parts)
 
-    def join_queue(self, holdings: Holdings, prompts: int = 1) -> None:
+    def join_queue(self, reservations: Reservations, prompts: int = 1) -> None:
         why = f"The queue is full, with {self.queue.used} prompts under way."
-        holdings.take_or_refuse(self.queue, prompts, why)
+        reservations.take_or_refuse(self.queue, prompts, why)
 
     def check_request(self, prompts: int, n: int, stops: Sequence[str]) -> None:
         args = self._args

@@ -21,11 +21,11 @@ class Metrics(Collector):
     media_type = "text/plain; version=0.0.4; charset=utf-8"
 
     def __init__(self, client: EngineClient, model: str) -> None:
-        self._fleet, self._model = client.fleet, model
-        self._capacity = client.front.worker.capacity
+        self._pool, self._model = client.pool, model
+        self._capacity = client.frontend.worker.capacity
         self._registry = CollectorRegistry()
-        self._fleet.observer = RequestMetrics(
-            self._registry, model, len(self._fleet.replicas), self._capacity.context
+        self._pool.stat_logger = RequestMetrics(
+            self._registry, model, len(self._pool.replicas), self._capacity.context
         )
         self._responses = Counter(
             "http_requests", "Responses.", ["handler", "method", "status"], registry=self._registry
@@ -44,8 +44,8 @@ class Metrics(Collector):
             self._responses.labels(handler, method, f"{status // 100}xx").inc()
 
     def collect(self) -> Iterator[Metric]:
-        with self._fleet.lock:
-            readings = [self._read(replica) for replica in self._fleet.replicas]
+        with self._pool.lock:
+            readings = [self._read(replica) for replica in self._pool.replicas]
         for name, (_, meaning) in readings[0].items():
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             family = kind(name, meaning, labels=LABELS)
@@ -57,7 +57,7 @@ class Metrics(Collector):
             "The KV cache's size.",
             labels=["engine", "block_size", "num_gpu_blocks"],
         )
-        for replica in self._fleet.replicas:
+        for replica in self._pool.replicas:
             labels = replica.number, self._capacity.block_size, self._blocks(replica)
             cache.add_metric([*map(str, labels)], 1)
         yield cache

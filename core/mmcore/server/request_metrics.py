@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from mmcore.engine.request import Request, Update
-from mmcore.processes.observer import Observer
-from mmcore.server.reception import arrival
+from mmcore.engine.request import EngineOutput, Request
+from mmcore.processes.stat_logger import StatLogger
+from mmcore.server.request_id import arrival
 
 LABELS = ("model_name", "engine")
 
@@ -68,7 +68,7 @@ class _Timeline:
     cached: int = 0
 
 
-class RequestMetrics(Observer):
+class RequestMetrics(StatLogger):
     """As in vLLM, each of a prompt's `n` answers is a request."""
 
     def __init__(
@@ -105,7 +105,7 @@ class RequestMetrics(Observer):
         for timeline in filter(None, map(self._open.get, request_ids)):
             timeline.started = timeline.started or now
 
-    def advanced(self, replica: int, updates: Sequence[Update]) -> None:
+    def advanced(self, replica: int, updates: Sequence[EngineOutput]) -> None:
         now, tokens = time.monotonic(), 0
         between_tokens = self._histograms[replica]["inter_token_latency_seconds"]
         for update in updates:

@@ -8,16 +8,16 @@ from collections.abc import Callable, Iterable, Iterator
 
 import torch
 
+from mmcore.child_process import connect_to_parent
 from mmcore.errors import StartupError
 from mmcore.log import logger
-from mmcore.processes.child import join_parent
 from mmcore.testing import counts, graphs, invariance, purity, reference, weights
-from mmcore.testing.bench import Bench
-from mmcore.testing.verdicts import MODEL, Failure, Skipped, Verdict, Witness
+from mmcore.testing.harness import Harness
+from mmcore.testing.verdicts import MODEL, Failure, HookTracker, Skipped, Verdict
 
 # Each returns what it has shown, or raises Failure or Skipped.
-_CHECKS: dict[str, Callable[[Bench], str]] = {
-    "claim": Bench.describe,
+_CHECKS: dict[str, Callable[[Harness], str]] = {
+    "claim": Harness.describe,
     "rows": counts.rows,
     "profile": counts.profile,
     "cut": purity.cut,
@@ -34,12 +34,12 @@ _CHECKS: dict[str, Callable[[Bench], str]] = {
 }
 
 
-def verdicts(bench: Bench, names: Iterable[str]) -> Iterator[Verdict]:
+def verdicts(harness: Harness, names: Iterable[str]) -> Iterator[Verdict]:
     first_to_fail: dict[str, str] = {}
     for name in names:
         try:
-            with torch.inference_mode(), bench.witness(MODEL, f"the {name} check"):
-                verdict = Verdict(name, "passed", _CHECKS[name](bench))
+            with torch.inference_mode(), harness.track(MODEL, f"the {name} check"):
+                verdict = Verdict(name, "passed", _CHECKS[name](harness))
         except Skipped as why:
             verdict = Verdict(name, "skipped", str(why))
         except Failure as failure:
@@ -51,14 +51,14 @@ def verdicts(bench: Bench, names: Iterable[str]) -> Iterator[Verdict]:
 
 
 def main() -> None:
-    channel, (args, names) = join_parent()
+    channel, (args, names) = connect_to_parent()
     if "MMCORE_LOG_LEVEL" not in os.environ:  # the verdicts say what the log would
         logger.setLevel(logging.CRITICAL)
     try:
-        bench = Bench(args, Witness(channel.send))
+        harness = Harness(args, HookTracker(channel.send))
     except StartupError as error:  # there is no such checkpoint, which is no plugin's fault
         return channel.send(error)
-    for verdict in verdicts(bench, names):
+    for verdict in verdicts(harness, names):
         channel.send(verdict)
     return None
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from mmcore.errors import InvalidRequest
 from mmcore.plugin import ImagePlan
-from mmcore.testing.bench import Bench
+from mmcore.testing.harness import Harness
 from mmcore.testing.pictures import Picture, landmarks, shrink, smallest_first, sweep
 from mmcore.testing.verdicts import ENCODER, Failure, failure_of
 
@@ -41,11 +41,11 @@ def _outline(plan: ImagePlan) -> Hashable:
 class _Survey:
     """The sizes to try, with both sides of the places where the plan changes."""
 
-    def __init__(self, bench: Bench) -> None:
-        self._bench, checkpoint = bench, bench.family.checkpoint
+    def __init__(self, harness: Harness) -> None:
+        self._harness, checkpoint = harness, harness.family.checkpoint
         self.outlines: dict[Picture, Hashable] = {}  # None where it is refused or fails
         self.measures: dict[Picture, list[int]] = {}
-        self.dummies = bench.dummies()
+        self.dummies = harness.dummies()
         configs = [checkpoint.config, checkpoint.image_config, checkpoint.read_json("params.json")]
         for picture in (*self.dummies, *sweep({"": configs})):
             self._look_at(picture)
@@ -54,7 +54,7 @@ class _Survey:
 
     def _look_at(self, picture: Picture) -> Hashable:
         if picture not in self.outlines:
-            plan = self._bench.plans([picture]).get(picture)
+            plan = self._harness.plans([picture]).get(picture)
             self.outlines[picture] = plan and hash(_outline(plan))
             if plan:
                 self.measures[picture] = [measure(plan) for measure in _MEASURES.values()]
@@ -99,9 +99,9 @@ _survey = cache(_Survey)
 class _Production:
     """Runs a size through the stages. Rows are encoded once for each shape of piece."""
 
-    def __init__(self, bench: Bench) -> None:
-        self._bench = bench
-        self._vocabulary = bench.built.model.decoder.input_vocab_size
+    def __init__(self, harness: Harness) -> None:
+        self._harness = harness
+        self._vocabulary = harness.built.model.decoder.input_vocab_size
         self._encoded_rows: dict[Hashable, int] = {}
         self._proportions: set[float] = set()
         self._merged: set[int] = set()
@@ -110,7 +110,7 @@ class _Production:
         self.counts = dict.fromkeys(("plan", *self.left), 0)
 
     def run(self, picture: Picture) -> None:
-        plan = self._bench.plan(picture)
+        plan = self._harness.plan(picture)
         self.counts["plan"] += 1
         self._check_plan(picture, plan)
         if self.left["cut"] > 0:
@@ -126,14 +126,14 @@ class _Production:
         if (largest := max(plan.token_ids)) >= self._vocabulary:
             what = f"planned the token id {largest}, but the ids end at {self._vocabulary - 1}"
             raise Failure("mmcore_plan_image", what, str(picture))
-        with self._bench.witness("mmcore_plan_image", str(picture)):
+        with self._harness.track("mmcore_plan_image", str(picture)):
             pickle.dumps(plan.layout)  # it crosses processes
         if address := re.search(r"<[^<]* at 0x\w+>", repr(plan.layout)):
             what = f"the layout's repr is a cache key, but has an address in it: {address[0]}"
             raise Failure("mmcore_plan_image", re.sub(r"0x\w+", "0x...", what), str(picture))
 
     def _cut_and_encode(self, picture: Picture, plan: ImagePlan) -> None:
-        pieces = self._bench.cut(picture)
+        pieces = self._harness.cut(picture)
         self._spend("cut", max(picture.area + sum(p.size for p in pieces), _LEAST_CUT_VALUES))
         for index, (pixels, planned) in enumerate(zip(pieces, plan.pieces, strict=True)):
             kind = pixels.shape, pixels.dtype
@@ -142,11 +142,11 @@ class _Production:
             least = 0 if proportion in self._proportions else -_ENCODED_PATCHES
             if kind not in self._encoded_rows and self.left["encode"] > least:
                 self._proportions.add(proportion)
-                [rows] = self._bench.encode([pixels], f"piece {index} of {picture}")
+                [rows] = self._harness.encode([pixels], f"piece {index} of {picture}")
                 self._spend("encode", planned.cost)
                 self._encoded_rows[kind], self._row = len(rows), rows[0]
             if self._encoded_rows.get(kind, planned.rows) != planned.rows:
-                [rows] = self._bench.encode([pixels], f"piece {index} of {picture}")
+                [rows] = self._harness.encode([pixels], f"piece {index} of {picture}")
                 if len(rows) != planned.rows:  # else its rows depend on more than its shape
                     raise Failure(
                         f"mmcore_plan_image, mmcore_cut_image or {ENCODER}",
@@ -162,7 +162,7 @@ class _Production:
             return self._spend("merge", 0)
         pieces = [torch.zeros_like(row).repeat(p.rows, *[1] * row.dim()) for p in plan.pieces]
         try:
-            self._bench.merge(plan, pieces, str(picture))
+            self._harness.merge(plan, pieces, str(picture))
         except Failure as failure:
             raise Failure("mmcore_plan_image or mmcore_merge", failure.what, failure.case) from None
         self._merged.add(key)
@@ -172,12 +172,12 @@ class _Production:
         return failure_of(lambda: self.run(picture))
 
 
-def rows(bench: Bench) -> str:
-    bench.need_images()
-    production, survey = _Production(bench), _survey(bench)
+def rows(harness: Harness) -> str:
+    harness.need_images()
+    production, survey = _Production(harness), _survey(harness)
     for picture in survey.by_interest():
         if failure := production.failure(picture):
-            raise shrink(picture, failure, _Production(bench).failure)
+            raise shrink(picture, failure, _Production(harness).failure)
     planned, merged, cut, encoded = production.counts.values()
     if not cut:
         raise Failure("mmcore_plan_image", "refuses every image", str(landmarks()[0]))
@@ -187,14 +187,14 @@ def rows(bench: Bench) -> str:
     )
 
 
-def profile(bench: Bench) -> str:
-    bench.need_images()
-    survey = _survey(bench)
-    plans = [bench.plan(dummy) for dummy in survey.dummies]
+def profile(harness: Harness) -> str:
+    harness.need_images()
+    survey = _survey(harness)
+    plans = [harness.plan(dummy) for dummy in survey.dummies]
     most = {name: max(map(measure, plans)) for name, measure in _MEASURES.items()}
 
     def excess(picture: Picture) -> Failure | None:
-        for plan in bench.plans([picture]).values():
+        for plan in harness.plans([picture]).values():
             for name, measure in _MEASURES.items():
                 if measure(plan) > most[name]:
                     what = (
@@ -211,7 +211,7 @@ def profile(bench: Bench) -> str:
     for picture in (*suspects, *_around(survey.dummies)):
         if failure := excess(picture):
             raise shrink(picture, failure, excess)
-    _check_costs_are_honest(bench, survey.dummies)
+    _check_costs_are_honest(harness, survey.dummies)
     bounds = " or ".join(f"{size} {name}" for name, size in most.items() if size)
     return f"none of {len(survey.measures)} sizes has over {bounds}"
 
@@ -226,16 +226,16 @@ def _around(dummies: Iterable[Picture]) -> Iterator[Picture]:
                 yield Picture(max(1, round(width)), max(1, round(height)))
 
 
-def _check_costs_are_honest(bench: Bench, dummies: Iterable[Picture]) -> None:
+def _check_costs_are_honest(harness: Harness, dummies: Iterable[Picture]) -> None:
     """A plan that understates a piece's cost would hide it from the comparison of costs."""
-    largest = max(piece.size for dummy in dummies for piece in bench.cut(dummy))
+    largest = max(piece.size for dummy in dummies for piece in harness.cut(dummy))
 
     def check(picture: Picture) -> None:
-        if (size := max(piece.size for piece in bench.cut(picture))) > largest:
+        if (size := max(piece.size for piece in harness.cut(picture))) > largest:
             what = f"a piece of this image has {size} values, but no dummy's has over {largest}"
             raise Failure("mmcore_dummy_images", what, str(picture))
 
-    for picture in sorted(bench.plans(landmarks()), key=smallest_first):
+    for picture in sorted(harness.plans(landmarks()), key=smallest_first):
         with suppress(InvalidRequest):
             if not picture.low_detail and (failure := failure_of(lambda: check(picture))):  # noqa: B023
                 raise shrink(picture, failure, lambda other: failure_of(lambda: check(other)))

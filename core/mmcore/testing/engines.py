@@ -1,4 +1,4 @@
-"""Answers requests on engines that share the bench's one model, and compares the answers."""
+"""Answers requests on engines that share the harness's one model, and compares the answers."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from itertools import count
 
 from torch import Tensor
 
-from mmcore.api.front import Front
+from mmcore.api.frontend import Frontend
 from mmcore.api.stepping import LocalSteps, RemoteSteps
 from mmcore.engine.core import EngineCore
 from mmcore.engine.scheduler import Scheduler
@@ -18,13 +18,13 @@ from mmcore.inputs.prompts import Prompt
 from mmcore.layers import Encoder, Stages
 from mmcore.outputs import RequestOutput
 from mmcore.sampling_params import RequestOutputKind, SamplingParams
-from mmcore.testing.bench import Bench
+from mmcore.step import Runner, RunningStep, StepPlan
+from mmcore.testing.harness import Harness
 from mmcore.testing.probes import Probe, has_chat_template
 from mmcore.testing.verdicts import DECODER, MODEL, Failure
 from mmcore.worker.capture import CapturedGraphs
 from mmcore.worker.graphs import DecodeGraphs
-from mmcore.worker.runner import StepRunner
-from mmcore.worker.step import Runner, RunningStep, StepPlan
+from mmcore.worker.model_runner import ModelRunner
 
 TOKENS = 8
 _ALTERNATIVES = 10
@@ -56,15 +56,15 @@ class Reply:
 
 
 class Engine:
-    def __init__(self, bench: Bench, steps: LocalSteps | RemoteSteps) -> None:
-        self._witness, self._steps, self._ids = bench.witness, steps, count()
-        self.front = steps.front
-        with self._witness(_TOKENIZING, "a message of one word"):
-            self.has_chat_template = has_chat_template(self.front)
+    def __init__(self, harness: Harness, steps: LocalSteps | RemoteSteps) -> None:
+        self._track, self._steps, self._ids = harness.track, steps, count()
+        self.frontend = steps.frontend
+        with self._track(_TOKENIZING, "a message of one word"):
+            self.has_chat_template = has_chat_template(self.frontend)
 
     def prompt(self, probe: Probe) -> Prompt:
-        with self._witness(_TOKENIZING, str(probe)):
-            return probe.prompt(self.front, chat=self.has_chat_template)
+        with self._track(_TOKENIZING, str(probe)):
+            return probe.prompt(self.frontend, chat=self.has_chat_template)
 
     def ask(self, probes: Sequence[Probe], case: str) -> list[Reply]:
         return self.run([self.prompt(probe) for probe in probes], case)
@@ -75,16 +75,16 @@ class Engine:
             temperature=0,
             max_tokens=tokens,
             ignore_eos=True,
-            logprobs=min(_ALTERNATIVES, self.front.worker.output_vocab_size),
+            logprobs=min(_ALTERNATIVES, self.frontend.worker.output_vocab_size),
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
         ids = [str(next(self._ids)) for _ in prompts]
         outputs: dict[str, RequestOutput] = {}
-        with self._witness("mmcore_plan_image or mmcore_cut_image", case):
+        with self._track("mmcore_plan_image or mmcore_cut_image", case):
             for request_id, prompt in zip(ids, prompts, strict=True):
-                self._steps.add(request_id, *self.front.prepare(prompt, params))
+                self._steps.add(request_id, *self.frontend.prepare(prompt, params))
         while len(self._steps):
-            with self._witness(MODEL, case):
+            with self._track(MODEL, case):
                 outputs |= {output.request_id: output for output in self._steps.step()}
             # The engine would recover from a failed step, which must not hide it.
             if isinstance(self._steps, _SharedSteps) and self._steps.error:
@@ -103,8 +103,8 @@ def _reply(output: RequestOutput, case: str) -> Reply:
 class _SharedSteps(LocalSteps):
     """A new scheduler, and so empty caches, in front of a worker that is already loaded."""
 
-    def __init__(self, front: Front, scheduler: Scheduler, runner: Runner) -> None:
-        self.front, self._runner = front, runner
+    def __init__(self, frontend: Frontend, scheduler: Scheduler, runner: Runner) -> None:
+        self.frontend, self._runner = frontend, runner
         self.core = EngineCore(scheduler, self)
         self.error: BaseException | None = None
 
@@ -130,7 +130,7 @@ def _remembering(encoder: Encoder, known: dict[Hashable, Tensor]) -> Encoder:
 
 
 def fresh_engine(
-    bench: Bench,
+    harness: Harness,
     *,
     chunk: int | None = None,
     prefix_caching: bool = False,
@@ -138,15 +138,15 @@ def fresh_engine(
     encode_again: bool = False,
 ) -> Engine:
     """Encoding is most of the cost, so its results are kept for the checks of other things."""
-    info, built, family = bench.worker.info, bench.built, bench.family
+    info, built, family = harness.worker.info, harness.built, harness.family
     capacity, encoder = info.capacity, built.model.encoder
     if chunk:
         chunk = min(chunk, capacity.step_tokens)
         capacity = replace(capacity, step_tokens=chunk, sequences=min(chunk, capacity.sequences))
     if encoder and not encode_again:
         encoder = _remembering(encoder, built.encoded)
-    front = Front(bench.args, family, info, LocalImageWork(bench.args, family))
+    frontend = Frontend(harness.args, family, info, LocalImageWork(harness.args, family))
     scheduler = Scheduler(capacity, prefix_caching=prefix_caching)
     stages = CapturedGraphs(decode, encoder)
-    runner = StepRunner(family, built.model, built.kernels, bench.buffers, stages)
-    return Engine(bench, _SharedSteps(front, scheduler, runner))
+    runner = ModelRunner(family, built.model, built.kernels, harness.buffers, stages)
+    return Engine(harness, _SharedSteps(frontend, scheduler, runner))

@@ -11,8 +11,8 @@ import torch
 
 from mmcore.api.stepping import RemoteSteps
 from mmcore.errors import StartupError
-from mmcore.testing.bench import SLOW, Bench
 from mmcore.testing.engines import TOKENS, Engine, Reply, fresh_engine
+from mmcore.testing.harness import SLOW, Harness
 from mmcore.testing.probes import Probe, sample_probes
 from mmcore.testing.verdicts import DECODER, MODEL, Failure, Skipped, failure_of
 from mmcore.worker.graphs import DecodeGraphs
@@ -23,11 +23,11 @@ _IMAGE_PATH = f"mmcore_merge or {MODEL}"
 
 
 @cache
-def expected(bench: Bench) -> Mapping[Probe, Reply]:
+def expected(harness: Harness) -> Mapping[Probe, Reply]:
     """Each request that fits the context, answered eagerly on an engine that has seen nothing."""
-    replies, room = {}, bench.worker.info.capacity.context - TOKENS
-    for probe in sample_probes(bench):
-        engine = fresh_engine(bench)
+    replies, room = {}, harness.worker.info.capacity.context - TOKENS
+    for probe in sample_probes(harness):
+        engine = fresh_engine(harness)
         if len((prompt := engine.prompt(probe)).token_ids) <= room:
             [replies[probe]] = engine.run([prompt], str(probe))
     if not replies:
@@ -36,20 +36,20 @@ def expected(bench: Bench) -> Mapping[Probe, Reply]:
 
 
 def compare(
-    bench: Bench, engine: Engine, probes: Sequence[Probe], how: str, hook: str = ""
+    harness: Harness, engine: Engine, probes: Sequence[Probe], how: str, hook: str = ""
 ) -> list[Reply]:
     """Ask for `probes` at once, and raise unless each gets the answer that it gets alone."""
     case = f"{' beside '.join(map(str, probes))}, {how}"
     replies = engine.ask(probes, case)
     for probe, reply in zip(probes, replies, strict=True):
-        if gap := reply.difference(expected(bench)[probe]):
+        if gap := reply.difference(expected(harness)[probe]):
             blamed = hook or (_IMAGE_PATH if probe.pictures else DECODER)
             raise Failure(blamed, f"{gap}, compared with a first, eager run alone", case)
     return replies
 
 
 def compare_batch(
-    bench: Bench,
+    harness: Harness,
     probes: Sequence[Probe],
     how: str,
     hook: str = "",
@@ -58,8 +58,8 @@ def compare_batch(
     """Reports a pair that fails, if there is one, instead of the whole batch."""
 
     def run(batch: Sequence[Probe]) -> None:
-        engine = fresh_engine(bench, decode=decode, encode_again=not decode)
-        compare(bench, engine, batch, how, hook)
+        engine = fresh_engine(harness, decode=decode, encode_again=not decode)
+        compare(harness, engine, batch, how, hook)
 
     if failure := failure_of(lambda: run(probes)):
         for pair in permutations(probes[:4], 2):
@@ -71,37 +71,37 @@ def compare_batch(
         raise failure
 
 
-def alone(bench: Bench) -> str:
-    replies = expected(bench)
+def alone(harness: Harness) -> str:
+    replies = expected(harness)
     for probe in list(replies)[:3]:
-        compare(bench, fresh_engine(bench), [probe], "asked a second time")
+        compare(harness, fresh_engine(harness), [probe], "asked a second time")
     seen: dict[str, Reply] = {}  # probes that read alike differ in their images' colours
     for probe, reply in replies.items():
         twin = seen.setdefault(str(probe), reply)
         if twin is not reply and twin.logprobs == reply.logprobs:
             what = "the answer does not depend on the image"
             raise Failure(_IMAGE_PATH, what, f"{probe}, in two colourings")
-    left_out = len(sample_probes(bench)) - len(replies)
+    left_out = len(sample_probes(harness)) - len(replies)
     aside = f"; {left_out} more do not fit the context, and are left out of every check"
-    kind = "chats" if fresh_engine(bench).has_chat_template else "raw prompts (no chat works)"
+    kind = "chats" if fresh_engine(harness).has_chat_template else "raw prompts (no chat works)"
     return f"{len(replies)} {kind} are answered, repeatably{aside if left_out else ''}"
 
 
-def batched(bench: Bench) -> str:
-    probes = list(expected(bench))
-    compare_batch(bench, probes, "in one batch")
+def batched(harness: Harness) -> str:
+    probes = list(expected(harness))
+    compare_batch(harness, probes, "in one batch")
     return f"{len(probes)} requests get the same answers in one batch"
 
 
-def chunked(bench: Bench) -> str:
+def chunked(harness: Harness) -> str:
     sizes: set[int] = set()
 
     def run(probe: Probe, chunk: int) -> None:
         how = f"in chunks of {chunk} token(s)"
-        compare(bench, fresh_engine(bench, chunk=chunk), [probe], how)
+        compare(harness, fresh_engine(harness, chunk=chunk), [probe], how)
 
-    for index, probe in enumerate(expected(bench)):
-        length = len(fresh_engine(bench).prompt(probe).token_ids)
+    for index, probe in enumerate(expected(harness)):
+        length = len(fresh_engine(harness).prompt(probe).token_ids)
         least = -(-length // _MOST_CHUNKS)
         odd = least + _ODD_CHUNKS[index % 2] - 1
         # Only the shortest prompts of each kind can afford the smallest chunks.
@@ -114,41 +114,41 @@ def chunked(bench: Bench) -> str:
     return f"the answers are the same in chunks of {', '.join(map(str, sorted(sizes)))} tokens"
 
 
-def cached(bench: Bench) -> str:
-    probes, reused = list(expected(bench)), 0
+def cached(harness: Harness) -> str:
+    probes, reused = list(expected(harness)), 0
     for prefix_caching, cache_name in ((False, "piece cache"), (True, "prefix cache")):
         asked = [probe for probe in probes if prefix_caching or probe.pictures]
-        engine = fresh_engine(bench, prefix_caching=prefix_caching)
+        engine = fresh_engine(harness, prefix_caching=prefix_caching)
         for index, probe in enumerate(asked):
             after = f"after {index} other request(s), with the {cache_name}"
             for how in (after, f"asked twice, with the {cache_name}"):
-                [reply] = compare(bench, engine, [probe], how)
+                [reply] = compare(harness, engine, [probe], how)
                 reused += reply.cached_tokens
     pieces = "cached pieces and " if any(probe.pictures for probe in probes) else ""
     return f"the answers are the same from {pieces}{reused} cached tokens"
 
 
-def sharded(bench: Bench) -> str:
-    ranks, replies = _ranks(bench), expected(bench)
-    context = bench.worker.info.capacity.context
-    args = replace(bench.args, tensor_parallel_size=ranks)
-    too_few = bench.built.kernels.device.type == "cuda" and torch.cuda.device_count() < ranks
+def sharded(harness: Harness) -> str:
+    ranks, replies = _ranks(harness), expected(harness)
+    context = harness.worker.info.capacity.context
+    args = replace(harness.args, tensor_parallel_size=ranks)
+    too_few = harness.built.kernels.device.type == "cuda" and torch.cuda.device_count() < ranks
     if too_few and args.distributed_executor_backend != "ray":
         args = replace(args, device="cpu")
-    bench.release()
+    harness.release()
     how = f"at --tensor-parallel-size {ranks}"
-    with bench.witness(MODEL, f"start-up {how}", SLOW):
-        engine = Engine(bench, RemoteSteps(args))
-    room = min(context, engine.front.worker.capacity.context) - TOKENS
+    with harness.track(MODEL, f"start-up {how}", SLOW):
+        engine = Engine(harness, RemoteSteps(args))
+    room = min(context, engine.frontend.worker.capacity.context) - TOKENS
     for probe in replies:
         if len(engine.prompt(probe).token_ids) <= room:
-            compare(bench, engine, [probe], how)
-    where = ", on the CPU for lack of GPUs" if args.device != bench.args.device else ""
+            compare(harness, engine, [probe], how)
+    where = ", on the CPU for lack of GPUs" if args.device != harness.args.device else ""
     return f"the answers are the same on {ranks} ranks{where}"
 
 
-def _ranks(bench: Bench) -> int:
-    decoder, asked = bench.family.claim.decoder, bench.asked.tensor_parallel_size
+def _ranks(harness: Harness) -> int:
+    decoder, asked = harness.family.claim.decoder, harness.asked.tensor_parallel_size
     for ranks in [asked] if asked > 1 else range(2, decoder.heads + 1):
         try:
             decoder.check_shardable(ranks)

@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from mmcore.api.front import Front
+from mmcore.api.frontend import Frontend
 from mmcore.errors import InvalidRequest
 from mmcore.inputs.prompts import Prompt
-from mmcore.testing.bench import Bench
+from mmcore.testing.harness import Harness
 from mmcore.testing.pictures import Picture, smallest_first
 from mmcore.testing.verdicts import Failure
 from mmcore.tokenizing.base import ChatOptions
@@ -45,15 +45,17 @@ class Probe:
     def pictures(self) -> list[Picture]:
         return [part for part in self.parts if isinstance(part, Picture)]
 
-    def prompt(self, front: Front, *, chat: bool) -> Prompt:
-        family = front.family
+    def prompt(self, frontend: Frontend, *, chat: bool) -> Prompt:
+        family = frontend.family
         if not chat:
             marker = family.claim.image_marker or ""
             text = "".join(part if isinstance(part, str) else marker for part in self.parts)
             images = [picture.draw() for picture in self.pictures]
-            return front.prompts.from_input({"prompt": text, "multi_modal_data": {"image": images}})
+            return frontend.prompts.from_input(
+                {"prompt": text, "multi_modal_data": {"image": images}}
+            )
         content = [part if isinstance(part, str) else _image_part(part) for part in self.parts]
-        return front.prompts.from_messages([{"role": "user", "content": content}], ChatOptions())
+        return frontend.prompts.from_messages([{"role": "user", "content": content}], ChatOptions())
 
 
 def _image_part(picture: Picture) -> dict[str, Any]:
@@ -61,21 +63,21 @@ def _image_part(picture: Picture) -> dict[str, Any]:
     return {"type": "image_pil", "image_pil": picture.draw(), "detail": detail}
 
 
-def has_chat_template(front: Front) -> bool:
+def has_chat_template(frontend: Frontend) -> bool:
     try:
-        front.prompts.from_messages([{"role": "user", "content": "Hello"}], ChatOptions())
+        frontend.prompts.from_messages([{"role": "user", "content": "Hello"}], ChatOptions())
     except InvalidRequest:  # a base model
         return False
     return True
 
 
 @cache
-def sample_pictures(bench: Bench) -> list[Picture]:
+def sample_pictures(harness: Harness) -> list[Picture]:
     """Up to three, cheapest first, with different plans: wide and tall ones, and several pieces."""
-    bench.need_images()
-    plans = bench.plans([Picture(*size) for size in _SIZES])
+    harness.need_images()
+    plans = harness.plans([Picture(*size) for size in _SIZES])
     if not plans:
-        bench.plan(Picture(*_SIZES[0]))
+        harness.plan(Picture(*_SIZES[0]))
         raise Failure("mmcore_plan_image", "takes no ordinary image", str(Picture(*_SIZES[0])))
 
     def cost(picture: Picture) -> int:
@@ -91,13 +93,13 @@ def sample_pictures(bench: Bench) -> list[Picture]:
     return [replace(picture, seed=seed) for seed, picture in enumerate(chosen)]
 
 
-def sample_probes(bench: Bench) -> list[Probe]:
+def sample_probes(harness: Harness) -> list[Probe]:
     """Smallest first. Some share a beginning or an image, as requests that meet in a cache do."""
     texts = [Probe(("Hello",)), Probe((_STORY,))]
-    if not bench.family.takes_images:
+    if not harness.family.takes_images:
         return [*texts, Probe((f"{_STORY} {_QUESTION}",)), Probe((" ".join([_STORY] * 4),))]
-    first, *others = sample_pictures(bench)
+    first, *others = sample_pictures(harness)
     twin = replace(first, seed=len(others) + 1)
-    pairs = [Probe(("Compare", twin, "with", first, "briefly."))] * (bench.args.image_limit > 1)
+    pairs = [Probe(("Compare", twin, "with", first, "briefly."))] * (harness.args.image_limit > 1)
     singles = [Probe((picture, _QUESTION)) for picture in (first, twin, *others)]
     return [*texts, *singles, Probe((replace(first, low_detail=True), _STORY)), *pairs]

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mmcore.testing.bench import SLOW, Bench
 from mmcore.testing.engines import Reply, fresh_engine
+from mmcore.testing.harness import SLOW, Harness
 from mmcore.testing.invariance import expected
 from mmcore.testing.verdicts import DECODER, ENCODER, Failure, Skipped
 from mmcore.testing.weights import listed, skipped_tensors
@@ -19,34 +19,34 @@ _TOLERANCE = 2e-3
 _DECLARATION = "mmcore_claim (its reference)"
 
 
-def reference(bench: Bench) -> str:
-    declared, found = bench.family.claim.reference, bench.family.reference
+def reference(harness: Harness) -> str:
+    declared, found = harness.family.claim.reference, harness.family.reference
     if declared is None:
         raise Skipped("the plugin declares no reference")
     if found is None:
         raise Skipped(f"the plugin's reference is {declared}, which this checkpoint lacks")
-    if bench.args.load_format == "dummy":
+    if harness.args.load_format == "dummy":
         raise Skipped("--load-format dummy has no weights to compare")
-    if bench.args.chat_template or bench.source.tokenizer != bench.source.checkpoint:
+    if harness.args.chat_template or harness.source.tokenizer != harness.source.checkpoint:
         raise Skipped("the reference does not follow --chat-template or --tokenizer")
-    return _golden(bench, found) if isinstance(found, Path) else _transformers(bench, found)
+    return _golden(harness, found) if isinstance(found, Path) else _transformers(harness, found)
 
 
-def _transformers(bench: Bench, class_name: str) -> str:
+def _transformers(harness: Harness, class_name: str) -> str:
     from mmcore.testing.transformers_model import TransformersModel
 
-    replies, engine = expected(bench), fresh_engine(bench)
+    replies, engine = expected(harness), fresh_engine(harness)
     # No processor has a low-detail mode.
     probes = [probe for probe in replies if not any(p.low_detail for p in probe.pictures)]
     prompts = {probe: engine.prompt(probe).token_ids for probe in probes}
-    chat, hint = engine.has_chat_template, _hint(bench)
+    chat, hint = engine.has_chat_template, _hint(harness)
     del engine
-    bench.release()
-    with bench.witness(_DECLARATION, f"loading transformers' {class_name}", SLOW):
-        model = TransformersModel(class_name, bench.family, bench.args, chat=chat)
+    harness.release()
+    with harness.track(_DECLARATION, f"loading transformers' {class_name}", SLOW):
+        model = TransformersModel(class_name, harness.family, harness.args, chat=chat)
     for probe in probes:
         case, images = str(probe), bool(probe.pictures)
-        with bench.witness(_DECLARATION, f"{case}, in transformers", SLOW):
+        with harness.track(_DECLARATION, f"{case}, in transformers", SLOW):
             inputs = model.inputs(probe, prompts[probe])
             _compare_prompts(prompts[probe], inputs["input_ids"][0].tolist(), case, images)
             theirs = model.follow(inputs, replies[probe])
@@ -59,35 +59,35 @@ def _transformers(bench: Bench, class_name: str) -> str:
     return f"{len(probes)} prompts and answers equal those of transformers' {class_name}"
 
 
-def _golden(bench: Bench, file: Path) -> str:
-    if bench.args.mm_processor_kwargs:
+def _golden(harness: Harness, file: Path) -> str:
+    if harness.args.mm_processor_kwargs:
         raise Skipped(f"{file.name} does not follow --mm-processor-kwargs")
-    with bench.witness(_DECLARATION, f"reading {file}"):
+    with harness.track(_DECLARATION, f"reading {file}"):
         cases = [_Case(file, *item) for item in enumerate(json.loads(file.read_bytes()))]
     left_out: Counter[str] = Counter()
     # Text comes before images, and short before long, so that the smallest fails first.
     for case in sorted(cases, key=lambda case: (case.images, len(case.prompt))):
-        if why := _obstacle(bench, case):
+        if why := _obstacle(harness, case):
             left_out[why] += 1
             continue
-        engine = fresh_engine(bench)
-        with bench.witness("mmcore_load_tokenizer or mmcore_plan_image", case.name):
-            prompt = engine.front.prompts.from_messages(case.messages, ChatOptions())
+        engine = fresh_engine(harness)
+        with harness.track("mmcore_load_tokenizer or mmcore_plan_image", case.name):
+            prompt = engine.frontend.prompts.from_messages(case.messages, ChatOptions())
         _compare_prompts(prompt.token_ids, case.prompt, case.name, case.images)
         [reply] = engine.run([prompt], case.name, len(case.reply.token_ids))
-        _compare_replies(reply, case.reply, case.name, case.images, _hint(bench))
+        _compare_replies(reply, case.reply, case.name, case.images, _hint(harness))
     aside = "".join(f"; {count} skipped, because {why}" for why, count in left_out.items())
     if not (compared := len(cases) - left_out.total()):
         raise Skipped(f"no case of {file.name} was compared{aside}")
     return f"{compared} prompts and answers equal those in {file.name}{aside}"
 
 
-def _obstacle(bench: Bench, case: _Case) -> str | None:
-    if case.images and not bench.family.takes_images:
+def _obstacle(harness: Harness, case: _Case) -> str | None:
+    if case.images and not harness.family.takes_images:
         return "the image limit is 0"
     if case.lacks_images:
         return "their images are neither beside it nor in an images folder above it"
-    if len(case.prompt) + len(case.reply.token_ids) > bench.worker.info.capacity.context:
+    if len(case.prompt) + len(case.reply.token_ids) > harness.worker.info.capacity.context:
         return "the context is too short"
     return None
 
@@ -137,6 +137,6 @@ def _compare_replies(ours: Reply, theirs: Reply, case: str, images: bool, hint: 
         raise Failure(hook, f"{gap}, compared with the reference{hint}", case)
 
 
-def _hint(bench: Bench) -> str:
-    skipped = skipped_tensors(bench)
+def _hint(harness: Harness) -> str:
+    skipped = skipped_tensors(harness)
     return f". It may need what the plugin does not read: {listed(skipped)}" if skipped else ""

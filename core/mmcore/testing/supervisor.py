@@ -6,8 +6,8 @@ import socket
 from collections.abc import Iterator, Sequence
 
 from mmcore.args import EngineArgs
+from mmcore.child_process import Channel, Process, describe_exit, send_setup
 from mmcore.errors import StartupError
-from mmcore.processes.child import Channel, Process, introduce, obituary
 from mmcore.testing.verdicts import CHECKS, Attempt, Failure, Verdict
 
 _EXIT_SECONDS = 10
@@ -35,7 +35,7 @@ def _in_a_child(args: EngineArgs, names: list[str]) -> Iterator[Verdict]:
     process, channel = Process("mmcore.testing.child_main", theirs), Channel(ours)
     attempt, grace = _STARTING, 0
     try:
-        introduce(channel, (args, tuple(names)))
+        send_setup(channel, (args, tuple(names)))
         while names:
             seconds = attempt.patience and attempt.patience * args.step_timeout
             try:
@@ -46,7 +46,7 @@ def _in_a_child(args: EngineArgs, names: list[str]) -> Iterator[Verdict]:
                 )
                 break
             except EOFError:
-                what = f"the process {obituary(process.kill(_EXIT_SECONDS))}"
+                what = f"the process {describe_exit(process.kill(_EXIT_SECONDS))}"
                 break
             if isinstance(message, StartupError):
                 raise message

@@ -89,7 +89,7 @@ class Failure(Exception):
         return cls(named[0] if named else hook, what, case)
 
 
-class Witness:
+class HookTracker:
     """Reports each attempt before it runs, and turns whatever it raises into a `Failure`."""
 
     def __init__(self, report: Callable[[Attempt], None]) -> None:

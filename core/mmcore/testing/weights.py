@@ -8,8 +8,8 @@ from contextlib import suppress
 
 from mmcore.checkpoint.weights import _DERIVED
 from mmcore.errors import InvalidRequest
-from mmcore.testing.bench import Bench
 from mmcore.testing.engines import fresh_engine
+from mmcore.testing.harness import Harness
 from mmcore.testing.invariance import expected
 from mmcore.testing.verdicts import MODEL, Failure, Skipped
 
@@ -18,39 +18,41 @@ def listed(names: Sequence[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
-def skipped_tensors(bench: Bench) -> list[str]:
-    trace = bench.built.trace
+def skipped_tensors(harness: Harness) -> list[str]:
+    trace = harness.built.trace
     return sorted(
         n for n in trace.shapes or () if n not in trace.read_names and not n.endswith(_DERIVED)
     )
 
 
-def weights(bench: Bench) -> str:
-    trace = bench.built.trace
+def weights(harness: Harness) -> str:
+    trace = harness.built.trace
     if trace.shapes is None:
         raise Skipped("--load-format dummy has no stored weights")
-    with bench.witness(MODEL, "the checkpoint's tensors"):
+    with harness.track(MODEL, "the checkpoint's tensors"):
         trace.weights.check_all_used()
-    skipped = skipped_tensors(bench)
+    skipped = skipped_tensors(harness)
     for name in skipped:
         if (why := _why_needed(name, trace.read_names)) and trace.source.read(
             name, trace.shapes[name], ()
         ).any():
             raise Failure(MODEL, f"skips {name}, though {why}", f"the tensor {name}")
 
-    if bench.family.claim.image_marker and not bench.family.takes_images:
+    if harness.family.claim.image_marker and not harness.family.takes_images:
         raise Skipped("the image limit is 0, so the encoder's weights cannot be seen in use")
-    probes = list(expected(bench))
+    probes = list(expected(harness))
     with trace.running():
         for probe in sorted(probes, key=lambda probe: not probe.pictures):
             if trace.read_names - trace.used_names:
-                engine = fresh_engine(bench, encode_again=True)
+                engine = fresh_engine(harness, encode_again=True)
                 engine.run([engine.prompt(probe)], str(probe), tokens=2)
-        for dummy in bench.dummies() if bench.family.takes_images else ():
+        for dummy in harness.dummies() if harness.family.takes_images else ():
             if trace.read_names - trace.used_names:  # some may serve only the largest layout
                 with suppress(InvalidRequest):
-                    encoded = [bench.encode([piece], str(dummy))[0] for piece in bench.cut(dummy)]
-                    bench.merge(bench.plan(dummy), encoded, str(dummy))
+                    encoded = [
+                        harness.encode([piece], str(dummy))[0] for piece in harness.cut(dummy)
+                    ]
+                    harness.merge(harness.plan(dummy), encoded, str(dummy))
     if unused := sorted(trace.read_names - trace.used_names):
         what = f"reads {listed(unused)}, but no request computes with it. Use it, or skip it"
         raise Failure(MODEL, what, f"the tensor {unused[0]}")

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from mmcore.layers import Batch
+from mmcore.step import Chunk, CrossKeys
 from mmcore.worker.cache import KVCache
-from mmcore.worker.step import Chunk, CrossKeys
 from mmcore_kernels import Visibility
 from mmcore_kernels.capture_safety import upload
 

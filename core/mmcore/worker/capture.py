@@ -11,11 +11,11 @@ from mmcore.family import Family
 from mmcore.layers import Encoder, Model
 from mmcore.log import logger
 from mmcore.plugin import Graphs
+from mmcore.step import Capacity
 from mmcore.worker.batch import BatchBuffers
 from mmcore.worker.encoder_graphs import EncoderGraphs
 from mmcore.worker.faults import stop_if_device_is_lost
 from mmcore.worker.graphs import DecodeGraphs, batch_sizes
-from mmcore.worker.step import Capacity
 from mmcore_kernels import CaptureError, Kernels
 
 T = TypeVar("T")

@@ -11,8 +11,8 @@ from torch import Tensor, distributed
 
 from mmcore.checkpoint.shards import Ranks
 from mmcore.errors import StartupError
-from mmcore.worker import seat as stages
-from mmcore.worker.seat import Pulse, Seat
+from mmcore.worker import rank_info as stages
+from mmcore.worker.rank_info import Heartbeat, RankInfo
 from mmcore_kernels import Kernels
 
 T = TypeVar("T")
@@ -24,21 +24,21 @@ _TEST_SIZES = (1, 1 << 20)  # NCCL moves small and large messages by different p
 class RankGroup(Ranks):
     """Tensors travel by NCCL between GPUs, else by gloo. Plans and votes always travel by gloo."""
 
-    def __init__(self, seat: Seat, kernels: Kernels, pulse: Pulse) -> None:
-        self.rank, self.size = seat.rank, seat.size
+    def __init__(self, rank_info: RankInfo, kernels: Kernels, heartbeat: Heartbeat) -> None:
+        self.rank, self.size = rank_info.rank, rank_info.size
         self.collectives = 0  # equal on ranks that are in step
-        self._kernels, self._pulse = kernels, pulse
-        pulse.enter(stages.RENDEZVOUS)
+        self._kernels, self._heartbeat = kernels, heartbeat
+        heartbeat.enter(stages.RENDEZVOUS)
         self._waiting(
             distributed.init_process_group,
             "gloo",
-            seat.rendezvous,
+            rank_info.rendezvous,
             _NO_DEADLINE,
-            seat.size,
-            seat.rank,
+            rank_info.size,
+            rank_info.rank,
         )
         on_gpu = kernels.device.type == "cuda"
-        pulse.enter(stages.NCCL_TEST if on_gpu else stages.GLOO_TEST)
+        heartbeat.enter(stages.NCCL_TEST if on_gpu else stages.GLOO_TEST)
         self._tensors = self._waiting(distributed.new_group, backend="nccl" if on_gpu else "gloo")
         self._test()
 
@@ -74,11 +74,11 @@ class RankGroup(Ranks):
         self._kernels.collective(run)
 
     def _waiting(self, operation: Callable[..., T], *arguments: Any, **keywords: Any) -> T:
-        self._pulse.waiting = True
+        self._heartbeat.waiting = True
         try:
             return operation(*arguments, **keywords)
         finally:
-            self._pulse.waiting = False
+            self._heartbeat.waiting = False
 
     def _test(self) -> None:
         """Broken peer-to-peer links hang here or give wrong sums, long before any weights load."""

@@ -13,7 +13,7 @@ from mmcore.args import EngineArgs
 from mmcore.errors import StartupError
 from mmcore.worker import host
 from mmcore.worker.collectives import RankGroup
-from mmcore.worker.seat import Pulse, Seat
+from mmcore.worker.rank_info import Heartbeat, RankInfo
 from mmcore_kernels import Kernels, select_kernels
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ T = TypeVar("T")
 class Device:
     kernels: Kernels
     dtype: torch.dtype
-    seat: Seat
+    rank_info: RankInfo
     group: RankGroup | None
 
     @property
@@ -38,7 +38,7 @@ class Device:
         self.of_all_ranks(None)
         if self.kind == "cpu":
             return min(
-                self.of_all_ranks(int(host.available_memory() * share / self.seat.neighbours))
+                self.of_all_ranks(int(host.available_memory() * share / self.rank_info.neighbours))
             )
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
@@ -47,16 +47,25 @@ class Device:
         )
 
 
-def open_device(args: EngineArgs, seat: Seat, pulse: Pulse, config: Mapping[str, Any]) -> Device:
-    device = _gpu(seat) if args.device != "cpu" and torch.cuda.is_available() else _cpu(args, seat)
+def open_device(
+    args: EngineArgs, rank_info: RankInfo, heartbeat: Heartbeat, config: Mapping[str, Any]
+) -> Device:
+    device = (
+        _gpu(rank_info)
+        if args.device != "cpu" and torch.cuda.is_available()
+        else _cpu(args, rank_info)
+    )
     dtype = _automatic_dtype(device, config) if args.dtype == "auto" else getattr(torch, args.dtype)
     try:
         kernels = select_kernels(device, args.attention_backend, dtype)
     except ValueError as error:
         raise StartupError(str(error)) from None
-    kernels.on_progress = pulse.beat
+    kernels.on_progress = heartbeat.beat
     opened = Device(
-        kernels, dtype, seat, RankGroup(seat, kernels, pulse) if seat.size > 1 else None
+        kernels,
+        dtype,
+        rank_info,
+        RankGroup(rank_info, kernels, heartbeat) if rank_info.size > 1 else None,
     )
     if len(set(choices := opened.of_all_ranks(f"{dtype} in pages of {kernels.page_size}"))) > 1:
         raise StartupError(
@@ -74,22 +83,22 @@ def _automatic_dtype(device: torch.device, config: Mapping[str, Any]) -> torch.d
     return torch.bfloat16 if has_bfloat16 and not stored_as_half else torch.float16
 
 
-def _gpu(seat: Seat) -> torch.device:
-    if seat.device_index is not None:
-        if seat.device_index >= (count := torch.cuda.device_count()):
+def _gpu(rank_info: RankInfo) -> torch.device:
+    if rank_info.device_index is not None:
+        if rank_info.device_index >= (count := torch.cuda.device_count()):
             raise StartupError(
-                f"{seat.neighbours} GPUs are needed, but torch sees {count}. Lower the tensor- or "
-                f"data-parallel size, or check CUDA_VISIBLE_DEVICES."
+                f"{rank_info.neighbours} GPUs are needed, but torch sees {count}. Lower the "
+                f"tensor- or data-parallel size, or check CUDA_VISIBLE_DEVICES."
             )
-        torch.cuda.set_device(seat.device_index)
+        torch.cuda.set_device(rank_info.device_index)
     return torch.device("cuda", torch.cuda.current_device())
 
 
-def _cpu(args: EngineArgs, seat: Seat) -> torch.device:
+def _cpu(args: EngineArgs, rank_info: RankInfo) -> torch.device:
     if args.device == "cuda":
         raise StartupError("torch sees no CUDA device. Check the driver, or use --device cpu.")
     usual = torch.get_num_threads()  # more threads than a cgroup's quota would be throttled
-    threads = max(1, min(usual, host.core_quota() or usual) // seat.neighbours)
+    threads = max(1, min(usual, host.core_quota() or usual) // rank_info.neighbours)
     if threads < usual and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(threads)
     return torch.device("cpu")

@@ -6,7 +6,7 @@ from PIL import Image
 
 from mmcore.errors import InvalidRequest
 from mmcore.family import SMALL_IMAGE, Family
-from mmcore.worker.step import Piece, PlacedImage
+from mmcore.step import Piece, PlacedImage
 
 _FAR_CHEAPER = 8  # times
 

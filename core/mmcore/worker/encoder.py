@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from mmcore.layers import Encoder, Stages
-from mmcore.worker.step import EncoderJob
+from mmcore.step import EncoderJob
 from mmcore_kernels.capture_safety import upload
 
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from mmcore.layers import Decoder
+from mmcore.step import UNENDING, Capacity, Chunk, CrossKeys
 from mmcore.worker.batch import BatchBuffers
-from mmcore.worker.step import UNENDING, Capacity, Chunk, CrossKeys
 from mmcore_kernels import CaptureError, Graph, Kernels
 
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from mmcore.grammar.constraint import constraint_of
+from mmcore.step import ChunkResult, NotFiniteError, Scores, StepPlan, StepResult
 from mmcore.worker.faults import stop_if_device_is_lost
 from mmcore.worker.sampler import ScoredRows
-from mmcore.worker.step import ChunkResult, NotFiniteError, Scores, StepPlan, StepResult
 from mmcore.worker.transfers import download
 
 
@@ -25,10 +25,10 @@ class StuckGrammar(RuntimeError):
 class LaunchedStep:
     plan: StepPlan
     output_vocab_size: int
-    rows: dict[int, int] = field(default_factory=dict)  # of `tokens`, by ticket
+    rows: dict[int, int] = field(default_factory=dict)  # of `tokens`, by run_id
     tokens: Tensor | None = None
     checks: list[Tensor] = field(default_factory=list)  # finite unless the model went wrong
-    scores: list[tuple[list[int], ScoredRows]] = field(default_factory=list)  # with their tickets
+    scores: list[tuple[list[int], ScoredRows]] = field(default_factory=list)  # with their run_ids
     target_scores: dict[int, list[ScoredRows]] = field(default_factory=dict)
     job_done: bool = False
     paced_tokens: int | None = None
@@ -62,7 +62,7 @@ class LaunchedStep:
         tokens = [] if self.tokens is None else self.tokens.tolist()
         faults = {v for check in self.checks for v in check.tolist() if not math.isfinite(v)}
         if faults == {-math.inf} and any(
-            chunk.draw and constraint_of(chunk.draw.params) for chunk in self.plan.chunks
+            chunk.sampling and constraint_of(chunk.sampling.params) for chunk in self.plan.chunks
         ):
             raise StuckGrammar
         if faults:
@@ -70,15 +70,15 @@ class LaunchedStep:
                 self.discard()
             raise NotFiniteError
         drawn: dict[int, Scores] = {}
-        for tickets, part in self.scores:
-            drawn.update(zip(tickets, part.read(), strict=True))
+        for run_ids, part in self.scores:
+            drawn.update(zip(run_ids, part.read(), strict=True))
         results = []
         for chunk in self.plan.chunks:
-            result = ChunkResult(scores=drawn.get(chunk.ticket))
-            if (row := self.rows.get(chunk.ticket)) is not None:
+            result = ChunkResult(scores=drawn.get(chunk.run_id))
+            if (row := self.rows.get(chunk.run_id)) is not None:
                 result.token_id = tokens[row]
             if chunk.targets:
-                scored = [s for part in self.target_scores[chunk.ticket] for s in part.read()]
+                scored = [s for part in self.target_scores[chunk.run_id] for s in part.read()]
                 if any(math.isnan(scores[0][1]) for scores in scored):
                     raise NotFiniteError
                 result.target_scores = [

@@ -19,15 +19,15 @@ from torch import Tensor
 
 from mmcore.log import logger
 from mmcore.sampling_params import SamplingParams
+from mmcore.step import NotFiniteError, Piece, PlacedImage, RunningStep, SamplingInput, StepPlan
 from mmcore.worker.collectives import RankGroup
-from mmcore.worker.runner import StepRunner
+from mmcore.worker.model_runner import ModelRunner
+from mmcore.worker.rank_info import OUT_OF_STEP, Heartbeat
 from mmcore.worker.sampler import Sampler
-from mmcore.worker.seat import OUT_OF_STEP, Pulse
-from mmcore.worker.step import Draw, NotFiniteError, Piece, PlacedImage, RunningStep, StepPlan
 
 _ROLL_CALL = "roll call"
 _ROLL_CALL_SECONDS = 5.0
-_GREEDY = Draw(SamplingParams(temperature=0), 0, 0, (), 0)
+_GREEDY = SamplingInput(SamplingParams(temperature=0), 0, 0, (), 0)
 _NO_PIXELS = np.empty(0, np.uint8)
 
 
@@ -44,7 +44,7 @@ class SharedSampler:
 
 
 class Leader:
-    def __init__(self, runner: StepRunner, group: RankGroup) -> None:
+    def __init__(self, runner: ModelRunner, group: RankGroup) -> None:
         self._runner, self._group = runner, group
         self._announced_job: int | None = None
 
@@ -66,20 +66,21 @@ class Leader:
             job = replace(job, pieces=_without_pixels(job.pieces))
         self._announced_job = job.number if job else None
         chunks = [
-            replace(c, draw=c.draw and _GREEDY, images=[*map(_bare, c.images)]) for c in plan.chunks
+            replace(c, sampling=c.sampling and _GREEDY, images=[*map(_bare, c.images)])
+            for c in plan.chunks
         ]
         write = write and replace(write, image=_bare(write.image))
         return replace(plan, chunks=chunks, job=job, cross_write=write)
 
 
 @torch.inference_mode()
-def follow(runner: StepRunner, group: RankGroup, pulse: Pulse) -> NoReturn:
+def follow(runner: ModelRunner, group: RankGroup, heartbeat: Heartbeat) -> NoReturn:
     previous: RunningStep | None = None
     while True:
-        pulse.idle = True
+        heartbeat.idle = True
         with _or_leave("lost rank 0"):
             plan = group.announce()
-        pulse.idle = False
+        heartbeat.idle = False
         if plan == _ROLL_CALL:
             with _or_leave("is out of step", _ROLL_CALL_SECONDS):
                 _answer_roll_call(group)

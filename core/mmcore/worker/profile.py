@@ -13,24 +13,24 @@ import torch
 from mmcore.family import Family
 from mmcore.layers import Model
 from mmcore.sampling_params import SamplingParams
+from mmcore.step import (
+    UNENDING,
+    Chunk,
+    CrossKeys,
+    CrossWrite,
+    EncoderJob,
+    Piece,
+    PlacedImage,
+    SamplingInput,
+    StepPlan,
+)
 from mmcore.worker import host
 from mmcore.worker.batch import BatchBuffers
 from mmcore.worker.cache import KVCache, cross_pages_per_block
 from mmcore.worker.capture import encoder_batch_sizes
 from mmcore.worker.dummies import cheap_piece, dummy_images
 from mmcore.worker.graphs import batch_sizes
-from mmcore.worker.runner import StepRunner
-from mmcore.worker.step import (
-    UNENDING,
-    Chunk,
-    CrossKeys,
-    CrossWrite,
-    Draw,
-    EncoderJob,
-    Piece,
-    PlacedImage,
-    StepPlan,
-)
+from mmcore.worker.model_runner import ModelRunner
 from mmcore_kernels import Kernels
 
 # A CPU is saturated by one piece; a GPU wants many at once.
@@ -70,17 +70,17 @@ def profile(
     )
     cache = KVCache(kernels, layout, dtype, blocks + 1 + image_blocks)
     cache.clear(cache.blocks)  # touched now, so that it is not counted as activations
-    runner = StepRunner(
+    runner = ModelRunner(
         family, model, kernels, BatchBuffers(cache, tokens, sequences, tokens, image_blocks)
     )
     params = SamplingParams(top_p=0.9, repetition_penalty=1.1, logprobs=5)
     length = tokens - sequences + 1
-    prefill = Chunk(0, 0, [0] * length, range(blocks), draw=Draw(params, 0, 0, [0], 1))
+    prefill = Chunk(0, 0, [0] * length, range(blocks), sampling=SamplingInput(params, 0, 0, [0], 1))
     prefill.targets = [0] * min(length, 64)
     # A CPU samples row by row, so there one costly row is the worst case.
     on_cpu = kernels.device.type == "cpu"
-    draw = Draw(SamplingParams(temperature=0) if on_cpu else params, 0, 0, [0], 1)
-    decodes = [Chunk(i, 0, [0], [blocks], draw=draw) for i in range(sequences)]
+    sampling = SamplingInput(SamplingParams(temperature=0) if on_cpu else params, 0, 0, [0], 1)
+    decodes = [Chunk(i, 0, [0], [blocks], sampling=sampling) for i in range(sequences)]
     plan = StepPlan([prefill, *decodes[1:]])
     # Graphs have a pool of their own, which eager steps cannot borrow from.
     pooled = kernels.can_capture and not (eager or on_cpu)
@@ -124,7 +124,7 @@ def profile(
     )
 
 
-def _encode_for_a_while(runner: StepRunner, job: EncoderJob) -> None:
+def _encode_for_a_while(runner: ModelRunner, job: EncoderJob) -> None:
     deadline = time.monotonic() + _CPU_ENCODER_SECONDS
     for slices in count(1):
         done = runner.launch(StepPlan(job=job)).job_done
@@ -133,22 +133,22 @@ def _encode_for_a_while(runner: StepRunner, job: EncoderJob) -> None:
 
 
 def _decode_graph_bytes(
-    family: Family, model: Model, kernels: Kernels, runner: StepRunner, decodes: list[Chunk]
+    family: Family, model: Model, kernels: Kernels, runner: ModelRunner, decodes: list[Chunk]
 ) -> int:
     """The largest graph's activations, and the logits that each graph keeps."""
     declared, decoder = family.graphs(), model.decoder
     sizes = batch_sizes(declared.decode_batch_sizes, len(decodes))
     if not (declared.decode and sizes):
         return 0
-    greedy = Draw(SamplingParams(temperature=0), 0, 0, [0], 1)
-    plan = StepPlan([replace(chunk, draw=greedy) for chunk in decodes[: sizes[-1]]])
+    greedy = SamplingInput(SamplingParams(temperature=0), 0, 0, [0], 1)
+    plan = StepPlan([replace(chunk, sampling=greedy) for chunk in decodes[: sizes[-1]]])
     kept = sum(size * decoder.output_vocab_size * 4 + _DRIVER_BYTES_PER_GRAPH for size in sizes)
     variants = 2 if "cross" in decoder.kv_layout.kinds else 1
     return _peak_growth(kernels.device, lambda: runner.launch(plan)) + variants * kept
 
 
 def _encoder_graph_bytes(
-    family: Family, kernels: Kernels, runner: StepRunner, piece: Piece, budget: int
+    family: Family, kernels: Kernels, runner: ModelRunner, piece: Piece, budget: int
 ) -> int:
     """The largest graph's activations, and the pixels and rows that each graph keeps."""
     declared = family.graphs()

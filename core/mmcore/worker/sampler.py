@@ -15,7 +15,7 @@ from torch.nn import functional
 from mmcore.family import Family
 from mmcore.grammar.constraint import constraint_of
 from mmcore.sampling_params import SamplingParams
-from mmcore.worker.step import Draw, Scores
+from mmcore.step import SamplingInput, Scores
 from mmcore.worker.transfers import indices
 from mmcore_kernels import Kernels
 from mmcore_kernels.capture_safety import upload
@@ -61,7 +61,7 @@ class Sampler:
         self._masks: Masks | None = None
 
     def choose(
-        self, logits: Tensor, draws: Sequence[Draw], in_flight: Sequence[Tensor | None]
+        self, logits: Tensor, samplings: Sequence[SamplingInput], in_flight: Sequence[Tensor | None]
     ) -> tuple[Tensor, Tensor]:
         """Each row's token, and its top logit, which is finite unless something went wrong.
 
@@ -70,18 +70,20 @@ class Sampler:
         """
         tokens = self._kernels.argmax(logits)
         top = logits.gather(1, tokens[:, None])[:, 0]
-        masks = self._masks_by_row(logits.shape[1], draws, in_flight)
+        masks = self._masks_by_row(logits.shape[1], samplings, in_flight)
         if stuck := [row for row, mask in masks.items() if not mask.any()]:
             top.index_fill_(0, indices(stuck, top.device), -torch.inf)
-        self._replace_tokens(tokens, logits, draws, in_flight, masks)
+        self._replace_tokens(tokens, logits, samplings, in_flight, masks)
         return tokens, top
 
     def _masks_by_row(
-        self, width: int, draws: Sequence[Draw], in_flight: Sequence[Tensor | None]
+        self, width: int, samplings: Sequence[SamplingInput], in_flight: Sequence[Tensor | None]
     ) -> dict[int, Mask]:
         if self._masks:
             self._masks.begin_step()
-        constraints = {r: c for r, draw in enumerate(draws) if (c := constraint_of(draw.params))}
+        constraints = {
+            r: c for r, sampling in enumerate(samplings) if (c := constraint_of(sampling.params))
+        }
         if not (constraints and self._family):
             return {}
         if not self._masks:
@@ -94,34 +96,34 @@ class Sampler:
         last = {row: [token] for row, token in zip(pending, values, strict=True)}
         masks = {}
         for row, constraint in constraints.items():
-            draw = draws[row]
-            output = [*draw.tokens[draw.prompt_length :], *last.get(row, ())]
-            may_end = not (draw.banned or draw.params.ignore_eos)
-            masks[row] = self._masks.allowed(constraint, draw.tokens, output, may_end=may_end)
+            sampling = samplings[row]
+            output = [*sampling.tokens[sampling.prompt_length :], *last.get(row, ())]
+            may_end = not (sampling.banned or sampling.params.ignore_eos)
+            masks[row] = self._masks.allowed(constraint, sampling.tokens, output, may_end=may_end)
         return masks
 
     def _replace_tokens(
         self,
         tokens: Tensor,
         logits: Tensor,
-        draws: Sequence[Draw],
+        samplings: Sequence[SamplingInput],
         in_flight: Sequence[Tensor | None],
         masks: Mapping[int, Mask],
     ) -> None:
         """Choose again for the rows for which the plain argmax will not do."""
-        for row, draw in enumerate(draws):
-            adjusted = is_adjusted(draw)
-            if adjusted or row in masks or not draw.params.greedy:
-                own = _adjust(logits[row], draw, in_flight[row]) if adjusted else logits[row]
+        for row, sampling in enumerate(samplings):
+            adjusted = is_adjusted(sampling)
+            if adjusted or row in masks or not sampling.params.greedy:
+                own = _adjust(logits[row], sampling, in_flight[row]) if adjusted else logits[row]
                 own = masked(own, masks[row]) if row in masks else own
                 tokens[row] = (
                     self._kernels.argmax(own[None])[0]
-                    if draw.params.greedy
-                    else self._sample(own, draw)
+                    if sampling.params.greedy
+                    else self._sample(own, sampling)
                 )
 
-    def _sample(self, logits: Tensor, draw: Draw) -> Tensor:
-        params = draw.params
+    def _sample(self, logits: Tensor, sampling: SamplingInput) -> Tensor:
+        params = sampling.params
         weights = ((logits - logits.max()) / min(params.temperature, LARGEST)).exp_()
         if params.min_p:
             weights.masked_fill_(weights < params.min_p, 0)
@@ -130,7 +132,7 @@ class Sampler:
         # A race of exponential clocks, first among groups of tokens and then inside the winner. It
         # is exact, needs few random numbers, and a rounding error changes it only in a near tie.
         groups = functional.pad(weights, (0, -len(weights) % GROUP)).view(-1, GROUP)
-        noise = torch.from_numpy(clocks(draw, len(groups))).to(logits.device)
+        noise = torch.from_numpy(clocks(sampling, len(groups))).to(logits.device)
         group_clocks, token_clocks = noise.split([len(groups), GROUP])
         group = (groups.sum(dim=1) / group_clocks).argmax(keepdim=True, dim=0)
         token: Tensor = group[0] * GROUP + (groups[group][0] / token_clocks).argmax()
@@ -151,9 +153,9 @@ def masked(logits: Tensor, allowed: Mask) -> Tensor:
     return torch.where(upload(allowed, logits.device), logits.clamp(min=-LARGEST), -torch.inf)
 
 
-def clocks(draw: Draw, groups: int) -> NDArray[np.float32]:
-    """A draw's random numbers, made on the host so that they are the same on every device."""
-    random = np.random.default_rng([draw.seed % 2**64, draw.index])
+def clocks(sampling: SamplingInput, groups: int) -> NDArray[np.float32]:
+    """A sampling's random numbers, made on the host so that they are the same on every device."""
+    random = np.random.default_rng([sampling.seed % 2**64, sampling.index])
     return random.standard_exponential(groups + GROUP, np.float32).clip(min=1e-30)
 
 
@@ -172,36 +174,36 @@ def is_penalised(params: SamplingParams) -> bool:
     )
 
 
-def is_adjusted(draw: Draw) -> bool:
-    params = draw.params
+def is_adjusted(sampling: SamplingInput) -> bool:
+    params = sampling.params
     return bool(
-        draw.banned or params.logit_bias or params.allowed_token_ids or is_penalised(params)
+        sampling.banned or params.logit_bias or params.allowed_token_ids or is_penalised(params)
     )
 
 
-def _adjust(logits: Tensor, draw: Draw, in_flight: Tensor | None) -> Tensor:
+def _adjust(logits: Tensor, sampling: SamplingInput, in_flight: Tensor | None) -> Tensor:
     def ids(values: Sequence[int]) -> Tensor:
         return torch.from_numpy(np.array(values, np.int64)).to(logits.device)
 
-    params, logits = draw.params, logits.clone()
+    params, logits = sampling.params, logits.clone()
     if params.logit_bias:
         biases = logits.new_tensor([*params.logit_bias.values()]).clamp(-LARGEST, LARGEST)
         logits.index_add_(0, ids([*params.logit_bias]), biases)
     if is_penalised(params):
-        tokens = ids(draw.tokens)
+        tokens = ids(sampling.tokens)
         if in_flight is not None:
             tokens = torch.cat([tokens, in_flight[None]])
         if params.repetition_penalty != 1:
             penalty = min(max(params.repetition_penalty, 1 / LARGEST), LARGEST)
             penalised = torch.where(logits > 0, logits / penalty, logits * penalty)
             logits = torch.where(_counts(tokens, logits) > 0, penalised, logits)
-        counts = _counts(tokens[draw.prompt_length :], logits)
+        counts = _counts(tokens[sampling.prompt_length :], logits)
         logits -= params.frequency_penalty * counts + params.presence_penalty * counts.clamp(max=1)
     logits.clamp_(-LARGEST, LARGEST)
     if params.allowed_token_ids:
         allowed = ids(params.allowed_token_ids)
         logits = torch.full_like(logits, -torch.inf).index_copy_(0, allowed, logits[allowed])
-    return logits.index_fill_(0, ids(draw.banned), -torch.inf)
+    return logits.index_fill_(0, ids(sampling.banned), -torch.inf)
 
 
 def _counts(tokens: Tensor, logits: Tensor) -> Tensor:

@@ -14,18 +14,18 @@ from mmcore.errors import StartupError
 from mmcore.family import Family
 from mmcore.layers import Model, Weights
 from mmcore.log import logger
+from mmcore.step import Capacity, WorkerInfo
 from mmcore.worker.batch import BatchBuffers
 from mmcore.worker.cache import KVCache
 from mmcore.worker.capture import capture_graphs
 from mmcore.worker.collectives import RankGroup
-from mmcore.worker.dealing import DealtPieceStore
 from mmcore.worker.device import Device, open_device
+from mmcore.worker.encoder_parallel import ParallelPieceStore
 from mmcore.worker.lockstep import SharedSampler
 from mmcore.worker.memory import plan_memory, readable, wanted_context
+from mmcore.worker.model_runner import ModelRunner
 from mmcore.worker.profile import Profile, profile
-from mmcore.worker.runner import StepRunner
-from mmcore.worker.seat import CAPTURE, LOADING, PROFILING, Pulse, Seat
-from mmcore.worker.step import Capacity, WorkerInfo
+from mmcore.worker.rank_info import CAPTURE, LOADING, PROFILING, Heartbeat, RankInfo
 
 # A CPU reaches its peak speed on short chunks, which hold running streams up for less time.
 _STEP_TOKENS = {"cpu": 512, "cuda": 8192}
@@ -36,7 +36,7 @@ _CPU_CACHED_TOKENS = 1 << 16  # cached prefixes would otherwise come to touch th
 
 @dataclass(frozen=True)
 class Worker:
-    runner: StepRunner
+    runner: ModelRunner
     info: WorkerInfo
     group: RankGroup | None
 
@@ -45,18 +45,21 @@ class Worker:
 def start_worker(
     args: EngineArgs,
     family: Family,
-    seat: Seat | None = None,
-    pulse: Pulse | None = None,
+    rank_info: RankInfo | None = None,
+    heartbeat: Heartbeat | None = None,
     predecessor: WorkerInfo | None = None,
 ) -> Worker:
     """A successor keeps its predecessor's capacity, against which requests have been checked."""
-    context, pulse = wanted_context(args, family.claim.decoder.max_length), pulse or Pulse()
-    device = open_device(args, seat or Seat(), pulse, family.checkpoint.config)
+    context, heartbeat = (
+        wanted_context(args, family.claim.decoder.max_length),
+        heartbeat or Heartbeat(),
+    )
+    device = open_device(args, rank_info or RankInfo(), heartbeat, family.checkpoint.config)
     kernels, group, dtype = device.kernels, device.group, device.dtype
     dtype_name = str(dtype).removeprefix("torch.")
     int8 = args.quantization == "int8"
     precision = dtype_name + " with int8 weights" * int8
-    pulse.enter(LOADING)
+    heartbeat.enter(LOADING)
     logger.info(
         "Loading %s (%s) in %s; back end: %s.",
         *(family.checkpoint.name, family.claim.family, precision, kernels.description),
@@ -65,7 +68,7 @@ def start_worker(
     weight_bytes = _check_weights_fit(tensors, _INT8_BYTES if int8 else dtype.itemsize, device)
     model = family.build_model(Weights(tensors, kernels, dtype, group or Ranks(), int8))
 
-    pulse.enter(PROFILING)
+    heartbeat.enter(PROFILING)
     measured = None
     if predecessor:
         capacity, per_patch = predecessor.capacity, predecessor.pixel_bytes_per_patch
@@ -83,8 +86,8 @@ def start_worker(
     )
 
     device.of_all_ranks(None)  # so that a slow loader is not taken for a hang in capture
-    pulse.enter(CAPTURE)
-    own = replace(capacity, piece_budget=capacity.piece_budget // device.seat.size)
+    heartbeat.enter(CAPTURE)
+    own = replace(capacity, piece_budget=capacity.piece_budget // device.rank_info.size)
     graphs = capture_graphs(
         family,
         model,
@@ -94,9 +97,9 @@ def start_worker(
         eager=args.enforce_eager,
         agree=lambda fine: all(device.of_all_ranks(fine)),
     )
-    runner = StepRunner(family, model, kernels, buffers, graphs)
+    runner = ModelRunner(family, model, kernels, buffers, graphs)
     if group:
-        runner.pieces = DealtPieceStore(runner.pieces, group, own.piece_budget, kernels.device)  # type: ignore[assignment]
+        runner.pieces = ParallelPieceStore(runner.pieces, group, own.piece_budget, kernels.device)  # type: ignore[assignment]
         runner.sampler = SharedSampler(runner.sampler, group)  # type: ignore[assignment]
     info = WorkerInfo(
         capacity=capacity,
@@ -116,7 +119,9 @@ def start_worker(
 
 def _check_weights_fit(tensors: TensorSource, itemsize: float, device: Device) -> int:
     """Returns about one rank's share. A CPU's system would kill the process without a word."""
-    size = int(sum(map(math.prod, (tensors.shapes or {}).values())) * itemsize / device.seat.size)
+    size = int(
+        sum(map(math.prod, (tensors.shapes or {}).values())) * itemsize / device.rank_info.size
+    )
     if size > (free := device.usable_memory(1.0)):
         smaller = "a smaller model" if device.kind == "cpu" else "a larger --tensor-parallel-size"
         remedy = {4: "--dtype bfloat16", 2: f"--quantization int8 or {smaller}"}
@@ -164,7 +169,7 @@ def _measure_capacity(
         block_size=page,
         step_tokens=tokens,
         sequences=min(sequences, memory.blocks - measured.image_blocks),
-        piece_budget=measured.piece_budget * device.seat.size,
+        piece_budget=measured.piece_budget * device.rank_info.size,
         piece_rows=memory.piece_rows,
         regime_lengths=tuple(family.claim.decoder.regime_lengths),
         request_cross_blocks=min(args.image_limit * measured.image_blocks, memory.blocks),

@@ -136,7 +136,7 @@ def test_a_prefix_is_shared_only_as_far_as_its_images_agree(engine, plain_engine
 
 def test_preempted_requests_that_share_an_image_answer_as_they_do_alone(engine):
     chats = [[user(picture(1), question)] for question in ("What is this?", "Look closely.")]
-    capacity = engine._front.worker.capacity
+    capacity = engine._frontend.worker.capacity
     # Four one-tile requests start with a block of text each, and cannot all grow to five.
     blocks, tokens = 4 * (capacity.cross_blocks(1601) + 3), 4 * capacity.block_size
     tight = LLM(str(TINY), dtype="float32", num_gpu_blocks_override=blocks)
@@ -204,7 +204,7 @@ def test_sixteen_bit_types_stay_near_the_goldens(dtype):
 
     [output] = answers(llm, case["messages"], 4)[0].outputs
 
-    assert llm._front.worker.graphs["decode"] == "captured"
+    assert llm._frontend.worker.graphs["decode"] == "captured"
     assert output.token_ids == case["output_token_ids"][:4]
     assert logprobs_of(output) == pytest.approx(case["output_logprobs"][:4], abs=0.15)
 

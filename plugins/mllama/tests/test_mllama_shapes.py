@@ -237,7 +237,7 @@ def test_other_dimensions_equal_transformers(other):
 @given(width=st.integers(4, 400), height=st.integers(4, 400))
 def test_pixels_equal_the_processors(other, width, height):
     llm, _, processor = other
-    family, image = llm._front.family, picture(size=(width, height))
+    family, image = llm._frontend.family, picture(size=(width, height))
     expected = processor.image_processor([[image]], do_rescale=False, do_normalize=False)
 
     [pixels] = family.cut_image(image, family.plan_image(width, height, ImageOptions()))
@@ -254,7 +254,7 @@ def test_pixels_equal_the_processors(other, width, height):
 @example(width=1, height=8000, low=False)
 @example(width=8000, height=8000, low=False)
 def test_planned_rows_are_produced_and_never_exceed_the_dummys(other, width, height, low):
-    family, model = other[0]._front.family, other[0].llm_engine._steps.core._runner._model
+    family, model = other[0]._frontend.family, other[0].llm_engine._steps.core._runner._model
     [dummy] = (family.plan_image(*image.size, ImageOptions()) for image in family.dummy_images())
     plan = family.plan_image(width, height, ImageOptions(low_detail=low))
 

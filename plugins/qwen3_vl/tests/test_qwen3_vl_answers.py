@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from mmcore import LLM
-from mmcore.engine.progress import Progress
+from mmcore.engine.request_state import RequestState
 from mmcore.plugin import InvalidRequest
 from mmcore.worker.encoder import PieceStore
 from support.chats import greedy, logprobs_of, picture, say, user
@@ -39,7 +39,7 @@ def assert_equal(engine, cases):
 
 
 def test_goldens_in_one_batch_with_a_captured_decode_step(engine):
-    assert engine._front.worker.graphs["decode"] == "captured"
+    assert engine._frontend.worker.graphs["decode"] == "captured"
     assert_equal(engine, golden_cases(TINY / "golden.json"))
 
 
@@ -72,13 +72,13 @@ def test_a_cached_prefix_keeps_its_images_positions(engine, reference):
 def test_a_preempted_request_is_recomputed_at_the_same_positions(reference, monkeypatch):
     cases = [reference.case(n, [user(picture(n, (96, 80)), "fox?")], 30) for n in range(2)]
     small = LLM(TINY, dtype="float32", num_gpu_blocks_override=5)
-    begin, restarts = Progress.begin, []
+    begin, restarts = RequestState.begin, []
 
     def watched(progress, *arguments):
         restarts.append(progress.generated)
         begin(progress, *arguments)
 
-    monkeypatch.setattr(Progress, "begin", watched)
+    monkeypatch.setattr(RequestState, "begin", watched)
     assert_equal(small, cases)
     assert any(restarts)
 
@@ -120,7 +120,7 @@ def test_a_raw_prompt_marks_its_image_as_in_vllm(engine, reference):
 
 def test_a_cpu_does_not_wait_for_the_largest_piece_at_start_up(monkeypatch):
     monkeypatch.setattr("mmcore.worker.profile._CPU_ENCODER_SECONDS", 0)
-    monkeypatch.setattr("mmcore.worker.runner._SLICE_SECONDS", 0)
+    monkeypatch.setattr("mmcore.worker.model_runner._SLICE_SECONDS", 0)
     store, stored = PieceStore._store, []
 
     def watched(pieces, job, outputs):

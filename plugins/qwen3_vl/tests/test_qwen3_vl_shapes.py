@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from mmcore import StartupError
-from mmcore.install_hints import package_for
+from mmcore.family.install_hints import package_for
 from mmcore.plugin import Checkpoint, InvalidRequest
 from support.families import build_on_meta, claimed
 

@@ -74,7 +74,7 @@ def processor(vision_model):
     ),
 )
 def test_tokens_and_pixels_equal_the_processors_at_any_size(llm, processor, width, height, options):
-    image, front = picture(size=(width, height)), llm._front
+    image, frontend = picture(size=(width, height)), llm._frontend
     expected = processor(text="<image>", images=[image], return_tensors="np", **options)
 
     asked = {
@@ -82,7 +82,7 @@ def test_tokens_and_pixels_equal_the_processors_at_any_size(llm, processor, widt
         "multi_modal_data": {"image": image},
         "mm_processor_kwargs": options,
     }
-    _, [request] = front.prepare(asked, greedy())
+    _, [request] = frontend.prepare(asked, greedy())
 
     assert request.prompt == expected["input_ids"][0].tolist()
     tiles = np.stack([piece.pixels for piece in request.images[0].pieces]).transpose(0, 3, 1, 2)

@@ -18,7 +18,7 @@ from mmcore.server.transport import Json, describe_error
 
 class ResponsesReply(Reply):
     def __init__(self, call: Call, body: ResponsesBody) -> None:
-        echoed = _echoed(body, call.client.front.sampling_defaults)
+        echoed = _echoed(body, call.client.frontend.sampling_defaults)
         super().__init__(call, body)
         self._id = uuid.uuid4().hex
         self._head = {

@@ -1,0 +1,1 @@
+"""Turns output tokens into text and tool calls."""

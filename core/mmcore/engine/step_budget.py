@@ -1,0 +1,50 @@
+"""How large a step may be. It shrinks when memory runs out, and beside running streams."""
+
+from __future__ import annotations
+
+from mmcore.step import Capacity, StepPlan, StepResult
+
+_STEPS_BEFORE_GROWING = 200
+_LEAST_PREFILL = 32  # fewer tokens would only wait for the weights to be read
+
+
+class StepBudget:
+    def __init__(self, capacity: Capacity) -> None:
+        self._capacity = capacity
+        self._good_steps = 0
+        self.reset()
+        self._paced_tokens = capacity.step_tokens
+
+    def beside(self, streams: int) -> int:
+        """The tokens of a step that `streams` answers are waiting on."""
+        paced = max(self._paced_tokens, streams + _LEAST_PREFILL)
+        return min(self.tokens, paced) if streams else self.tokens
+
+    def reset(self) -> None:
+        self.tokens, self.piece_cost = self._capacity.step_tokens, self._capacity.piece_budget
+
+    def shrink_below(self, plan: StepPlan) -> bool:
+        """Returns False if no step with the same requests is smaller; the next takes fewer.
+
+        Chunks and jobs shrink first, so that a request that can never fit stays in the step until
+        it is found out, instead of waiting behind others that it has slowed to a crawl.
+        """
+        tokens = sum(len(chunk.token_ids) for chunk in plan.chunks)
+        pieces = plan.job.pieces if plan.job else ()
+        has_slack = tokens > len(plan.chunks) or len(pieces) > 1
+        if tokens > len(plan.chunks):
+            self.tokens = max(tokens // 2, len(plan.chunks))
+        elif tokens > 1 and not has_slack:
+            self.tokens = (tokens + 1) // 2
+        if len(pieces) > 1:
+            self.piece_cost = sum(piece.cost for piece in pieces) // 2
+        self._good_steps = 0
+        return has_slack
+
+    def note_success(self, result: StepResult) -> None:
+        if result.paced_tokens is not None:
+            self._paced_tokens = result.paced_tokens
+        self._good_steps += 1
+        if self._good_steps % _STEPS_BEFORE_GROWING == 0:
+            self.tokens = min(2 * self.tokens, self._capacity.step_tokens)
+            self.piece_cost = min(2 * self.piece_cost, self._capacity.piece_budget)

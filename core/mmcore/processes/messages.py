@@ -1,0 +1,100 @@
+"""What a front and its engine processes tell each other, besides requests and tokens."""
+
+from __future__ import annotations
+
+import mmap
+import struct
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from mmcore.args import EngineArgs
+from mmcore.engine.request import EngineOutput, Request
+from mmcore.family import Source
+from mmcore.step import WorkerInfo
+from mmcore.worker.rank_info import STARTING, RankInfo
+
+_MOST_REQUESTS = 1 << 16
+
+
+@dataclass(frozen=True)
+class Setup:
+    args: EngineArgs
+    source: Source | None  # None: only join the other ranks and test the connection
+    predecessor: WorkerInfo | None = None
+    rank_info: RankInfo = field(default_factory=RankInfo)
+
+    @property
+    def beat_seconds(self) -> float:
+        return min(0.5, self.args.step_timeout / 8)
+
+
+@dataclass(frozen=True)
+class Ready:
+    worker: WorkerInfo | None
+
+
+@dataclass(frozen=True)
+class Failed:
+    stage: str
+    why: str
+
+
+@dataclass(frozen=True)
+class HeartbeatMessage:
+    stage: str = STARTING
+    advanced: bool = False  # since the last one
+    idle: bool = False
+    waiting: bool = False  # for other ranks
+
+
+class Added(NamedTuple):
+    request: Request
+    label: str  # what log lines call it
+
+
+Command = Added | int  # a number is the id of a request to drop
+
+
+class Load(NamedTuple):
+    """What an engine is using."""
+
+    running: int = 0  # requests in its latest step
+    kv_blocks: int = 0
+    piece_rows: int = 0
+
+
+class Work(NamedTuple):
+    """What an engine has done since it started."""
+
+    preemptions: int = 0
+    piece_queries: int = 0
+    piece_hits: int = 0
+    encoder_seconds: float = 0.0
+
+
+class Report(NamedTuple):
+    """The figures travel with the tokens, so they are never behind an answer."""
+
+    steps: list[list[EngineOutput]]
+    started: Collection[int]  # requests whose first step is about to run
+    load: Load
+    work: Work
+
+
+class StepRecord:
+    """The requests in the engine's latest step, in a mapped file, which survives a crash."""
+
+    SIZE = 8 * (2 + _MOST_REQUESTS)
+
+    def __init__(self, descriptor: int) -> None:
+        self._memory = mmap.mmap(descriptor, self.SIZE)
+
+    def write(self, request_ids: list[int], alone: bool) -> None:
+        ids = request_ids[:_MOST_REQUESTS]
+        struct.pack_into(f"{2 + len(ids)}q", self._memory, 0, alone, len(ids), *ids)
+
+    def read(self) -> tuple[list[int], bool]:
+        """The requests, and whether they were one suspect that was being run alone."""
+        alone, count = struct.unpack_from("2q", self._memory)
+        return list(struct.unpack_from(f"{count}q", self._memory, 16)), bool(alone)

@@ -1,0 +1,84 @@
+"""Every rank has the vision tower. A job's pieces are dealt out, and the results shared."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from itertools import count
+
+import torch
+
+from mmcore.step import EncoderJob, Piece
+from mmcore.worker.collectives import RankGroup
+from mmcore.worker.encoder import PieceStore
+
+
+def assign_pieces(pieces: Sequence[Piece], ranks: int) -> dict[bytes, int]:
+    """Each piece's rank: the costliest first, to whichever has the least to do."""
+    loads, owners = [0] * ranks, {}
+    for piece in sorted(pieces, key=lambda piece: -piece.cost):
+        owners[piece.key] = rank = loads.index(min(loads))
+        loads[rank] += piece.cost
+    return owners
+
+
+class ParallelPieceStore:
+    """Stands in for a PieceStore. `budget` is what one rank was profiled to encode at once."""
+
+    def __init__(
+        self, local: PieceStore, group: RankGroup, budget: int, device: torch.device
+    ) -> None:
+        self.encoded = local.encoded
+        self._local, self._group, self._budget, self._device = local, group, budget, device
+        self._number: int | None = None
+        self._owners: dict[bytes, int] = {}  # empty once the job is done
+        self._batches: list[EncoderJob] = []
+        self._batch_numbers = count()
+
+    @property
+    def seconds(self) -> float:
+        return self._local.seconds
+
+    def drop(self, keys: Iterable[bytes]) -> None:
+        self._local.drop(keys)
+
+    def advance(self, job: EncoderJob | None, seconds: float) -> bool:
+        if job is None:
+            return self._local.advance(None, seconds)
+        if job.number != self._number:
+            self._begin(job)
+        if not self._owners:
+            return False
+        failure: Exception | None = None
+        try:
+            while self._batches and self._local.advance(self._batches[0], seconds):
+                del self._batches[0]
+        except Exception as error:
+            failure = error
+        # Only a piece's owner sees it fail, but all must leave the step together.
+        own = (self.encoded[key] for key, rank in self._owners.items() if rank == self._group.rank)
+        like = None if self._batches else next(((r.shape[1:], r.dtype) for r in own), None)
+        states = self._group.exchange((not self._batches, failure and repr(failure), like))
+        for rank, (_, why, _) in enumerate(states):
+            if why:
+                raise failure or RuntimeError(f"The encoder failed on rank {rank}: {why}")
+        if not all(done for done, _, _ in states):
+            return False
+        for piece in job.pieces:
+            owner = self._owners[piece.key]
+            if owner != self._group.rank and (like := states[owner][2]):
+                shape = (piece.rows, *like[0])
+                self.encoded[piece.key] = torch.empty(shape, dtype=like[1], device=self._device)
+            self.encoded[piece.key] = self.encoded[piece.key].contiguous()
+            self._group.broadcast(self.encoded[piece.key], owner)
+        self._owners = {}
+        return True
+
+    def _begin(self, job: EncoderJob) -> None:
+        self._number, self._owners = job.number, assign_pieces(job.pieces, self._group.size)
+        batches: list[list[Piece]] = []
+        for piece in job.pieces:
+            if self._owners[piece.key] == self._group.rank:
+                if not batches or sum(p.cost for p in [*batches[-1], piece]) > self._budget:
+                    batches.append([])
+                batches[-1].append(piece)
+        self._batches = [EncoderJob(next(self._batch_numbers), batch) for batch in batches]

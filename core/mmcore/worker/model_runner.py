@@ -1,0 +1,198 @@
+"""Runs one step: the decoder over the plan's chunks, sampling, then a slice of the encoder."""
+
+from __future__ import annotations
+
+import math
+import time
+from bisect import bisect_left
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+
+import torch
+from torch import Tensor
+
+from mmcore.family import Family
+from mmcore.layers import Model
+from mmcore.step import IN_FLIGHT, Chunk, EncoderJob, PlacedImage, StepPlan
+from mmcore.worker.batch import BatchBuffers
+from mmcore.worker.batched_sampler import BatchedSampler
+from mmcore.worker.capture import CapturedGraphs
+from mmcore.worker.encoder import PieceStore
+from mmcore.worker.faults import is_out_of_memory, stop_if_device_is_lost
+from mmcore.worker.launched import LaunchedStep
+from mmcore.worker.sampler import Sampler, ScoredRows, reads_history, score
+from mmcore.worker.transfers import indices, put, take
+from mmcore_kernels import Kernels
+
+# Prefill and the encoder yield to decoding this often, but keep most of the time where it is slow.
+_SLICE_SECONDS = 0.1
+_SLICE_DECODE_STEPS = 4
+_SCORED_ROWS = 64  # logprobs are computed this many rows at a time, to bound their memory
+
+
+class ModelRunner:
+    """On a GPU, `launch` only queues work: nothing in it may wait for the device."""
+
+    def __init__(
+        self,
+        family: Family,
+        model: Model,
+        kernels: Kernels,
+        buffers: BatchBuffers,
+        graphs: CapturedGraphs | None = None,
+    ) -> None:
+        graphs = graphs or CapturedGraphs()
+        encoder = graphs.encoder or model.encoder
+        self.pieces = PieceStore(encoder, kernels.device, kernels.on_progress)
+        self._kernels = kernels
+        self._family, self._model, self._decoder = family, model, model.decoder
+        self._buffers, self._graphs = buffers, graphs.decode
+        self._asynchronous = kernels.device.type != "cpu"
+        self.sampler = (BatchedSampler if self._asynchronous else Sampler)(kernels, family)
+        # The last step's tokens, on the device, and their rows by run_id.
+        self._previous: tuple[Tensor | None, dict[int, int]] = None, {}
+        self._decode_seconds = 0.0
+
+    @torch.inference_mode()
+    def launch(self, plan: StepPlan) -> LaunchedStep:
+        try:
+            return self._launch(plan)
+        except Exception as error:
+            stop_if_device_is_lost(self._kernels.device)
+            if not is_out_of_memory(error):
+                raise
+            why = str(error) or "out of memory"
+        self._kernels.release_scratch()  # here, where the traceback no longer holds the tensors
+        raise MemoryError(why)
+
+    def _launch(self, plan: StepPlan) -> LaunchedStep:
+        step, began = LaunchedStep(plan, self._decoder.output_vocab_size), time.perf_counter()
+        self.pieces.drop(plan.dropped)
+        if write := plan.cross_write:
+            slots = self._buffers.cross_slots(write.blocks, write.rows)
+            self._decoder.write_cross(self._merged(write.image), self._buffers.cache.layers, slots)
+        if plan.chunks:
+            self._run_decoder(step)
+        seconds = max(_SLICE_SECONDS, _SLICE_DECODE_STEPS * self._decode_seconds)
+        spent, tokens = time.perf_counter() - began, sum(len(c.token_ids) for c in plan.chunks)
+        if tokens > len(plan.chunks) and not self._asynchronous:
+            step.paced_tokens = int(tokens * seconds / spent)
+            seconds -= spent
+        step.job_done = self.pieces.advance(plan.job, math.inf if plan.finish_job else seconds)
+        self._previous = step.tokens, step.rows
+        if plan.job and step.job_done:
+            self._check_pieces(step, plan.job)
+        if self._asynchronous:
+            step.send_to_host(self._kernels.device)
+        return step
+
+    def _check_pieces(self, step: LaunchedStep, job: EncoderJob) -> None:
+        keys = [piece.key for piece in job.pieces]
+        step.checks.append(torch.cat([self.pieces.encoded[key] for key in keys]).abs_().max()[None])
+        step.discard = partial(self.pieces.drop, keys)
+
+    def _run_decoder(self, step: LaunchedStep) -> None:
+        chunks, began = step.plan.chunks, time.perf_counter()
+        decoding = all(
+            len(c.token_ids) == 1 and c.sampling and not (c.images or c.coordinates) for c in chunks
+        )
+        size = self._graphs.size_for(len(chunks)) if self._graphs and decoding else None
+        self._buffers.fill(chunks, size or 0)
+        ends = list(accumulate(len(chunk.token_ids) for chunk in chunks))
+        in_flight = self._feed_tokens_in_flight(chunks, ends)
+        if self._graphs and size:
+            logits = self._graphs.replay(size, len(chunks), cross=any(c.cross for c in chunks))
+        else:
+            logits = self._run_eagerly(step, ends)
+        self._sample(step, logits, in_flight)
+        if decoding:
+            self._decode_seconds = time.perf_counter() - began
+
+    def _feed_tokens_in_flight(self, chunks: list[Chunk], ends: list[int]) -> dict[int, Tensor]:
+        """Returns, by run_id, those that the sampler must know."""
+        tokens, rows = self._previous
+        fed = [
+            (c, end) for c, end in zip(chunks, ends, strict=True) if c.token_ids[-1] == IN_FLIGHT
+        ]
+        if not fed or tokens is None:
+            return {}
+        values = take(tokens, [rows[chunk.run_id] for chunk, _ in fed])
+        put(self._buffers.token_ids, [end - 1 for _, end in fed], values)
+        needed = (c.run_id for c, _ in fed if c.sampling and reads_history(c.sampling.params))
+        return {run_id: tokens[rows[run_id]] for run_id in needed}
+
+    def _run_eagerly(self, step: LaunchedStep, ends: list[int]) -> Tensor:
+        chunks = step.plan.chunks
+        longest_run, cross = max(len(c.token_ids) for c in chunks), any(c.cross for c in chunks)
+        token_ids, batch = self._buffers.batch(ends[-1], longest_run, cross=cross, runs=len(chunks))
+        rows = [slice(end - len(c.token_ids), end) for c, end in zip(chunks, ends, strict=True)]
+        hidden = self._decoder.embed(token_ids)
+        inner = [
+            features
+            for chunk, own in zip(chunks, rows, strict=True)
+            for image in chunk.images
+            if (features := self._splice(image, chunk, hidden, own.start))
+        ]
+        batch = replace(batch, coordinates=self._buffers.coordinates(chunks), inner_features=inner)
+        hidden = self._decoder.forward(hidden, batch)
+        _expect(hidden, "forward", (ends[-1], self._decoder.width))
+        step.checks.append(hidden.sum()[None])  # guards the prefix cache
+        for chunk, own in zip(chunks, rows, strict=True):
+            if chunk.targets:
+                step.target_scores[chunk.run_id] = self._score_targets(chunk, hidden[own])
+        return self._decoder.logits(
+            take(hidden, [e - 1 for c, e in zip(chunks, ends, strict=True) if c.sampling])
+        )
+
+    def _merged(self, image: PlacedImage) -> Tensor:
+        pieces = [self.pieces.encoded[piece.key] for piece in image.pieces]
+        return self._family.merge(self._model, image.plan, pieces)
+
+    def _splice(
+        self, image: PlacedImage, chunk: Chunk, hidden: Tensor, first_row: int
+    ) -> tuple[Tensor, Tensor] | None:
+        """Put the chunk's part of an image in `hidden`. Returns what inner layers add, if any."""
+        positions, width = image.plan.feature_positions, self._decoder.width
+        first, stop = (bisect_left(positions, p - image.start) for p in (chunk.start, chunk.stop))
+        rows = [first_row + image.start + offset - chunk.start for offset in positions[first:stop]]
+        merged = self._merged(image)[first:stop]
+        put(hidden, rows, merged[:, :width])
+        if merged.shape[1] == width or not rows:
+            return None
+        return indices(rows, hidden.device), merged[:, width:]
+
+    def _score_targets(self, chunk: Chunk, hidden: Tensor) -> list[ScoredRows]:
+        targets = indices(chunk.targets, hidden.device)
+        targets.clamp_(max=self._decoder.output_vocab_size - 1)
+        parts = zip(
+            hidden[: len(targets)].split(_SCORED_ROWS), targets.split(_SCORED_ROWS), strict=True
+        )
+        return [score(self._decoder.logits(rows), ids, chunk.alternatives) for rows, ids in parts]
+
+    def _sample(self, step: LaunchedStep, logits: Tensor, in_flight: dict[int, Tensor]) -> None:
+        drawing = [
+            (c.run_id, c.sampling, in_flight.get(c.run_id)) for c in step.plan.chunks if c.sampling
+        ]
+        if not drawing:
+            return
+        run_ids, samplings, pending = zip(*drawing, strict=True)
+        _expect(logits, "logits", (len(samplings), self._decoder.output_vocab_size))
+        tokens, top_logits = self.sampler.choose(logits, samplings, pending)
+        step.checks.append(top_logits)
+        step.tokens = tokens
+        scored: dict[int, list[int]] = {}  # rows, by how many alternatives they ask for
+        for row, (run_id, sampling) in enumerate(zip(run_ids, samplings, strict=True)):
+            step.rows[run_id] = row
+            if sampling.params.logprobs is not None:
+                scored.setdefault(sampling.params.logprobs, []).append(row)
+        for alternatives, rows in scored.items():
+            for start in range(0, len(rows), _SCORED_ROWS):
+                own = rows[start : start + _SCORED_ROWS]
+                scores = score(take(logits, own), take(tokens, own), alternatives)
+                step.scores.append(([run_ids[row] for row in own], scores))
+
+
+def _expect(tensor: Tensor, method: str, shape: tuple[int, int]) -> None:
+    if tensor.shape != shape:
+        raise RuntimeError(f"The decoder's {method} returned {tuple(tensor.shape)}, not {shape}.")

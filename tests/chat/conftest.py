@@ -1,0 +1,1 @@
+from support.commands import command, refusal, shared_client  # noqa: F401

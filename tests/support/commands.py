@@ -1,0 +1,39 @@
+"""Fixtures that run the `mmcore` command in this process."""
+
+import pytest
+
+from mmcore import EngineArgs
+from mmcore.api.client import EngineClient
+from mmcore.cli import main
+
+
+@pytest.fixture(scope="package")
+def shared_client(vision_model):
+    client = EngineClient(EngineArgs(model=vision_model, dtype="float32", enforce_eager=True))
+    yield client
+    client.shutdown()
+
+
+@pytest.fixture
+def command(shared_client, vision_model, monkeypatch, tmp_path):
+    """Runs `mmcore` in the test's folder, on an engine that is loaded once for all tests."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(shared_client, "shutdown", lambda: None)
+    for module in ("mmcore.batch.job", "mmcore.chat.local"):
+        monkeypatch.setattr(f"{module}.EngineClient", lambda args: shared_client)
+    return lambda name, *words: main([name, "--model", str(vision_model), *map(str, words)])
+
+
+@pytest.fixture
+def refusal(monkeypatch, tmp_path, capsys):
+    """Runs `mmcore`, which must fail before it loads a model, and returns what it said."""
+
+    def run(*words):
+        with monkeypatch.context() as patch:
+            for module in ("mmcore.batch.job", "mmcore.chat.local"):
+                patch.setattr(f"{module}.EngineClient", lambda args: pytest.fail("It was loaded."))
+            assert main([*map(str, words)]) == 1
+        return capsys.readouterr().err
+
+    monkeypatch.chdir(tmp_path)
+    return run

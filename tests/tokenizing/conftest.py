@@ -1,0 +1,1 @@
+from support.tokenizers import tokenizer  # noqa: F401

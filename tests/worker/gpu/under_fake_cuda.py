@@ -1,0 +1,133 @@
+"""The GPU's host code on fake CUDA tensors. test_fake_cuda.py runs this in a process of its own."""
+
+import pytest
+import torch
+
+from mmcore import LLM
+from mmcore_kernels import CaptureError
+from mmcore_kernels.capture_safety import CaptureSafety, upload
+from support import pretend_cuda
+from support.chats import greedy, logprobs_of, picture, user
+from support.gpu_goldens import (
+    FAMILIES,
+    assert_answers,
+    capture_few_shapes,
+    checkpoint_and_cases,
+    expected_graphs,
+)
+from support.pretend_cuda import CUDA, counts
+
+SETTINGS = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 512}
+
+
+@pytest.fixture(scope="module")
+def device():
+    transformers_sees = torch.cuda.is_available
+    mode = pretend_cuda.install()
+    pretended = torch.cuda.is_available
+
+    def start(folder):
+        torch.cuda.is_available = pretended
+        try:
+            with mode:
+                llm = LLM(folder, **SETTINGS)
+        finally:
+            torch.cuda.is_available = transformers_sees
+        runner = llm.llm_engine._steps.core._runner
+        launch = runner.launch
+
+        def without_waiting(plan):
+            counts.clear()
+            with mode, CaptureSafety(CUDA):
+                step = launch(plan)
+            assert counts["reads"] <= 1 and not counts["waits"]
+            return step
+
+        runner.launch = without_waiting
+        return llm
+
+    torch.cuda.is_available = transformers_sees
+    start.mode = mode
+    return start
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_goldens_pass_with_no_mix_up_no_wait_and_one_read_a_step(
+    device, family, tmp_path, monkeypatch, caplog
+):
+    folder, cases = checkpoint_and_cases(family, tmp_path, few=True)
+    capture_few_shapes(monkeypatch)
+    llm = device(folder)
+
+    assert llm._frontend.worker.asynchronous
+    assert llm._frontend.worker.graphs == expected_graphs(family), caplog.text
+    assert_answers(llm, cases)
+    assert "failed" not in caplog.text
+
+
+def test_every_sampling_option_answers_as_on_a_cpu(device, vision_model, llm, caplog):
+    params = [
+        greedy(9, logprobs=2, temperature=0.9, top_p=0.8, seed=1, repetition_penalty=1.3),
+        greedy(5, logprobs=0, prompt_logprobs=1, logit_bias={7: 2}),
+        greedy(12, logprobs=2, temperature=1, top_k=9, min_p=0.1, seed=2, frequency_penalty=1),
+        greedy(9, logprobs=1, allowed_token_ids=[2, 70, 80], min_tokens=4, presence_penalty=2),
+    ] * 2
+    chats = [[user(*[picture(n)] * (n % 2), "fox " * (n + 1))] for n in range(8)]
+
+    results = device(vision_model).chat(chats, params)
+
+    for ours, expected in zip(results, llm.chat(chats, params), strict=True):
+        assert ours.outputs[0].token_ids == expected.outputs[0].token_ids
+        assert logprobs_of(ours.outputs[0]) == pytest.approx(logprobs_of(expected.outputs[0]))
+        assert ours.prompt_logprobs == expected.prompt_logprobs
+    assert "failed" not in caplog.text
+
+
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+def test_rows_that_are_not_finite_fail_their_request_and_are_not_kept(
+    device, vision_model, llm, value
+):
+    own, chat = device(vision_model), [user(picture(5), "fox")]
+    pieces = own.llm_engine._steps.core._runner.pieces
+    encoder = pieces._encoder
+
+    def overflowing(pixels):
+        rows = yield from encoder(pixels)
+        rows[-1][-1:, -1] = value
+        return rows
+
+    pieces._encoder = overflowing
+    failed, text = own.chat([chat, [user("fox")]], greedy())
+    assert "not finite" in failed.error and text.error is None
+    assert not pieces.encoded
+
+    pieces._encoder = encoder
+    assert own.chat(chat, greedy())[0].outputs == llm.chat(chat, greedy())[0].outputs
+
+
+@pytest.mark.parametrize(
+    ("operation", "fault"),
+    [
+        (lambda x: x.sum().item(), "reads"),
+        (lambda x: x.cpu(), "reads"),
+        (lambda x: torch.empty(3).copy_(x), "reads"),
+        (lambda x: torch.where(x > 0), "shape"),
+        (lambda x: x.repeat_interleave(x.long()), "shape"),
+        (lambda x: x.index_put_((x > 0,), x), "shape"),
+        (lambda x: torch.tensor([1.0], device=x.device), "pageable"),
+        (lambda x: torch.ones(3).to(x.device, non_blocking=True), "pageable"),
+        (lambda x: x.copy_(torch.ones(3).pin_memory()), "waits"),
+    ],
+)
+@pytest.mark.parametrize("inference", [False, True])
+def test_the_check_names_the_line_that_would_wait(device, operation, fault, inference):
+    with torch.inference_mode(inference), device.mode, CaptureSafety(CUDA):
+        x = upload(torch.ones(3), CUDA) * int(torch.ones(1).sum())  # the host's own are harmless
+        line = operation.__code__.co_firstlineno
+        with pytest.raises(CaptureError, match=f"under_fake_cuda.py:{line} .*{fault}"):
+            operation(x)
+
+
+def test_a_mix_up_is_seen(device):
+    with device.mode, pytest.raises(RuntimeError, match="same device"):
+        torch.ones(2, device=CUDA) + torch.ones(2)
