@@ -64,7 +64,7 @@ def scheduled_request(queue: int) -> float:
         for request in requests:
             scheduler.add(request)
         while plan := scheduler.plan():
-            results = [ChunkResult(0 if chunk.draw else None) for chunk in plan.chunks]
+            results = [ChunkResult(0 if chunk.sampling else None) for chunk in plan.chunks]
             scheduler.commit(plan, StepResult(results))
 
     return seconds(work) / queue
