@@ -84,7 +84,7 @@ class Channel:
 
 
 class Process:
-    """Runs `module` with `connection` as its line to the parent. It inherits `files` too."""
+    """Runs `module` with `connection` as its socket to the parent. It inherits `files` too."""
 
     def __init__(
         self,
@@ -98,7 +98,7 @@ class Process:
         path = os.pathsep.join(map(os.path.abspath, sys.path))
         imports = {"PYTHONPATH": path, "PYTHONSAFEPATH": "1"}
 
-        def stand_by() -> None:
+        def start_and_wait() -> None:
             # Linux ties a child's death signal to the thread that started it, so this one stays.
             try:
                 process = subprocess.Popen(
@@ -115,7 +115,7 @@ class Process:
                 process.wait()
 
         with connection:
-            threading.Thread(target=stand_by, name=f"mmcore-{module}", daemon=True).start()
+            threading.Thread(target=start_and_wait, name=f"mmcore-{module}", daemon=True).start()
             self._process = started.result()
 
     @property
@@ -130,8 +130,14 @@ class Process:
         return self._process.wait()
 
 
+def start_child(module: str) -> tuple[Process, Channel]:
+    """Run `module` on this machine, and return the parent's end of its channel too."""
+    ours, theirs = socket.socketpair()
+    return Process(module, theirs), Channel(ours)
+
+
 def describe_exit(status: int | None) -> str:
-    """Follows a process's name in a sentence."""
+    """How a process ended, in words that follow its name, such as "exited with status 1"."""
     if status is None:
         return "was lost with its machine"
     if status == -signal.SIGKILL:
@@ -139,10 +145,12 @@ def describe_exit(status: int | None) -> str:
     return f"died of signal {-status}" if status < 0 else f"exited with status {status}"
 
 
-def send_setup(channel: Channel, setup: Any) -> None:
-    """Send what the child gets from `connect_to_parent`."""
-    with suppress(EOFError):  # its first reply will tell
-        channel.send((logger.getEffectiveLevel(), setup))
+def send_setup(channel: Channel, setup: Any, timeout: float | None = None) -> None:
+    """Send what the child gets from `connect_to_parent`. A failure shows at the next receive."""
+    try:
+        channel.send((logger.getEffectiveLevel(), setup), timeout)
+    except (EOFError, TimeoutError):
+        channel.close()
 
 
 def connect_to_parent() -> tuple[Channel, Any]:

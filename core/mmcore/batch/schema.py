@@ -63,7 +63,7 @@ def _check_compiles(schema: Schema, path: Path) -> None:
     special = SpecialTokens({_BYTE_VALUES: b"<end>"}, frozenset({_BYTE_VALUES}), None)
     try:
         part = content_part(StructuredOutputsParams(json=schema), str(path))
-        _, problem = GrammarValidator(_BYTE_VALUES + 1, special).verdict(json.dumps([part]))
+        _, problem = GrammarValidator(_BYTE_VALUES + 1, special).validate(json.dumps([part]))
     except (InvalidRequest, EngineError) as error:
         raise StartupError(str(error)) from None
     if problem:

@@ -87,7 +87,7 @@ class Compiler:
             )
 
     def _compiled(self, parts: list[Part], name: str) -> str:
-        grammar, problem = self._validator.verdict(json.dumps(parts))
+        grammar, problem = self._validator.validate(json.dumps(parts))
         if problem:
             raise InvalidRequest(
                 f"{name} cannot be compiled: {problem.strip():.500}. Correct or simplify it.", name

@@ -8,60 +8,46 @@ from __future__ import annotations
 
 import os
 import signal
-import subprocess
-import sys
 import threading
 from dataclasses import dataclass, field
 from functools import lru_cache
-from multiprocessing import Pipe
+from typing import NamedTuple
 
+from mmcore.child_process import send_setup, start_child
 from mmcore.errors import EngineError
 from mmcore.grammar.special import SpecialTokens
 
-Verdict = tuple[str, str]  # the grammar as an engine takes it, and what is wrong with it
-
-_REMEMBERED_GRAMMARS = 128
-_PATIENCE_SECONDS = 30
+_CACHED_GRAMMARS = 128
+_TIMEOUT_SECONDS = 30
+# The child dies of these when a grammar exceeds its processor time, its stack or its memory.
 _LIMIT_SIGNALS = (signal.SIGPROF, signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT)
 _TOO_COMPLEX = "it is too large or too deeply nested to compile quickly"
 
 
-class _Child:
+class CompileResult(NamedTuple):
+    grammar: str  # in the form that an engine takes
+    error: str  # empty if the grammar is valid
+
+
+class _CompilerProcess:
     def __init__(self, vocabulary_size: int, special: SpecialTokens) -> None:
-        self._line, theirs = Pipe()
-        path = os.pathsep.join(map(os.path.abspath, sys.path))
-        with theirs:
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", "mmcore.grammar.validation_main", str(theirs.fileno())],
-                stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env={**os.environ, "PYTHONPATH": path, "PYTHONSAFEPATH": "1"},
-                start_new_session=True,
-            )
-        threading.Thread(target=self._process.wait, daemon=True).start()
-        self._line.send((vocabulary_size, special.names, special.eos))
+        self.process, self._channel = start_child("mmcore.grammar.validation_main")
+        send_setup(self._channel, (vocabulary_size, special.names, special.eos), _TIMEOUT_SECONDS)
 
-    @property
-    def alive(self) -> bool:
-        return self._process.returncode is None
-
-    def ask(self, parts: str) -> Verdict | None:
-        """None if it has gone for a reason that is not the grammar's."""
+    def compile(self, parts: str) -> CompileResult | None:
+        """None if the process has ended or hung, and the grammar is not to blame."""
         try:
-            self._line.send(parts)
-            if self._line.poll(_PATIENCE_SECONDS):
-                verdict: Verdict = self._line.recv()
-                return verdict
-        except (EOFError, OSError):
-            pass
-        self._process.kill()
-        return ("", _TOO_COMPLEX) if -self._process.wait() in _LIMIT_SIGNALS else None
+            self._channel.send(parts, _TIMEOUT_SECONDS)
+            return CompileResult(*self._channel.receive(_TIMEOUT_SECONDS))
+        except (EOFError, TimeoutError):
+            hit_a_limit = -self.process.kill() in _LIMIT_SIGNALS
+            return CompileResult("", _TOO_COMPLEX) if hit_a_limit else None
 
 
 @dataclass
-class _Case:
+class _CacheEntry:
     lock: threading.Lock = field(default_factory=threading.Lock)
-    verdict: Verdict | None = None
+    result: CompileResult | None = None
 
 
 class GrammarValidator:
@@ -69,26 +55,29 @@ class GrammarValidator:
 
     def __init__(self, vocabulary_size: int, special: SpecialTokens) -> None:
         self._size, self._special = vocabulary_size, special
-        self._case = lru_cache(_REMEMBERED_GRAMMARS)(lambda _: _Case())
-        self._places = threading.Semaphore(max(2, min(8, (os.cpu_count() or 1) // 4)))
-        self._idle: list[_Child] = []
+        self._cache_entry = lru_cache(_CACHED_GRAMMARS)(lambda _: _CacheEntry())
+        self._process_slots = threading.Semaphore(max(2, min(8, (os.cpu_count() or 1) // 4)))
+        self._idle: list[_CompilerProcess] = []
 
-    def verdict(self, parts: str) -> Verdict:
-        case = self._case(parts)
-        with case.lock:  # a burst of one grammar is tried once
-            if not case.verdict:
-                with self._places:
-                    case.verdict = self._try(parts)
-            return case.verdict
+    def validate(self, parts: str) -> CompileResult:
+        """`parts` is a JSON list of the parts that `definitions` makes."""
+        entry = self._cache_entry(parts)
+        with entry.lock:  # concurrent requests with one grammar compile it once
+            if not entry.result:
+                with self._process_slots:
+                    entry.result = self._compile_in_child(parts)
+            return entry.result
 
-    def _try(self, parts: str) -> Verdict:
+    def _compile_in_child(self, parts: str) -> CompileResult:
+        """An idle child may have exited by now, so only a new child's failure is an error."""
         while True:
             try:
-                child, fresh = self._idle.pop(), False
+                child, is_new = self._idle.pop(), False
             except IndexError:
-                child, fresh = _Child(self._size, self._special), True
-            if verdict := child.ask(parts):
-                self._idle += [child] if child.alive else []
-                return verdict
-            if fresh:
+                child, is_new = _CompilerProcess(self._size, self._special), True
+            if result := child.compile(parts):
+                if child.process.alive:
+                    self._idle.append(child)
+                return result
+            if is_new:
                 raise EngineError("The grammar compiler did not answer. See the log, and retry.")

@@ -6,25 +6,24 @@ import json
 import re
 import resource
 import signal
-import sys
 import threading
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
+from mmcore.child_process import Channel, connect_to_parent
 from mmcore.grammar.vocabulary import Vocabulary
 
-_COMPILE_SECONDS = 0.5  # of processor time; an engine spends as much between two steps
+_COMPILE_SECONDS = 0.5  # of processor time; an engine compiles it again, between two steps
 _MEMORY_BYTES = 1 << 30
 _STACK_BYTES = 1 << 20  # less than any thread of an engine has
 _IDLE_SECONDS = 30
 _GBNF_RULE = re.compile(r"^[ \t]*[\w-]+[ \t]*::=", re.MULTILINE)
 
 
-def _stand_in_tokenizer(size: int, special: dict[int, bytes], eos: int) -> LLTokenizer:
+def _byte_tokenizer(size: int, special: dict[int, bytes], eos: int) -> LLTokenizer:
     """Single bytes, and the model's special tokens, which a grammar may name."""
     singles = (bytes([byte]) for byte in range(256))
     ids = range(max(size, 256 + len(special)))
@@ -32,7 +31,7 @@ def _stand_in_tokenizer(size: int, special: dict[int, bytes], eos: int) -> LLTok
     return Vocabulary(tokens, [*special], eos).for_llguidance()
 
 
-def _converted(part: dict[str, Any]) -> dict[str, Any]:
+def _to_lark(part: dict[str, Any]) -> dict[str, Any]:
     if (regex := part.pop("regex", None)) is not None:
         part["lark_grammar"] = f"start: /{regex_to_lark(regex or '()', use_ascii='d')}/"
     if (source := part.pop("lark_or_gbnf", None)) is not None:
@@ -43,7 +42,7 @@ def _converted(part: dict[str, Any]) -> dict[str, Any]:
 def _compile(parts: str, tokenizer: LLTokenizer) -> tuple[str, str]:
     limits = LLParserLimits(verbose_errors=False)
     try:
-        grammar = json.dumps({"grammars": [*map(_converted, json.loads(parts))]})
+        grammar = json.dumps({"grammars": [*map(_to_lark, json.loads(parts))]})
         matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
     except Exception as error:  # the GBNF converter raises plain Exception
         return "", str(error) or type(error).__name__
@@ -53,20 +52,25 @@ def _compile(parts: str, tokenizer: LLTokenizer) -> tuple[str, str]:
     return grammar, problem
 
 
-def _serve(parent: Connection) -> None:
-    with suppress(EOFError, OSError):
-        tokenizer = _stand_in_tokenizer(*parent.recv())
-        while parent.poll(_IDLE_SECONDS):
-            parts = parent.recv()
-            signal.setitimer(signal.ITIMER_PROF, _COMPILE_SECONDS)  # which ends the process
-            verdict = _compile(parts, tokenizer)
+def _serve(parent: Channel, tokenizer: LLTokenizer) -> None:
+    with suppress(EOFError, TimeoutError):
+        while True:
+            parts = parent.receive(_IDLE_SECONDS)
+            signal.setitimer(signal.ITIMER_PROF, _COMPILE_SECONDS)  # SIGPROF ends the process
+            result = _compile(parts, tokenizer)
             signal.setitimer(signal.ITIMER_PROF, 0)
-            parent.send(verdict)
+            parent.send(result, _IDLE_SECONDS)
 
 
-if __name__ == "__main__":
+def main() -> None:
     for limit, most in ((resource.RLIMIT_DATA, _MEMORY_BYTES), (resource.RLIMIT_CORE, 0)):
         with suppress(ValueError):  # it is already lower
             resource.setrlimit(limit, (most, most))
-    threading.stack_size(_STACK_BYTES)
-    threading.Thread(target=_serve, args=[Connection(int(sys.argv[1]))]).start()
+    parent, vocabulary = connect_to_parent()
+    threading.stack_size(_STACK_BYTES)  # this applies only to new threads
+    threading.Thread(target=_serve, args=[parent, _byte_tokenizer(*vocabulary)]).start()
+
+
+if __name__ == "__main__":
+    with suppress(EOFError):  # the parent has already gone
+        main()

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import socket
 from collections.abc import Iterator, Sequence
 
 from mmcore.args import EngineArgs
-from mmcore.child_process import Channel, Process, describe_exit, send_setup
+from mmcore.child_process import describe_exit, send_setup, start_child
 from mmcore.errors import StartupError
 from mmcore.testing.verdicts import CHECKS, Attempt, Failure, Verdict
 
@@ -31,8 +30,7 @@ def run_checks(args: EngineArgs, names: Sequence[str] | None = None) -> Iterator
 
 def _in_a_child(args: EngineArgs, names: list[str]) -> Iterator[Verdict]:
     """Yields at least one verdict."""
-    ours, theirs = socket.socketpair()
-    process, channel = Process("mmcore.testing.child_main", theirs), Channel(ours)
+    process, channel = start_child("mmcore.testing.child_main")
     attempt, grace = _STARTING, 0
     try:
         send_setup(channel, (args, tuple(names)))
