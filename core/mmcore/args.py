@@ -5,7 +5,9 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from typing import Any, TypeVar
+from functools import cache
+from types import UnionType
+from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
 from mmcore.errors import StartupError
 
@@ -45,14 +47,24 @@ def _without_effect(reason: str) -> Any:
     return field(default=None, metadata={"help": f"no effect: {reason}", "no_effect": reason})
 
 
-def _check_positive(settings: Any, but: Sequence[str] = ()) -> None:
-    for setting in fields(settings):
-        value, kind = getattr(settings, setting.name), str(setting.type).split()[0]
-        if kind in ("int", "float") and setting.name not in but and value is not None:
-            whole = kind == "int"
+@cache
+def setting_types(settings: type[Any]) -> Mapping[str, Any]:
+    """Each field's plain type: `int` for `int | None`, and `Mapping` for `Mapping[str, int]`."""
+    types = {}
+    for name, hint in get_type_hints(settings).items():
+        first = get_args(hint)[0] if isinstance(hint, UnionType) else hint
+        types[name] = get_origin(first) or first
+    return types
+
+
+def _check_positive(settings: Any, types: Mapping[str, Any], but: Sequence[str] = ()) -> None:
+    for name, kind in types.items():
+        value = getattr(settings, name)
+        if kind in (int, float) and name not in but and value is not None:
+            whole = kind is int
             if not (isinstance(value, int if whole else int | float) and value > 0):
                 number = "whole number" if whole else "number"
-                raise StartupError(f"{setting.name} must be a positive {number}, not {value!r}.")
+                raise StartupError(f"{name} must be a positive {number}, not {value!r}.")
 
 
 @dataclass
@@ -134,7 +146,7 @@ class EngineArgs:
                 known = ", ".join(filter(None, choices))
                 raise StartupError(f"{name} is {getattr(self, name)!r}; choose from {known}.")
         unbounded = "seed", "swap_space", "max_log_len", "max_logprobs", "mm_processor_cache_gb"
-        _check_positive(self, but=unbounded)
+        _check_positive(self, setting_types(EngineArgs), but=unbounded)
         if not 0 < self.gpu_memory_utilization <= 1:
             raise StartupError(
                 f"gpu_memory_utilization is a share, above 0 and at most 1, "
@@ -181,7 +193,7 @@ class ServerArgs:
     drain_timeout: float = _setting(300.0, "seconds that open requests get after SIGTERM")
 
     def __post_init__(self) -> None:
-        _check_positive(self, but=("port",))
+        _check_positive(self, setting_types(ServerArgs), but=("port",))
         from_environment = os.environ.get("MMCORE_API_KEY") or os.environ.get("VLLM_API_KEY")
         if self.api_key is None and from_environment:
             self.api_key = [from_environment]

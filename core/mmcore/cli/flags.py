@@ -5,28 +5,30 @@ from __future__ import annotations
 import argparse
 import json
 import re
-from collections.abc import Sequence
-from dataclasses import Field, fields
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
 from decimal import Decimal
 from typing import Any, TypeVar
 
-from mmcore.args import EngineArgs
+from mmcore.args import EngineArgs, setting_types
 
 Settings = TypeVar("Settings")
 
-TRUTH = {
+BOOLEAN_WORDS = {
     **dict.fromkeys(("true", "1", "yes", "on"), True),
     **dict.fromkeys(("false", "0", "no", "off"), False),
 }
 _MULTIPLES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 _SHORT = {"tensor_parallel_size": ["-tp"], "data_parallel_size": ["-dp"]}
-_SWITCHES = {f.name.replace("_", "-") for f in fields(EngineArgs) if str(f.type).startswith("bool")}
+_SWITCHES = {
+    name.replace("_", "-") for name, kind in setting_types(EngineArgs).items() if kind is bool
+}
 
 
 def with_dashes(argv: Sequence[str]) -> list[str]:
     """Spell flags with dashes, and turn `--switch=False` into `--no-switch`."""
     spelled: list[str] = []
-    for word in _without_dots(argv):
+    for word in _gather_dotted_flags(argv):
         previous = spelled[-1].removeprefix("--") if spelled else ""
         if previous in _SWITCHES and word.lower() in ("true", "false"):
             word = f"{spelled.pop()}={word}"
@@ -34,15 +36,15 @@ def with_dashes(argv: Sequence[str]) -> list[str]:
         if name.startswith("--"):
             name = name.replace("_", "-")
         switch = name.removeprefix("--").removeprefix("no-")
-        if name.startswith("--") and switch in _SWITCHES and value.lower() in TRUTH:
-            on = TRUTH[value.lower()] != name.startswith("--no-")
+        if name.startswith("--") and switch in _SWITCHES and value.lower() in BOOLEAN_WORDS:
+            on = BOOLEAN_WORDS[value.lower()] != name.startswith("--no-")
             spelled.append(f"--{switch}" if on else f"--no-{switch}")
         else:
             spelled.append(name + equals + value)
     return spelled
 
 
-def _without_dots(argv: Sequence[str]) -> list[str]:
+def _gather_dotted_flags(argv: Sequence[str]) -> list[str]:
     """Gather `--limit-mm-per-prompt.image 4` and its like into one JSON object for each flag."""
     plain, words = [], iter(argv)
     members: dict[str, list[str]] = {}
@@ -79,21 +81,18 @@ def mapping(text: str) -> Any:
         ) from None
 
 
-KINDS: dict[str, dict[str, Any]] = {
-    "bool": {"action": argparse.BooleanOptionalAction},
-    "int": {"type": count, "metavar": "N"},
-    "float": {"type": float, "metavar": "X"},
-    "Mapping": {"type": mapping, "metavar": "JSON"},
-    "Sequence": {"nargs": "+", "metavar": "TEXT"},
+# The arguments of `add_argument` for each type of setting. Any other type is read as text.
+ARGPARSE_OPTIONS: dict[Any, dict[str, Any]] = {
+    bool: {"action": argparse.BooleanOptionalAction},
+    int: {"type": count, "metavar": "N"},
+    float: {"type": float, "metavar": "X"},
+    Mapping: {"type": mapping, "metavar": "JSON"},
+    Sequence: {"nargs": "+", "metavar": "TEXT"},
 }
 
 
-def kind_of(field: Field[Any]) -> str:
-    return re.split(r"\W", str(field.type))[0]
-
-
 def add_flags(parser: argparse.ArgumentParser, title: str, settings: type[Any]) -> None:
-    group = parser.add_argument_group(title)
+    group, types = parser.add_argument_group(title), setting_types(settings)
     for field in fields(settings):
         default = "" if field.default in (None, False) else f" (default: {field.default})"
         group.add_argument(
@@ -101,7 +100,7 @@ def add_flags(parser: argparse.ArgumentParser, title: str, settings: type[Any]) 
             *_SHORT.get(field.name, ()),
             default=argparse.SUPPRESS,
             help=field.metadata["help"] + default,
-            **KINDS.get(kind_of(field), {"metavar": "TEXT"}),
+            **ARGPARSE_OPTIONS.get(types[field.name], {"metavar": "TEXT"}),
         )
 
 
