@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from mmcore.batch.folders import MEDIA_SUFFIX, WILDCARD, Search, may_be_media
-from mmcore.batch.manifest import Manifest, open_text
+from mmcore.batch.manifest import Manifest
+from mmcore.batch.text_files import open_text
 from mmcore.errors import StartupError
 
 _HEAD_CHARACTERS = 1024

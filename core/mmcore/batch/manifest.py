@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import csv
-import json
 import os
 import re
 import unicodedata
@@ -12,10 +11,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path, PureWindowsPath
-from typing import TextIO
 
 from mmcore.batch.folders import MEDIA_SUFFIX
 from mmcore.batch.ledger import Entry
+from mmcore.batch.text_files import is_unicode, open_text
 from mmcore.errors import StartupError
 from mmcore.log import logger
 
@@ -34,29 +33,18 @@ class _Layout:
     header: list[str]  # empty if there is none
 
 
-def open_text(path: Path, errors: str = "strict") -> TextIO:
-    with path.open("rb") as file:
-        encoding = json.detect_encoding(file.read(4))  # tells UTF-8, 16 and 32 apart, in any text
-    return path.open(encoding=encoding, errors=errors, newline="")
-
-
 class Manifest:
     def __init__(self, path: Path) -> None:
         self._path, self.root = path, Path(os.path.abspath(path)).parent
-        self._encoding: str | None = None
-        try:
-            with open_text(path) as file:
-                for _ in file:
-                    pass
-        except UnicodeError:
-            self._encoding = "cp1252"
+        self._encoding = None if is_unicode(path) else "cp1252"
+        if self._encoding:
             logger.warning(
                 "%s is not UTF-8, so it is read as Windows-1252. If its letters come out wrong, "
                 "save it as CSV UTF-8.",
                 path,
             )
         self._layout = self._find_layout()
-        headings = enumerate(map(_plain, self._layout.header))
+        headings = enumerate(map(_normalize_heading, self._layout.header))
         self._prompt_column = next((i for i, h in headings if _PROMPT_HEADING.fullmatch(h)), None)
         self.has_prompts = self._prompt_column is not None
 
@@ -67,14 +55,16 @@ class Manifest:
             if cells == layout.header:  # as where two lists were joined
                 continue
             if self.has_prompts and any(cells[len(layout.header) :]):
-                raise self._fault(line, "has more cells than the header. Put its prompt in quotes")
+                raise self._line_error(
+                    line, "has more cells than the header. Put its prompt in quotes"
+                )
             name = _cell(cells, layout.file_column)
             if not name:
                 logger.warning("Line %d of %s names no file, and is skipped.", line, self._path)
                 continue
             own = _cell(cells, self._prompt_column) or prompt
             if own is None:
-                raise self._fault(line, "has no prompt. Fill it in, or give --prompt")
+                raise self._line_error(line, "has no prompt. Fill it in, or give --prompt")
             path = self._locate(name)
             found = found or path is not None
             problem = "" if path else self._why_missing(name)
@@ -106,7 +96,9 @@ class Manifest:
                 e or bool(MEDIA_SUFFIX.search(n)) for e, n in zip(exists, names, strict=True)
             ]
             first = are_files.index(True) if any(are_files) else len(rows)
-            known = [i for i in range(first) if _FILE_HEADING.fullmatch(_plain(names[i]))]
+            known = [
+                i for i in range(first) if _FILE_HEADING.fullmatch(_normalize_heading(names[i]))
+            ]
             if not (known or any(exists)):
                 continue
             header_at = known[-1] if known else first - 1
@@ -117,7 +109,7 @@ class Manifest:
 
     def _rows(self, separator: str, first_line: int = 1, *, strict: bool = True) -> Iterator[_Row]:
         """Empty rows are left out."""
-        with self._open() as file:
+        with open_text(self._path, "replace", self._encoding) as file:
             lines = islice(file, first_line - 1, None)
             reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
             line = first_line
@@ -128,12 +120,9 @@ class Manifest:
                         yield line, cells
                     line = first_line + reader.line_num
             except csv.Error as error:
-                raise self._fault(line, f"is not valid CSV ({error}). Check its quotes") from None
-
-    def _open(self) -> TextIO:
-        if self._encoding:
-            return self._path.open(encoding=self._encoding, errors="replace", newline="")
-        return open_text(self._path)
+                raise self._line_error(
+                    line, f"is not valid CSV ({error}). Check its quotes"
+                ) from None
 
     def _locate(self, name: str) -> str | None:
         spellings = [name, os.path.expanduser(name.replace("\\", "/"))]
@@ -150,7 +139,7 @@ class Manifest:
             return "The file does not exist. If its name looks wrong, save the manifest as UTF-8."
         return "The file does not exist. Paths are relative to the manifest's folder."
 
-    def _fault(self, line: int, what: str) -> StartupError:
+    def _line_error(self, line: int, what: str) -> StartupError:
         return StartupError(f"Line {line} of {self._path} {what}.")
 
 
@@ -158,5 +147,5 @@ def _cell(cells: list[str], column: int | None) -> str:
     return cells[column] if column is not None and column < len(cells) else ""
 
 
-def _plain(heading: str) -> str:
+def _normalize_heading(heading: str) -> str:
     return re.sub(r"[\W_]", "", heading.lower())

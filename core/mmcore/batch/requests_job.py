@@ -16,9 +16,9 @@ from mmcore.api.client import EngineClient
 from mmcore.args import ServerArgs
 from mmcore.batch.job import Report, check_engine
 from mmcore.batch.ledger import Entry, Ledger
-from mmcore.batch.manifest import open_text
 from mmcore.batch.pacing import Backlog, Work, run_all
 from mmcore.batch.tables import JsonLines, Row, Table
+from mmcore.batch.text_files import open_text
 from mmcore.errors import StartupError
 from mmcore.log import logger
 from mmcore.server.app import build_app
