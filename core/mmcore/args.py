@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
-from functools import cache
 from types import UnionType
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
@@ -47,7 +46,6 @@ def _without_effect(reason: str) -> Any:
     return field(default=None, metadata={"help": f"no effect: {reason}", "no_effect": reason})
 
 
-@cache
 def setting_types(settings: type[Any]) -> Mapping[str, Any]:
     """Each field's plain type: `int` for `int | None`, and `Mapping` for `Mapping[str, int]`."""
     types = {}

@@ -10,7 +10,7 @@ import jsonschema
 import pytest
 from PIL import Image
 
-from mmcore.batch.pacing import Backlog, run_all
+from mmcore.batch.concurrency import SizeLimiter, run_all
 from support.chats import encoded, image_part, photo, picture, user
 from support.pdfs import BLUE, GREEN, RED, box, encrypted_pdf, pdf
 from support.serving import wait_until
@@ -205,23 +205,23 @@ def test_a_file_that_names_several_models_is_answered_for_the_loaded_one(command
     assert statuses == {"ours": 200, "theirs": 404}
 
 
-@pytest.mark.parametrize(("at_once", "size", "most"), [(3, 1, 3), (50, 2, 5), (50, 99, 2)])
-def test_work_in_flight_fills_its_bounds_and_keeps_to_them(at_once, size, most):
-    backlog, running, seen = Backlog(10, least=2), set(), []
+@pytest.mark.parametrize(("concurrency", "size", "most"), [(3, 1, 3), (50, 2, 5), (50, 99, 2)])
+def test_work_in_flight_fills_its_bounds_and_keeps_to_them(concurrency, size, most):
+    limiter, running, seen = SizeLimiter(10, min_items=2), set(), []
 
     async def work(name):
         running.add(name)
         await asyncio.sleep(0.001)
         seen.append(len(running))
         running.remove(name)
-        backlog.leave(name)
+        limiter.leave(name)
 
-    async def works():
+    async def tasks():
         for name in map(str, range(40)):
-            await backlog.enter(name, size)
+            await limiter.enter(name, size)
             yield work(name)
 
-    asyncio.run(run_all(works(), at_once))
+    asyncio.run(run_all(tasks(), concurrency))
 
     assert (len(seen), max(seen)) == (40, most)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
-from mmcore.detokenizing.tool_calls import CallingDetokenizer, detokenizer_for
+from mmcore.detokenizing.tool_calls import ToolCallDetokenizer, detokenizer_for
 from mmcore.engine.request import EngineOutput, Request
 from mmcore.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
 from mmcore.sampling_params import RequestOutputKind, SamplingParams
@@ -33,7 +33,7 @@ class _Choice:
         taken = replace(
             output, text=text[characters:], token_ids=output.token_ids[tokens:], logprobs=logprobs
         )
-        if isinstance(self.detokenizer, CallingDetokenizer):
+        if isinstance(self.detokenizer, ToolCallDetokenizer):
             taken.tool_calls = self._take_calls(self.detokenizer.calls, only_new)
         return taken
 

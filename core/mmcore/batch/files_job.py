@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from mmcore.api.client import EngineClient
-from mmcore.batch.asking import Asker, Question
-from mmcore.batch.folders import Search
-from mmcore.batch.job import Report, check_engine
-from mmcore.batch.ledger import Entry, Ledger
+from mmcore.batch.answerer import ImageAnswerer, Question
+from mmcore.batch.concurrency import Work, run_all
+from mmcore.batch.folders import FileSearch
+from mmcore.batch.job import ReportRow, check_engine
 from mmcore.batch.manifest import Manifest
-from mmcore.batch.pacing import Work, run_all
 from mmcore.batch.schema import fields_of
 from mmcore.batch.tables import Csv, JsonLines, Row, Table
+from mmcore.batch.work_list import Entry, WorkList
 from mmcore.errors import EngineError, InvalidRequest, StartupError, drop_tracebacks
 from mmcore.inputs.documents import Document
 
@@ -27,7 +27,7 @@ _LARGEST_FILE = 2 << 30  # a file is read whole
 class FilesJob:
     unit = "file"
 
-    def __init__(self, source: Search | Manifest, question: Question, *, as_csv: bool) -> None:
+    def __init__(self, source: FileSearch | Manifest, question: Question, *, as_csv: bool) -> None:
         self._source, self._question = source, question
         own_prompts = isinstance(source, Manifest) and source.has_prompts
         if question.prompt is None and not own_prompts:
@@ -42,29 +42,29 @@ class FilesJob:
             "detail": "low" if question.low_detail else "high",
         }
 
-    def list_entries(self, ledger: Ledger) -> None:
+    def list_entries(self, work_list: WorkList) -> None:
         source = self._source
         entries: Iterable[Entry] = (
-            source if isinstance(source, Search) else source.entries(self._question.prompt)
+            source if isinstance(source, FileSearch) else source.entries(self._question.prompt)
         )
         for entry in entries:
-            ledger.add(entry)
-        if isinstance(source, Search) and source.skipped:
+            work_list.add(entry)
+        if isinstance(source, FileSearch) and source.skipped:
             print(
                 f"Skipping {source.skipped:,} file(s) that are not images or PDFs.", file=sys.stderr
             )
-        if not len(ledger):
+        if not len(work_list):
             raise StartupError(
                 f"No image or PDF was found in {source.root}. Hidden files are skipped, and a glob "
                 f"needs ** to enter folders."
             )
 
-    def note_done(self, row: Row, ledger: Ledger) -> None:
+    def mark_done(self, row: Row, work_list: WorkList) -> None:
         entry = Entry(row["file"], row.get("prompt", "") if "prompt" in self._columns else "")
-        ledger.note_done(entry, int(row["page"] or 0), int(row["pages"] or 0))
+        work_list.mark_done(entry, int(row["page"] or 0), int(row["pages"] or 0))
 
-    async def run(self, client: EngineClient, ledger: Ledger, report: Report) -> None:
-        asker = Asker(client, self._question)
+    async def run(self, client: EngineClient, work_list: WorkList, report: ReportRow) -> None:
+        answerer = ImageAnswerer(client, self._question)
 
         def write(entry: Entry, page: int | None, pages: int | None, answer: Row) -> None:
             check_engine(client)
@@ -73,12 +73,12 @@ class FilesJob:
 
         async def ask(entry: Entry, name: str, image: bytes | Document, pages: int | None) -> None:
             page = image.page if isinstance(image, Document) else None
-            answer = asker.answer(name, image, entry.variant)
+            answer = answerer.answer(name, image, entry.variant)
             del image  # so that the file is let go as soon as it is decoded
             write(entry, page, pages, await answer)
 
-        async def works() -> AsyncGenerator[Work, None]:
-            for entry in ledger.unfinished(by_name=isinstance(self._source, Search)):
+        async def tasks() -> AsyncGenerator[Work, None]:
+            for entry in work_list.unfinished(by_name=isinstance(self._source, FileSearch)):
                 try:
                     data = await client.in_thread(_read, entry)
                     opening = client.frontend.images.open_file
@@ -88,16 +88,16 @@ class FilesJob:
                     write(entry, None, None, {"error": str(error)})
                     continue
                 if document is None:
-                    yield ask(entry, await asker.reserve(len(data)), data, None)
+                    yield ask(entry, await answerer.reserve(len(data)), data, None)
                     continue
                 for page in range(1, count + 1):
-                    if ledger.is_done(entry, page):
+                    if work_list.is_done(entry, page):
                         report(None, 1 / count)
                     else:
-                        name = await asker.reserve(len(data) // count)
+                        name = await answerer.reserve(len(data) // count)
                         yield ask(entry, name, document.at(page), count)
 
-        await run_all(works(), asker.at_once)
+        await run_all(tasks(), answerer.concurrency)
 
 
 def _read(entry: Entry) -> bytes:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from mmcore.batch.ledger import Entry
+from mmcore.batch.work_list import Entry
 from mmcore.inputs.formats import HEAD_BYTES, format_of
 
 # A file that is named so gets a row whatever it holds, even if its format cannot be read.
@@ -23,11 +23,11 @@ _EVERYTHING = (_ANY_FOLDERS, "*")
 _Pattern = tuple[str, ...]
 
 
-class Search:
+class FileSearch:
     """Names are relative to `root`. It keeps no listing, so files come in no particular order."""
 
     def __init__(self, inputs: Sequence[str]) -> None:
-        self._starts = [_split(text) for text in inputs]
+        self._starts = [_split_glob(text) for text in inputs]
         self.root = Path(os.path.commonpath([folder for folder, _ in self._starts]))
         self.skipped = 0  # files that are neither images nor PDFs
 
@@ -38,19 +38,23 @@ class Search:
             else:
                 yield from self._walk(folder, {wanted}, [folder.resolve()])
 
-    def _walk(self, folder: Path, patterns: set[_Pattern], above: list[Path]) -> Iterator[Entry]:
+    def _walk(
+        self, folder: Path, patterns: set[_Pattern], ancestors: list[Path]
+    ) -> Iterator[Entry]:
         patterns = patterns | {p[1:] for p in patterns if p[0] == _ANY_FOLDERS}
         try:
             with os.scandir(folder) as listing:
                 for item in listing:
-                    rest = _after(item.name, patterns)
+                    rest = _remaining_patterns(item.name, patterns)
                     if not rest:
                         continue
                     if not os.path.isdir(item):
                         yield from self._file(Path(item)) if () in rest else ()
-                    elif rest - {()} and not (item.is_symlink() and _repeats(Path(item), above)):
+                    elif rest - {()} and not (
+                        item.is_symlink() and _is_redundant_link(Path(item), ancestors)
+                    ):
                         inner = Path(item)
-                        yield from self._walk(inner, rest - {()}, [*above, inner.resolve()])
+                        yield from self._walk(inner, rest - {()}, [*ancestors, inner.resolve()])
         except OSError as error:
             yield self._entry(folder, f"The folder cannot be read: {error.strerror}.")
 
@@ -65,7 +69,7 @@ class Search:
 
 
 def may_be_media(path: Path) -> bool:
-    """By its first bytes. A file that cannot be opened may be."""
+    """Judges by the first bytes. An unreadable file counts, so that it gets an error row."""
     if not os.path.isfile(path):  # opening a pipe would block
         return False
     try:
@@ -75,7 +79,7 @@ def may_be_media(path: Path) -> bool:
         return True
 
 
-def _split(text: str) -> tuple[Path, _Pattern | Path]:
+def _split_glob(text: str) -> tuple[Path, _Pattern | Path]:
     """A folder, and the pattern or the one file that is wanted in it."""
     path = Path(os.path.abspath(text))
     if os.path.isdir(path):
@@ -92,7 +96,7 @@ def _split(text: str) -> tuple[Path, _Pattern | Path]:
     return folder, (*pattern, "*") if pattern[-1] == _ANY_FOLDERS else tuple(pattern)
 
 
-def _after(name: str, patterns: set[_Pattern]) -> set[_Pattern]:
+def _remaining_patterns(name: str, patterns: set[_Pattern]) -> set[_Pattern]:
     """What is left of each pattern whose first part matches. Only a dot matches a leading dot."""
     return {
         pattern if pattern[0] == _ANY_FOLDERS else pattern[1:]
@@ -101,10 +105,10 @@ def _after(name: str, patterns: set[_Pattern]) -> set[_Pattern]:
     }
 
 
-def _repeats(link: Path, above: list[Path]) -> bool:
+def _is_redundant_link(link: Path, ancestors: list[Path]) -> bool:
     """Whether a link leads back up, or to a folder that is searched under its own name."""
-    target, top = link.resolve(), above[0]
-    if any(folder.is_relative_to(target) for folder in above):
+    target, top = link.resolve(), ancestors[0]
+    if any(folder.is_relative_to(target) for folder in ancestors):
         return True
     return target.is_relative_to(top) and "/." not in f"/{target.relative_to(top)}"
 

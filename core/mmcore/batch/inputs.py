@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from mmcore.batch.folders import MEDIA_SUFFIX, WILDCARD, Search, may_be_media
+from mmcore.batch.folders import MEDIA_SUFFIX, WILDCARD, FileSearch, may_be_media
 from mmcore.batch.manifest import Manifest
 from mmcore.batch.text_files import open_text
 from mmcore.errors import StartupError
@@ -14,7 +14,7 @@ from mmcore.errors import StartupError
 _HEAD_CHARACTERS = 1024
 
 
-def open_input(inputs: Sequence[str]) -> Search | Manifest | Path:
+def open_input(inputs: Sequence[str]) -> FileSearch | Manifest | Path:
     """A path is that of a file of requests. Several inputs are what a shell makes of a glob."""
     inputs = [text if os.path.lexists(text) else os.path.expanduser(text) for text in inputs]
     for text in inputs:
@@ -24,7 +24,7 @@ def open_input(inputs: Sequence[str]) -> Search | Manifest | Path:
             )
     path = Path(inputs[0])
     if len(inputs) > 1 or os.path.isdir(path) or not os.path.exists(path):
-        return Search(inputs)
+        return FileSearch(inputs)
     if not path.is_file():
         raise StartupError(
             f"{path} is a pipe or a device. Save it as a file, so that it can resume."
@@ -32,7 +32,7 @@ def open_input(inputs: Sequence[str]) -> Search | Manifest | Path:
     if not os.access(path, os.R_OK):
         raise StartupError(f"{path} cannot be read. Check its permissions.")
     if MEDIA_SUFFIX.search(path.name) or may_be_media(path):
-        return Search(inputs)
+        return FileSearch(inputs)
     with open_text(path, errors="replace") as file:
         head = file.read(_HEAD_CHARACTERS)
     if path.suffix.lower() in (".jsonl", ".ndjson", ".json") or head.lstrip().startswith("{"):

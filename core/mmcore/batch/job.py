@@ -16,14 +16,14 @@ from tqdm import tqdm
 
 from mmcore.api.client import EngineClient
 from mmcore.args import EngineArgs
-from mmcore.batch.ledger import Ledger
 from mmcore.batch.output import Output
 from mmcore.batch.tables import Row, Table
+from mmcore.batch.work_list import WorkList
 from mmcore.errors import StartupError
 from mmcore.inputs import heap
 
 # Takes a row, and the share of its entry that it finishes. None is a row that was there already.
-Report = Callable[[Row | None, float], None]
+ReportRow = Callable[[Row | None, float], None]
 
 _BAR = "{l_bar}{bar}| {n:.0f}/{total_fmt} [{elapsed}, {remaining} left, {rate_fmt}{postfix}]"
 _LOG_SECONDS = 10  # between two bars, where they go to a file
@@ -34,22 +34,22 @@ class Job(Protocol):
     table: Table
     settings: dict[str, Any]
 
-    def list_entries(self, ledger: Ledger) -> None: ...
+    def list_entries(self, work_list: WorkList) -> None: ...
 
-    def note_done(self, row: Row, ledger: Ledger) -> None: ...
+    def mark_done(self, row: Row, work_list: WorkList) -> None: ...
 
-    async def run(self, client: EngineClient, ledger: Ledger, report: Report) -> None: ...
+    async def run(self, client: EngineClient, work_list: WorkList, report: ReportRow) -> None: ...
 
 
 def run_job(job: Job, engine: EngineArgs, path: Path) -> None:
     model = os.path.realpath(engine.model) if os.path.exists(engine.model) else engine.model
     settings = {"model": model, "revision": engine.revision, **job.settings}
     try:
-        with closing(Ledger()) as ledger:
-            job.list_entries(ledger)
+        with closing(WorkList()) as work_list:
+            job.list_entries(work_list)
             with closing(Output(path, job.table, settings)) as output:
-                output.resume(partial(job.note_done, ledger=ledger))
-                _finish(job, engine, ledger, output)
+                output.resume(partial(job.mark_done, work_list=work_list))
+                _run_unfinished(job, engine, work_list, output)
     except sqlite3.OperationalError as error:
         raise StartupError(
             f"The list of work cannot be kept in the temporary folder: {error}. Make room there, "
@@ -58,13 +58,13 @@ def run_job(job: Job, engine: EngineArgs, path: Path) -> None:
     print(f"{path} has {output.rows:,} row(s), {output.errors:,} with an error.", file=sys.stderr)
 
 
-def _finish(job: Job, engine: EngineArgs, ledger: Ledger, output: Output) -> None:
-    if changed := ledger.first_changed():
+def _run_unfinished(job: Job, engine: EngineArgs, work_list: WorkList, output: Output) -> None:
+    if changed := work_list.first_changed():
         raise StartupError(
             f"{output.path} has a row for {changed!r} that was made with another prompt or "
             f"request. Delete that row to have it done again, or choose another --output."
         )
-    total, left = len(ledger), ledger.count_unfinished()
+    total, left = len(work_list), work_list.count_unfinished()
     if not left:
         return
     if output.rows:
@@ -90,12 +90,12 @@ def _finish(job: Job, engine: EngineArgs, ledger: Ledger, output: Output) -> Non
                     bar.set_postfix(rows=str(output.rows), errors=str(output.errors), refresh=False)
                 bar.update(min(share, total - bar.n))
 
-            asyncio.run(job.run(client, ledger, report))
+            asyncio.run(job.run(client, work_list, report))
     finally:
         client.shutdown()
 
 
 def check_engine(client: EngineClient) -> None:
-    """An engine that has stopped for good is no row's fault."""
+    """Ends the run if the engine cannot be restarted, rather than write error rows."""
     if client.failure:
         raise StartupError(f"{client.failure} The same command resumes.")

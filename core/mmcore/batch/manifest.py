@@ -13,8 +13,8 @@ from itertools import islice
 from pathlib import Path, PureWindowsPath
 
 from mmcore.batch.folders import MEDIA_SUFFIX
-from mmcore.batch.ledger import Entry
 from mmcore.batch.text_files import is_unicode, open_text
+from mmcore.batch.work_list import Entry
 from mmcore.errors import StartupError
 from mmcore.log import logger
 

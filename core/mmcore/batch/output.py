@@ -14,7 +14,7 @@ from mmcore.batch.tables import Row, Table
 from mmcore.errors import StartupError
 
 _FORMAT = 1  # of the settings file, and of the rows
-_START_ANEW = "Choose another --output, or delete this one to start again."
+_RESTART_ADVICE = "Choose another --output, or delete this one to start again."
 
 
 class Output:
@@ -43,11 +43,11 @@ class Output:
         self._failure: OSError | None = None
         self.rows = self.errors = 0
 
-    def resume(self, note: Callable[[Row], None]) -> None:
-        """Gives each whole row to `note`, and drops a last one that was cut short."""
+    def resume(self, on_row: Callable[[Row], None]) -> None:
+        """Gives each whole row to `on_row`, and drops a last one that was cut short."""
         if self._size:
             self._check_settings()
-            self._size = self._read_rows(note)
+            self._size = self._read_rows(on_row)
             self._file.truncate(self._size)
         if not self._size:
             self._write_settings()
@@ -75,18 +75,18 @@ class Output:
         self.errors += bool(row["error"])
         self.rows += 1
 
-    def _read_rows(self, note: Callable[[Row], None]) -> int:
-        """Returns where the last of them ends."""
+    def _read_rows(self, on_row: Callable[[Row], None]) -> int:
+        """Returns the offset at which the last whole row ends."""
         header, end = self._table.header, 0
         with self.path.open("rb") as file:
             if not header.startswith(file.read(len(header))):
                 raise StartupError(
                     f"{self.path} does not have this run's header, as happens when a spreadsheet "
-                    f"saves it. {_START_ANEW}"
+                    f"saves it. {_RESTART_ADVICE}"
                 )
             try:
                 for row, row_end in self._table.read(file):
-                    note(row)
+                    on_row(row)
                     self._count(row)
                     end = row_end
             except (ValueError, KeyError, TypeError) as error:
@@ -103,12 +103,12 @@ class Output:
         except (OSError, ValueError, KeyError, TypeError):
             raise StartupError(
                 f"{self.path} exists, but {self._settings_path.name}, which says how it was made, "
-                f"is missing or damaged. Put that file back beside it to resume. {_START_ANEW}"
+                f"is missing or damaged. Put that file back beside it to resume. {_RESTART_ADVICE}"
             ) from None
         if version != _FORMAT:
             raise StartupError(
                 f"{self.path} was begun by another version of mmcore, in format {version}. Finish "
-                f"it with that version. {_START_ANEW}"
+                f"it with that version. {_RESTART_ADVICE}"
             )
         if earlier.get("folder") and not os.path.exists(earlier["folder"]):  # it has been moved
             earlier["folder"] = self._settings.get("folder")
@@ -117,11 +117,11 @@ class Output:
                 was = json.dumps(earlier.get(name), ensure_ascii=False)
                 raise StartupError(
                     f"{self.path} was begun with another {name} ({was:.200}), so it cannot be "
-                    f"resumed with this one. {_START_ANEW}"
+                    f"resumed with this one. {_RESTART_ADVICE}"
                 )
 
     def _write_settings(self) -> None:
-        """Before the first row. While there is none, nothing reads them, so a kill does no harm."""
+        """Runs before the first row. Settings are read only if rows exist, so a kill is safe."""
         try:
             with self._settings_path.open("w") as file:
                 json.dump({"format": _FORMAT, "settings": self._settings}, file, indent=1)

@@ -14,11 +14,11 @@ import httpx
 
 from mmcore.api.client import EngineClient
 from mmcore.args import ServerArgs
-from mmcore.batch.job import Report, check_engine
-from mmcore.batch.ledger import Entry, Ledger
-from mmcore.batch.pacing import Backlog, Work, run_all
+from mmcore.batch.concurrency import SizeLimiter, Work, run_all
+from mmcore.batch.job import ReportRow, check_engine
 from mmcore.batch.tables import JsonLines, Row, Table
 from mmcore.batch.text_files import open_text
+from mmcore.batch.work_list import Entry, WorkList
 from mmcore.errors import StartupError
 from mmcore.log import logger
 from mmcore.server.app import build_app
@@ -34,7 +34,7 @@ _SHAPE = '{"custom_id": "1", "method": "POST", "url": "/v1/chat/completions", "b
 class _Line:
     number: int
     size: int
-    id: str  # of its content, which shows on resuming whether it has been changed
+    id: str  # a hash of its content, so that resuming notices an edit
     request: dict[str, Any]
     problem: str | None
 
@@ -49,57 +49,57 @@ class RequestsJob:
 
     def __init__(self, path: Path, model: str) -> None:
         self._path, self._model = path, model
-        self._names_the_model = False
+        self._model_is_named = False
         self.settings: dict[str, Any] = {"kind of input": "OpenAI requests"}
 
-    def list_entries(self, ledger: Ledger) -> None:
+    def list_entries(self, work_list: WorkList) -> None:
         usable, first_problem = 0, None
         for line in self._lines():
-            if ledger.has_name(line.entry.name):
+            if work_list.has_name(line.entry.name):
                 raise StartupError(
                     f"Line {line.number} of {self._path} repeats the custom_id "
                     f"{line.request['custom_id']!r}. Give each request its own."
                 )
-            ledger.add(line.entry)
+            work_list.add(line.entry)
             first_problem = first_problem or line.problem
             if not line.problem:
                 usable += 1
-                self._names_the_model |= line.request["body"].get("model") == self._model
+                self._model_is_named |= line.request["body"].get("model") == self._model
         if not usable:
             raise StartupError(f"{self._path} has no request. {first_problem or 'It is empty.'}")
 
-    def note_done(self, row: Row, ledger: Ledger) -> None:
-        ledger.note_done(_entry(row["custom_id"], row["id"]))
+    def mark_done(self, row: Row, work_list: WorkList) -> None:
+        work_list.mark_done(_entry(row["custom_id"], row["id"]))
 
-    async def run(self, client: EngineClient, ledger: Ledger, report: Report) -> None:
-        at_once = len(client.pool.replicas) * client.frontend.worker.capacity.sequences
+    async def run(self, client: EngineClient, work_list: WorkList, report: ReportRow) -> None:
+        concurrency = len(client.pool.replicas) * client.frontend.worker.capacity.sequences
         args = ServerArgs(served_model_name=[self._model], api_key=())
         transport = httpx.ASGITransport(build_app(client, args, ()), raise_app_exceptions=False)
-        backlog = Backlog(_OPEN_BYTES, least=2)
-        if not self._names_the_model:
+        open_bytes = SizeLimiter(_OPEN_BYTES, min_items=2)
+        if not self._model_is_named:
             logger.info("%s answers every request, whichever model it names.", self._model)
 
         async def answer(http: httpx.AsyncClient, line: _Line) -> None:
             try:
                 result = await self._send(http, line)
             finally:
-                backlog.leave(line.id)
+                open_bytes.leave(line.id)
             check_engine(client)
             report({"id": line.id, "custom_id": line.request.get("custom_id"), **result}, 1)
 
-        async def works(http: httpx.AsyncClient) -> AsyncGenerator[Work, None]:
+        async def tasks(http: httpx.AsyncClient) -> AsyncGenerator[Work, None]:
             for line in self._lines():
-                if not ledger.is_done(line.entry):
-                    await backlog.enter(line.id, line.size)
+                if not work_list.is_done(line.entry):
+                    await open_bytes.enter(line.id, line.size)
                     yield answer(http, line)
 
         async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as http:
-            await run_all(works(http), at_once + _SPARE_REQUESTS)
+            await run_all(tasks(http), concurrency + _SPARE_REQUESTS)
 
     async def _send(self, http: httpx.AsyncClient, line: _Line) -> Row:
         if line.problem:
             return {"response": None, "error": {"code": "invalid_request", "message": line.problem}}
-        ignored = ("stream", "stream_options", *(() if self._names_the_model else ["model"]))
+        ignored = ("stream", "stream_options", *(() if self._model_is_named else ["model"]))
         body = json.dumps({k: v for k, v in line.request["body"].items() if k not in ignored})
         while (reply := await http.post(line.request["url"], content=body)).status_code == 429:
             await asyncio.sleep(_RETRY_SECONDS)

@@ -47,11 +47,11 @@ def fields_of(schema: Schema) -> list[str]:
         if isinstance(node, dict):
             names |= dict.fromkeys([*node.get("properties", ()), *node.get("required", ())])
             inner = [part for key in _COMBINERS for part in node.get(key, ())]
-            nodes += [n for n in (*inner, _target(schema, node.get("$ref"))) if n not in nodes]
+            nodes += [n for n in (*inner, _resolve_ref(schema, node.get("$ref"))) if n not in nodes]
     return list(names)
 
 
-def _target(schema: Schema, reference: str | None) -> Any:
+def _resolve_ref(schema: Schema, reference: str | None) -> Any:
     node: Any = schema
     for key in (reference or "").split("/")[1:]:
         node = node.get(key.replace("~1", "/").replace("~0", "~")) if isinstance(node, dict) else {}

@@ -48,14 +48,14 @@ class Csv:
 
     def __init__(self, columns: Sequence[str], fields: Sequence[str] = ()) -> None:
         self._columns, self._fields, self._at = columns, fields, columns.index("output")
-        self._headings = self._spliced(columns, _headings(fields, columns))
+        self._headings = self._insert_fields(columns, _headings(fields, columns))
         self.header = codecs.BOM_UTF8 + _record(self._headings)  # or Excel takes it for ANSI
 
     def encode(self, row: Row) -> bytes:
         output = row["output"] if isinstance(row["output"], dict) else {}
         row = {**row, "output": row.get("text", row["output"])}
         own = [row[name] for name in self._columns]
-        return _record(self._spliced(own, [output.get(name) for name in self._fields]))
+        return _record(self._insert_fields(own, [output.get(name) for name in self._fields]))
 
     def read(self, file: BinaryIO) -> Iterator[tuple[Row, int]]:
         exhausted = False
@@ -70,12 +70,15 @@ class Csv:
             for cells in filter(None, csv.reader(whole_lines(), strict=True)):
                 if len(cells) != len(self._headings):
                     raise ValueError(f"it has {len(cells)} cells, not {len(self._headings)}")
-                yield dict(zip(self._headings, map(_unguarded, cells), strict=True)), file.tell()
+                yield (
+                    dict(zip(self._headings, map(_unescape_formula, cells), strict=True)),
+                    file.tell(),
+                )
         except csv.Error as error:
             if not exhausted:  # else the last row ends inside its quotes
                 raise ValueError(str(error)) from None
 
-    def _spliced(self, own: Sequence[Any], fields: Sequence[Any]) -> list[Any]:
+    def _insert_fields(self, own: Sequence[Any], fields: Sequence[Any]) -> list[Any]:
         return [*own[: self._at], *fields, *own[self._at :]]
 
 
@@ -106,5 +109,5 @@ def _cell(value: Any) -> Any:
     return value
 
 
-def _unguarded(cell: str) -> str:
+def _unescape_formula(cell: str) -> str:
     return cell.removeprefix("'") if _FORMULA.match(cell) else cell

@@ -13,7 +13,7 @@ from mmcore.errors import StartupError
 from mmcore.inputs.formats import PAGED_FORMATS, format_of, image_formats
 
 Message = dict[str, Any]
-Piece = tuple[str, str | None]  # more text, and the finish reason once there is one
+Delta = tuple[str, str | None]  # more text, and the finish reason once there is one
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # all but the tab and the line feed
 
@@ -31,7 +31,7 @@ class ChatError(StartupError):
 
 
 class Model(Protocol):
-    def stream(self, messages: list[Message]) -> Generator[Piece, None, None]:
+    def stream(self, messages: list[Message]) -> Generator[Delta, None, None]:
         """Closing it stops the answer. Raises ChatError."""
 
     def close(self) -> None: ...
@@ -39,7 +39,9 @@ class Model(Protocol):
 
 class Conversation:
     def __init__(self, system_prompt: str | None, detail: str | None) -> None:
-        self._opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
+        self._system_messages = (
+            [{"role": "system", "content": system_prompt}] if system_prompt else []
+        )
         self._detail = {"detail": detail} if detail else {}
         self._messages: list[Message] = []
         self.attached: list[Message] = []
@@ -57,13 +59,15 @@ class Conversation:
             part = {"type": "image_url", "image_url": {"url": url, **self._detail}}
         self.attached.append(part)
 
-    def ask(self, model: Model, prompt: str) -> Generator[Piece, None, None]:
+    def ask(self, model: Model, prompt: str) -> Generator[Delta, None, None]:
         """An answer that is stopped is kept as far as it got. A turn that fails is forgotten."""
         content = [*self.attached, {"type": "text", "text": prompt}]
         question, answer = {"role": "user", "content": content}, ""
         try:
-            with closing(model.stream([*self._opening, *self._messages, question])) as pieces:
-                for text, reason in pieces:
+            with closing(
+                model.stream([*self._system_messages, *self._messages, question])
+            ) as deltas:
+                for text, reason in deltas:
                     answer += text
                     yield text, reason
         except ChatError:
@@ -76,7 +80,7 @@ class Conversation:
 
 
 def _as_data_url(name: str) -> tuple[str, str]:
-    """And the file's format."""
+    """Returns the URL and the file's format."""
     try:
         data = Path(name).expanduser().read_bytes()
     except (OSError, ValueError, RuntimeError) as error:

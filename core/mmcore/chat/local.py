@@ -10,7 +10,7 @@ from typing import Any
 
 from mmcore.api.client import EngineClient
 from mmcore.args import EngineArgs
-from mmcore.chat.conversation import ChatError, Message, Piece
+from mmcore.chat.conversation import ChatError, Delta, Message
 from mmcore.errors import EngineError, InvalidRequest, Overloaded
 from mmcore.inputs.budget import Reservations
 from mmcore.processes.background import in_background
@@ -25,7 +25,7 @@ class LocalModel:
         settings = {**self._frontend.sampling_defaults, "max_tokens": None, **sampling}
         self._params = SamplingParams(**settings, output_kind=RequestOutputKind.DELTA)
 
-    def stream(self, messages: list[Message]) -> Generator[Piece, None, None]:
+    def stream(self, messages: list[Message]) -> Generator[Delta, None, None]:
         try:
             with closing(Reservations()) as reservations:
                 yield from self._stream(messages, reservations)
@@ -37,7 +37,7 @@ class LocalModel:
 
     def _stream(
         self, messages: list[Message], reservations: Reservations
-    ) -> Generator[Piece, None, None]:
+    ) -> Generator[Delta, None, None]:
         def prepare() -> Any:
             prompt = self._frontend.prompts.from_messages(
                 messages, ChatOptions(), reservations=reservations
@@ -46,11 +46,11 @@ class LocalModel:
 
         # In a thread, since Ctrl-C must not cut an exchange with an image worker in two.
         prompt, requests = in_background(prepare).result()
-        name, moved = uuid.uuid4().hex, threading.Event()
+        name, has_output = uuid.uuid4().hex, threading.Event()
         try:
-            answer = self._client.submit(name, prompt, requests, moved.set)
-            while moved.wait():
-                moved.clear()
+            answer = self._client.submit(name, prompt, requests, has_output.set)
+            while has_output.wait():
+                has_output.clear()
                 if output := self._client.take(answer):
                     if output.error:
                         raise EngineError(output.error)

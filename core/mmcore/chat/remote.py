@@ -10,7 +10,7 @@ from typing import Any
 
 import httpx
 
-from mmcore.chat.conversation import ChatError, Message, Piece
+from mmcore.chat.conversation import ChatError, Delta, Message
 
 _CONNECT_SECONDS = 10
 _THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
@@ -33,7 +33,7 @@ class RemoteModel:
             )
             self._fields = {"model": model or self._first_model(), "stream": True, **sampling}
 
-    def stream(self, messages: list[Message]) -> Generator[Piece, None, None]:
+    def stream(self, messages: list[Message]) -> Generator[Delta, None, None]:
         body = json.dumps({**self._fields, "messages": messages})
         headers, finished = {"Content-Type": "application/json"}, False
         with (
@@ -86,7 +86,7 @@ class RemoteModel:
 
 
 def _events(reply: httpx.Response) -> Iterator[Any]:
-    """httpx's own lines also end at separators that JSON leaves unescaped."""
+    """Not httpx's `iter_lines`, which also splits at characters such as U+2028 inside JSON."""
     rest = b""
     for chunk in reply.iter_bytes():
         *lines, rest = (rest + chunk).split(b"\n")

@@ -32,8 +32,8 @@ def answer_once(model: Model, conversation: Conversation, prompt: str) -> int:
     """Returns the exit status."""
     shown, reason = False, None
     try:
-        with closing(conversation.ask(model, prompt)) as pieces:
-            for text, finish_reason in pieces:
+        with closing(conversation.ask(model, prompt)) as deltas:
+            for text, finish_reason in deltas:
                 text, reason = text if shown else text.lstrip(), reason or finish_reason
                 shown = shown or bool(text)
                 _write(sys.stdout, text)
@@ -108,7 +108,7 @@ def _handle_commands(line: str, conversation: Conversation) -> bool:
 
 
 def _file_names(text: str) -> list[str]:
-    """A terminal quotes the names of files that are dropped on it; people do not."""
+    """Takes typed names, and the quoted ones that a terminal writes for dropped files."""
     if not os.path.exists(os.path.expanduser(text)):
         with suppress(ValueError):
             return shlex.split(text)
@@ -116,7 +116,7 @@ def _file_names(text: str) -> list[str]:
 
 
 def _is_piped_to() -> bool:
-    """Whether bytes are waiting. It reads none, since they may be a shell loop's."""
+    """Whether bytes are waiting. It reads none, since a shell loop may need them."""
     try:
         return not os.isatty(0) and any(fcntl.ioctl(0, termios.FIONREAD, bytes(4)))
     except OSError:

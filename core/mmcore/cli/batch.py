@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mmcore.args import EngineArgs
+from mmcore.cli.answer_flags import add_answer_flags, check_answer_flags
 from mmcore.cli.flags import add_flags, read_flags
-from mmcore.cli.question import add_answer_flags, check_question
 from mmcore.errors import StartupError
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def run(options: argparse.Namespace) -> None:
 
     show_logs()
     engine = read_flags(options, EngineArgs)
-    check_question(options, options.prompt)
+    check_answer_flags(options, options.prompt)
     if options.output.suffix.lower() in _OTHER_FORMATS:
         raise StartupError(f"{options.output.suffix} cannot be written. Use .jsonl or .csv.")
     try:
@@ -55,7 +55,7 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _job(options: argparse.Namespace, engine: EngineArgs) -> Job:
-    from mmcore.batch.asking import Question
+    from mmcore.batch.answerer import Question
     from mmcore.batch.files_job import FilesJob
     from mmcore.batch.inputs import open_input
     from mmcore.batch.schema import read_schema

@@ -10,8 +10,8 @@ from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 from mmcore.args import EngineArgs
+from mmcore.cli.answer_flags import add_answer_flags, check_answer_flags
 from mmcore.cli.flags import add_flags, read_flags
-from mmcore.cli.question import add_answer_flags, check_question
 from mmcore.errors import StartupError
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def run(options: argparse.Namespace) -> int:
     from mmcore.chat.terminal import answer_once, converse, read_prompt
 
     prompt = read_prompt(options.words) if options.words else None
-    check_question(options, prompt, options.system_prompt)
+    check_answer_flags(options, prompt, options.system_prompt)
     conversation = Conversation(options.system_prompt, options.detail)
     for name in options.image:
         conversation.attach(name)

@@ -47,8 +47,10 @@ def _entries(path: str) -> list[tuple[str, Any, Any]]:
     try:
         content = Path(path).expanduser().read_bytes()  # YAML reads a byte order mark itself
         tree = yaml.compose(content, yaml.SafeLoader)
-        written = tree and BaseConstructor().construct_document(tree)
-        typed = tree and SafeConstructor().construct_document(tree)
+        if tree is None:
+            return []
+        written = BaseConstructor().construct_document(tree)
+        typed = SafeConstructor().construct_document(tree)
     except OSError as error:
         raise StartupError(f"--config {path} cannot be read: {error.strerror}.") from None
     except (yaml.YAMLError, ValueError) as error:

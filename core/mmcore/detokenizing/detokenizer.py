@@ -8,7 +8,7 @@ from typing import Protocol
 from mmcore.sampling_params import SamplingParams
 from mmcore.tokenizing.base import Tokenizer
 
-_PARTIAL = "\ufffd"
+_REPLACEMENT_CHARACTER = "\ufffd"
 _LONGEST_CONTEXT = 8
 
 
@@ -28,23 +28,23 @@ class IncrementalDecoder:
         tails = (list(prompt[-size:]) for size in range(1, _LONGEST_CONTEXT + 1))
         self._window = next((tail for tail in tails if self._is_whole(tail)), [])
         self._context = len(self._window)  # leading tokens whose text was given out before
-        self._given = len(self._decode(self._window))
+        self._emitted = len(self._decode(self._window))
 
     def add(self, token_id: int) -> str:
         self._window.append(token_id)
         text = self._decode(self._window)
-        whole = text.rstrip(_PARTIAL)
-        new = whole[self._given :]
-        self._given += len(new)
+        whole = text.rstrip(_REPLACEMENT_CHARACTER)
+        new = whole[self._emitted :]
+        self._emitted += len(new)
         if new and whole == text:
             del self._window[: self._context]
-            self._context, self._given = len(self._window), len(self._decode(self._window))
+            self._context, self._emitted = len(self._window), len(self._decode(self._window))
         return new
 
     def finish(self) -> str:
         """Bytes that never became a character."""
-        rest = self._decode(self._window)[self._given :]
-        self._given += len(rest)
+        rest = self._decode(self._window)[self._emitted :]
+        self._emitted += len(rest)
         return rest
 
     def _decode(self, token_ids: Sequence[int]) -> str:
@@ -52,7 +52,7 @@ class IncrementalDecoder:
 
     def _is_whole(self, token_ids: Sequence[int]) -> bool:
         text = self._decode(token_ids)
-        return bool(text) and _PARTIAL not in text
+        return bool(text) and _REPLACEMENT_CHARACTER not in text
 
 
 class Detokenizer:

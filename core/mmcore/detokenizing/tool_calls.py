@@ -26,12 +26,12 @@ def detokenizer_for(
         return Detokenizer(IncrementalDecoder(tokenizer, prompt, skip), params)
     decoder = _ExactDecoder(tokenizer, constraint, skip)
     if constraint.calls:
-        return CallingDetokenizer(decoder, params, constraint.calls)
+        return ToolCallDetokenizer(decoder, params, constraint.calls)
     return Detokenizer(decoder, params)
 
 
 class _ExactDecoder:
-    """A tokenizer's own decoding may drop or tidy spaces."""
+    """Joins the tokens' bytes, because a tokenizer's own decoding may drop or tidy spaces."""
 
     def __init__(self, tokenizer: Tokenizer, constraint: Constraint, skip_special: bool) -> None:
         self._tokenizer, self._skip_special = tokenizer, skip_special
@@ -47,53 +47,55 @@ class _ExactDecoder:
         return self._utf8.decode(b"", final=True)
 
 
-class CallingDetokenizer(Detokenizer):
+class ToolCallDetokenizer(Detokenizer):
     """`text` is what comes before the calls, and stop strings apply only to that."""
 
     def __init__(self, decoder: _ExactDecoder, params: SamplingParams, syntax: CallSyntax) -> None:
         super().__init__(decoder, params)
         self.calls: list[ToolCall] = []
-        self._marker_id, self._calling = syntax.marker_id, syntax.forced
-        self._heads = syntax.heads  # those that the answer may still turn out to start with
-        self._unread = ""
+        self._marker_id, self._in_calls = syntax.marker_id, syntax.forced
+        self._prefixes = syntax.prefixes  # those that the answer may still turn out to start with
+        self._pending = ""
         self._depth, self._in_string, self._escaped = 0, False, False
 
     def add(self, token_id: int, *, may_stop: bool = True) -> None:
         if token_id == self._marker_id:
             self.finish()
-            self._calling = True
+            self._in_calls = True
             return
         new = self._decoder.add(token_id)
-        if self._calling:
+        if self._in_calls:
             self._read_calls(new)
             return
-        start, self._unread = self._unread + new, ""
-        self._heads = tuple(h for h in self._heads if h.startswith(start) or start.startswith(h))
-        if not self._heads:
+        start, self._pending = self._pending + new, ""
+        self._prefixes = tuple(
+            h for h in self._prefixes if h.startswith(start) or start.startswith(h)
+        )
+        if not self._prefixes:
             self._extend(start, may_stop)
-        elif start.startswith(self._heads):
-            self._calling = True
+        elif start.startswith(self._prefixes):
+            self._in_calls = True
             self._read_calls(start)
         else:
-            self._unread = start
+            self._pending = start
 
     def finish(self) -> None:
-        if not self._calling:
-            held, self._unread = self._unread, ""
+        if not self._in_calls:
+            held, self._pending = self._pending, ""
             if held:
                 self._extend(held, may_stop=True)
             super().finish()
 
     def _read_calls(self, text: str) -> None:
-        """The grammar vouches for the syntax, so it is enough to find where arguments end."""
+        """The grammar guarantees the syntax, so it is enough to find where arguments end."""
         for character in text:
             if not self._depth:
-                head = _BEFORE_ARGUMENTS.search(self._unread) if character == "{" else None
+                head = _BEFORE_ARGUMENTS.search(self._pending) if character == "{" else None
                 if not head:
-                    self._unread += character
+                    self._pending += character
                     continue
                 self.calls.append(ToolCall(len(self.calls), _new_id(), head[1], ""))
-                self._unread = ""
+                self._pending = ""
             self.calls[-1].arguments += character
             if self._escaped:
                 self._escaped = False

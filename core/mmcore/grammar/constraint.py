@@ -14,9 +14,9 @@ CALL_OPENINGS = ('{"name": "', '{"name":"', '{"type": "function", "name": "')
 class CallSyntax:
     """Where the calls in an answer begin."""
 
-    forced: bool  # at once
+    forced: bool  # at the first token
     marker_id: int | None  # after this token
-    heads: tuple[str, ...]  # at once, if the answer starts with one of these
+    prefixes: tuple[str, ...]  # at the first token, if the answer starts with one of these
 
 
 @dataclass(frozen=True)

@@ -19,14 +19,14 @@ Schema = dict[str, Any]
 _LONGEST_SOURCE = 1 << 20  # characters
 
 _LARGEST_EXACT = 2**53 - 1  # llguidance holds numbers as doubles
-_HOLD_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
-_HOLD_SCHEMAS = ("items", "prefixItems", "additionalItems", "additionalProperties")
+_SCHEMA_MAP_KEYWORDS = ("properties", "patternProperties", "$defs", "definitions")
+_SCHEMA_KEYWORDS = ("items", "prefixItems", "additionalItems", "additionalProperties")
 _COMBINERS = ("allOf", "anyOf", "oneOf")
 _OBJECT_RULES = {"properties", "patternProperties", "additionalProperties", "required"}
 _FORMATS_OF_ANY_STRING = ("password", "binary", "path")
 # llguidance's own formats take the year 0, 29 February of every year, and leap seconds.
 _YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
-_FOURS = "(0[48]|[2468][048]|[13579][26])"
+_FOURS = "(0[48]|[2468][048]|[13579][26])"  # the multiples of four from 04 to 96
 _DATE = f"({_YEAR}-((0[13-9]|1[0-2])-..|02-([01].|2[0-8]))|(..{_FOURS}|{_FOURS}00)-02-29)"
 _TIME = "..:..:[0-5]"
 _STRICTER_FORMATS = {"date": f"^{_DATE}", "time": f"^{_TIME}", "date-time": f"^{_DATE}T{_TIME}"}
@@ -34,7 +34,7 @@ _STRICTER_FORMATS = {"date": f"^{_DATE}", "time": f"^{_TIME}", "date-time": f"^{
 _CONTROL_CHARACTER = re.compile(r"\\u00|\\\\[xuUav]|\x7f")
 
 
-def copied(value: Any, name: str) -> Any:
+def copy_json(value: Any, name: str) -> Any:
     """A copy of a JSON value, which may be given as text."""
     try:
         text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
@@ -47,19 +47,19 @@ def copied(value: Any, name: str) -> Any:
     raise InvalidRequest(f"{name} has over {_LONGEST_SOURCE:,} characters. Shorten it.", name)
 
 
-def prepared(source: Any, name: str, *, compact: bool = False) -> Schema:
-    schema = copied(source, name)
+def prepare_schema(source: Any, name: str, *, compact: bool = False) -> Schema:
+    schema = copy_json(source, name)
     schema = {} if schema is True else schema
     if not isinstance(schema, dict):
         raise InvalidRequest(f"{name} needs a JSON Schema that is an object.", name)
-    nodes = list(_nodes(schema))
-    may_close = not any(map(_combines, nodes))
+    nodes = list(_subschemas(schema))
+    may_close = not any(map(_merges_object_rules, nodes))
     for node in nodes:
         _drop_harmless(node)
         _keep_numbers_exact(node, name)
         _check_property_count(node, name)
         if may_close:
-            _close(node)
+            _forbid_extra_keys(node)
     for node in nodes:
         stricter = _STRICTER_FORMATS.get(str(node.get("format")))
         if stricter and isinstance(node.setdefault("allOf", []), list):
@@ -69,12 +69,12 @@ def prepared(source: Any, name: str, *, compact: bool = False) -> Schema:
         "whitespace_flexible": False,
         "item_separator": f",{space}",
         "key_separator": f":{space}",
-        **_escapes(schema, nodes),
+        **_escape_options(schema, nodes),
     }
     return schema
 
 
-def _escapes(schema: Schema, nodes: list[Schema]) -> dict[str, Any]:
+def _escape_options(schema: Schema, nodes: list[Schema]) -> dict[str, Any]:
     """With \\u escapes, an extra key could be a declared one, and replace its value.
 
     Without them, llguidance leaves a control character out of a constant.
@@ -86,25 +86,25 @@ def _escapes(schema: Schema, nodes: list[Schema]) -> dict[str, Any]:
     return {"json_allowed_escapes": 'nrbtf\\"'}
 
 
-def _nodes(schema: Schema) -> Iterator[Schema]:
-    waiting: list[Any] = [schema]
+def _subschemas(schema: Schema) -> Iterator[Schema]:
+    stack: list[Any] = [schema]
     seen = set()
-    while waiting:
-        node = waiting.pop()
+    while stack:
+        node = stack.pop()
         if id(node) in seen:
             continue
         seen.add(id(node))
         if isinstance(node, list):
-            waiting += node
+            stack += node
         elif isinstance(node, dict):
             yield node
-            waiting.append(_target(schema, node.get("$ref")))
-            waiting += [node.get(key) for key in (*_HOLD_SCHEMAS, *_COMBINERS)]
-            for named in map(node.get, _HOLD_NAMED_SCHEMAS):
-                waiting += named.values() if isinstance(named, dict) else ()
+            stack.append(_resolve_ref(schema, node.get("$ref")))
+            stack += [node.get(key) for key in (*_SCHEMA_KEYWORDS, *_COMBINERS)]
+            for named in map(node.get, _SCHEMA_MAP_KEYWORDS):
+                stack += named.values() if isinstance(named, dict) else ()
 
 
-def _target(schema: Schema, reference: Any) -> Any:
+def _resolve_ref(schema: Schema, reference: Any) -> Any:
     """Definitions may be kept anywhere, as under OpenAPI's `components`."""
     if not (isinstance(reference, str) and reference.startswith("#/")):
         return None
@@ -115,7 +115,7 @@ def _target(schema: Schema, reference: Any) -> Any:
     return found
 
 
-def _combines(node: Schema) -> bool:
+def _merges_object_rules(node: Schema) -> bool:
     """Whether one object might be held against several sets of properties."""
     joins = sum(key in node for key in (*_COMBINERS, "$ref"))
     several = isinstance(node.get("allOf"), list) and len(node["allOf"]) > 1
@@ -126,8 +126,8 @@ def _combines(node: Schema) -> bool:
     )
 
 
-def _close(node: Schema) -> None:
-    """Left free to, a small model invents keys until it runs out of tokens."""
+def _forbid_extra_keys(node: Schema) -> None:
+    """Otherwise a small model invents keys until it runs out of tokens."""
     properties, required = node.get("properties"), node.get("required", [])
     if not (properties and isinstance(properties, dict) and isinstance(required, list)):
         return
@@ -157,11 +157,11 @@ def _keep_numbers_exact(node: Schema, name: str) -> None:
             if isinstance(node.get(key), int | float) and sign * node[key] > _LARGEST_EXACT:
                 node[key] = sign * _LARGEST_EXACT
     numeric = ("const", "enum", "minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
-    waiting = [node.get(key) for key in numeric]
-    while waiting:
-        value = waiting.pop()
+    stack = [node.get(key) for key in numeric]
+    while stack:
+        value = stack.pop()
         if isinstance(value, list | dict):
-            waiting += value.values() if isinstance(value, dict) else value
+            stack += value.values() if isinstance(value, dict) else value
         elif isinstance(value, int | float) and abs(value) > _LARGEST_EXACT:
             raise InvalidRequest(
                 f"{name} asks for a number beyond {_LARGEST_EXACT}, which cannot be kept exact. "

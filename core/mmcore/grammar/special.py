@@ -10,7 +10,7 @@ from mmcore.family import Family
 
 @dataclass(frozen=True)
 class SpecialTokens:
-    """Only those that have a logit."""
+    """Leaves out ids beyond the model's vocabulary, which cannot be sampled."""
 
     names: dict[int, bytes]
     stops: frozenset[int]

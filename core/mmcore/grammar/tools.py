@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from mmcore.errors import InvalidRequest
-from mmcore.grammar.schemas import copied
+from mmcore.grammar.schemas import copy_json
 
 Tool = Mapping[str, Any]
 
@@ -25,11 +25,11 @@ class ToolUse:
 
 
 def read_tools(tools: Any) -> list[Tool]:
-    """Each has a name and an object's schema, and nothing that a prompt has no use for."""
+    """Checks each tool, and keeps only its name, description and parameters."""
     if not isinstance(tools, list | tuple | None):
         raise InvalidRequest("tools must be a list of functions.", "tools")
     read: dict[str, Tool] = {}
-    for index, tool in enumerate(copied(tools, "tools") if tools else ()):
+    for index, tool in enumerate(copy_json(tools, "tools") if tools else ()):
         function = _read_function(tool, f"tools[{index}]")
         if function["name"] in read:
             raise InvalidRequest(f"Two tools are named {function['name']}. Rename one.", "tools")

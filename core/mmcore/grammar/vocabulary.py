@@ -22,7 +22,7 @@ class Vocabulary:
 
     def __post_init__(self) -> None:
         self._special = set(self.special_token_ids)
-        self._of_byte = {
+        self._token_of_byte = {
             text[0]: token
             for token, text in enumerate(self.tokens)
             if len(text) == 1 and token not in self._special
@@ -39,9 +39,9 @@ class Vocabulary:
         for lead in ("", "\n"):
             ids = self.encode(lead + text.decode())
             for rest in (ids, ids[1:], ids[2:]):
-                if self._spelt(rest) == text and self._special.isdisjoint(rest):
+                if self._bytes_of(rest) == text and self._special.isdisjoint(rest):
                     return rest
-        return [self._of_byte[byte] for byte in text if byte in self._of_byte]
+        return [self._token_of_byte[byte] for byte in text if byte in self._token_of_byte]
 
-    def _spelt(self, ids: list[int]) -> bytes:
+    def _bytes_of(self, ids: list[int]) -> bytes:
         return b"".join(self.tokens[t] if t < len(self.tokens) else b"\xff" for t in ids)

@@ -18,7 +18,7 @@ import tokenizers
 from mmcore.checkpoint.files import Checkpoint
 from mmcore.errors import InvalidRequest, StartupError
 from mmcore.tokenizing.base import ChatOptions, Encoded, Message, Tokenizer, image_slot
-from mmcore.tokenizing.literal import SpecialTokens, translated, undisguised
+from mmcore.tokenizing.literal import SpecialTokens, escape, unescape
 from mmcore.tokenizing.template import ChatTemplate, stored_template
 
 Encode = Callable[[str, bool], list[int]]  # like Tokenizer.encode
@@ -82,12 +82,12 @@ class HubTokenizer(Tokenizer):
     def encode_chat(self, messages: Sequence[Message], options: ChatOptions) -> Encoded:
         template = self._template(options.template)
         marked = text = template.render(messages, options, self.message_text)
-        if table := self._special.disguise_for([messages, options.tools]):
-            disguised = replace(options, tools=translated(options.tools, table))
-            marked = template.render(translated(messages, table), disguised, self.message_text)
+        if table := self._special.escape_table([messages, options.tools]):
+            escaped = replace(options, tools=escape(options.tools, table))
+            marked = template.render(escape(messages, table), escaped, self.message_text)
             specials = self._special.pattern.findall
-            if undisguised(marked, table) != text and specials(marked) == specials(text):
-                marked, table = text, {}  # the template reads the text, and no disguise is needed
+            if unescape(marked, table) != text and specials(marked) == specials(text):
+                marked, table = text, {}  # the template reads the text, and no escaping is needed
         # As in transformers: a processor adds BOS where the template has not; a tokenizer never.
         add = self._marker is not None and not self._starts_with_bos(text)
         ids = self.encode_marked(

@@ -1,7 +1,7 @@
 """Keeps users' text from being read as special tokens.
 
-Characters that could begin a special token are disguised while the chat template runs. Any special
-token in its output is then the template's own.
+Characters that could begin a special token are escaped, as private-use characters, while the chat
+template runs. Any special token in its output is then the template's own.
 """
 
 from __future__ import annotations
@@ -30,18 +30,18 @@ def strings_in(value: Any) -> Iterator[str]:
             yield from strings_in(item)
 
 
-def translated(value: Any, table: dict[int, int]) -> Any:
+def escape(value: Any, table: dict[int, int]) -> Any:
     if isinstance(value, str):
         return value.translate(table)
     if isinstance(value, dict):
-        return {translated(key, table): translated(item, table) for key, item in value.items()}
+        return {escape(key, table): escape(item, table) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [translated(item, table) for item in value]
+        return [escape(item, table) for item in value]
     return value
 
 
-def undisguised(text: str, table: dict[int, int]) -> str:
-    return text.translate({code: opener for opener, code in table.items()}) if table else text
+def unescape(text: str, table: dict[int, int]) -> str:
+    return text.translate({code: character for character, code in table.items()}) if table else text
 
 
 class SpecialTokens:
@@ -57,28 +57,28 @@ class SpecialTokens:
         self._names = re.compile("|".join(map(re.escape, names)) or "(?!)")
         numbered = (re.sub("[0-9]+", "[0-9]+", re.escape(marker)) for marker in markers)
         self.pattern = re.compile("|".join([self._names.pattern, *numbered]))
-        self._openers = {name[0] for name in (*names, *markers)}
+        self._first_characters = {name[0] for name in (*names, *markers)}
 
     def __contains__(self, token_id: int) -> bool:
         return token_id in self._tokens
 
-    def disguise_for(self, value: Any) -> dict[int, int]:
+    def escape_table(self, value: Any) -> dict[int, int]:
         """A translation table for the strings in `value`; empty if they need none."""
         present = set("".join(strings_in(value)))
-        openers = sorted(self._openers & present)
+        needed = sorted(self._first_characters & present)
         spare = (code for code in _PRIVATE_USE if chr(code) not in present)
-        table = {ord(opener): code for opener, code in zip(openers, spare, strict=False)}
-        if len(table) < len(openers):
+        table = {ord(character): code for character, code in zip(needed, spare, strict=False)}
+        if len(table) < len(needed):
             raise InvalidRequest("The messages use every private-use character.", "messages")
         return table
 
-    def encode(self, disguised: str, table: dict[int, int], add_special_tokens: bool) -> list[int]:
+    def encode(self, escaped: str, table: dict[int, int], add_special_tokens: bool) -> list[int]:
         """Tokenize in one piece, so that spaces beside special tokens are treated as usual."""
-        text, tokenizer = undisguised(disguised, table), self._tokenizer
+        text, tokenizer = unescape(escaped, table), self._tokenizer
         real_ids: dict[Any, int] = {}
-        if table and self._names.findall(text) != self._names.findall(disguised):
+        if table and self._names.findall(text) != self._names.findall(escaped):
             tokenizer, aliases, real_ids = self._aliased
-            text = undisguised(self._names.sub(lambda m: aliases[m.group()], disguised), table)
+            text = unescape(self._names.sub(lambda m: aliases[m.group()], escaped), table)
         # Unlike encode, encode_batch lets other threads run meanwhile.
         ids = tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)[0].ids
         return [real_ids.get(token_id, token_id) for token_id in ids]

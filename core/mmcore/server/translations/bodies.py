@@ -9,13 +9,13 @@ from pydantic import Field
 
 from mmcore.errors import InvalidRequest
 from mmcore.server.protocol import ChatBody, ModelBody, SamplingFields
-from mmcore.server.translations.reading import Node, Transcript
+from mmcore.server.translations.parsing import Node, Transcript
 from mmcore.server.transport import Json, validated
 
 Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
 
 # The chat route's fields that mean the same in any protocol.
-_CARRIED_OVER = {
+_SHARED_FIELDS = {
     *SamplingFields.model_fields,
     "cache_salt",
     "chat_template_kwargs",
@@ -41,20 +41,20 @@ class TranslatedBody(ModelBody):
 
     def refuse_unsupported(self) -> None:
         for name, value in (self.model_extra or {}).items():
-            idle, why = self.unsupported.get(name, ([value], ""))
-            if value not in idle:
+            neutral, why = self.unsupported.get(name, ([value], ""))
+            if value not in neutral:
                 raise InvalidRequest(f"{name} is not supported: {why}", name)
 
     def as_chat(self, transcript: Transcript) -> ChatBody:
         fields = {**self.chat_fields(transcript), "messages": transcript.messages}
         extra = {k: v for k, v in (self.model_extra or {}).items() if k not in self.unsupported}
         for name, value in extra.items():
-            foreign = name in ChatBody.model_fields and name not in _CARRIED_OVER
+            foreign = name in ChatBody.model_fields and name not in _SHARED_FIELDS
             if name in fields or (foreign and (name, value) != ("n", 1)):
                 own = transcript.names.get(name, name)
                 remedy = "Leave it out." if own == name else f"Use {own}."
                 raise InvalidRequest(f"{name} is not supported on this route. {remedy}", name)
-        with transcript.in_the_callers_words():
+        with transcript.translating_errors():
             chat = validated({**extra, **fields}, ChatBody)
             chat.refuse_unsupported()
         return chat

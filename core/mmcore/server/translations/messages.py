@@ -14,19 +14,19 @@ from mmcore.sampling_params import SamplingParams
 from mmcore.server.chat import ChatGeneration
 from mmcore.server.generation import Call
 from mmcore.server.translations.messages_body import CountTokensBody, MessagesBody
-from mmcore.server.translations.reading import Transcript
+from mmcore.server.translations.parsing import Transcript
 from mmcore.server.translations.reply import Block, Reply
 from mmcore.server.transport import Json, describe_error_as_anthropic, json_response
 
 
-class _UpToTheContext(ChatGeneration):
+class _ContextCappedGeneration(ChatGeneration):
     """max_tokens is required here, and clients send one that was chosen for larger models."""
 
     def admit(self, prompt: Prompt, params: SamplingParams, *, limit_given: bool) -> None:
         super().admit(prompt, params, limit_given=False)
 
 
-class _Counting(ChatGeneration):
+class _TokenCounter(ChatGeneration):
     """Builds the very prompt that would run, but decodes no image and admits nothing."""
 
     def admit(self, prompt: Prompt, params: SamplingParams, *, limit_given: bool) -> None:
@@ -36,12 +36,12 @@ class _Counting(ChatGeneration):
 def count_tokens(call: Call, body: CountTokensBody) -> Response:
     transcript = Transcript(body.chat_names)
     chat = body.as_chat(transcript)
-    with transcript.in_the_callers_words():
-        return json_response({"input_tokens": _Counting(call, chat).prompt_tokens})
+    with transcript.translating_errors():
+        return json_response({"input_tokens": _TokenCounter(call, chat).prompt_tokens})
 
 
 class MessagesReply(Reply):
-    generation = _UpToTheContext
+    generation = _ContextCappedGeneration
 
     def __init__(self, call: Call, body: MessagesBody) -> None:
         super().__init__(call, body)
@@ -57,46 +57,46 @@ class MessagesReply(Reply):
         content = [_content(block) for block in self.blocks]
         return {**self._head, "content": content, **self._stop(), "usage": self._usage()}
 
-    def began(self) -> Iterator[Json]:
+    def on_first_token(self) -> Iterator[Json]:
         """Only now is it known how much of the prompt was cached."""
         empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
         yield {"type": "message_start", "message": {**self._head, **empty, "usage": self._usage()}}
 
-    def block_opened(self, block: Block) -> Iterator[Json]:
+    def on_block_start(self, block: Block) -> Iterator[Json]:
         yield {
             "type": "content_block_start",
             "index": block.index,
             "content_block": _content(block),
         }
 
-    def block_grew(self, block: Block, text: str, logprobs: list[Json]) -> Json:
+    def on_block_delta(self, block: Block, text: str, logprobs: list[Json]) -> Json:
         kind, name = ("input_json", "partial_json") if block.call_id else ("text", "text")
         delta = {"type": f"{kind}_delta", name: text}
         return {"type": "content_block_delta", "index": block.index, "delta": delta}
 
-    def block_closed(self, block: Block) -> Iterator[Json]:
+    def on_block_end(self, block: Block) -> Iterator[Json]:
         yield {"type": "content_block_stop", "index": block.index}
 
-    def closed(self) -> Iterator[Json]:
+    def on_end(self) -> Iterator[Json]:
         yield {"type": "message_delta", "delta": self._stop(), "usage": self._usage()}
         yield {"type": "message_stop"}
 
-    def failed(self, error: Exception) -> Iterator[Json]:
+    def on_error(self, error: Exception) -> Iterator[Json]:
         yield describe_error_as_anthropic(error)[1]
 
     def _stop(self) -> Json:
         reason, sequence = "end_turn", None
-        if self.ending["finish_reason"] == "length":
+        if self.last_choice["finish_reason"] == "length":
             reached = self.usage["completion_tokens"] >= self._max_tokens
             reason = "max_tokens" if reached else "model_context_window_exceeded"
-        elif isinstance(self.ending.get("stop_reason"), str):
-            reason, sequence = "stop_sequence", self.ending["stop_reason"]
+        elif isinstance(self.last_choice.get("stop_reason"), str):
+            reason, sequence = "stop_sequence", self.last_choice["stop_reason"]
         elif any(block.call_id for block in self.blocks):
             reason = "tool_use"
         return {"stop_reason": reason, "stop_sequence": sequence}
 
     def _usage(self) -> Json:
-        """Here, input_tokens leaves out those that were cached."""
+        """Anthropic's input_tokens leaves out the cached tokens."""
         cached = self.usage["prompt_tokens_details"]["cached_tokens"]
         return {
             "input_tokens": self.usage["prompt_tokens"] - cached,

@@ -12,7 +12,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field, StrictStr
 
 from mmcore.server.translations.bodies import Objects, TranslatedBody
-from mmcore.server.translations.reading import (
+from mmcore.server.translations.parsing import (
     Node,
     Part,
     Transcript,
@@ -24,10 +24,10 @@ from mmcore.server.translations.reading import (
 from mmcore.server.transport import Json
 
 _CONTENT = ("text", "image", "document")
-_THOUGHTS = ("thinking", "redacted_thinking")  # another model's, which no other model is shown
+_THINKING_BLOCKS = ("thinking", "redacted_thinking")  # skipped, since another model wrote them
 _BLOCKS = {
     "user": (*_CONTENT, "tool_result"),
-    "assistant": (*_CONTENT, "tool_use", *_THOUGHTS),
+    "assistant": (*_CONTENT, "tool_use", *_THINKING_BLOCKS),
     "system": ("text",),
 }
 _CHOICES = {"auto": None, "any": "required", "none": "none"}
@@ -143,7 +143,9 @@ def _read_message(message: Node, transcript: Transcript) -> None:
         raise content.refusal("is missing. Give a string or a list of blocks.")
     blocks = [(block["type"].one_of(*_BLOCKS[role]), block) for block in content.as_parts("text")]
     calls = [block for kind, block in blocks if kind == "tool_use"]
-    others = [(kind, block) for kind, block in blocks if kind not in ("tool_use", *_THOUGHTS)]
+    others = [
+        (kind, block) for kind, block in blocks if kind not in ("tool_use", *_THINKING_BLOCKS)
+    ]
     if not others:
         transcript.add(role, [], message)
     for are_results, run in groupby(others, lambda item: item[0] == "tool_result"):

@@ -1,4 +1,4 @@
-"""Runs a chat request, and retells its answer as a series of blocks: texts and tool calls."""
+"""Runs a chat request, and translates its answer into a series of blocks: texts and tool calls."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from starlette.responses import Response
 from mmcore.server.chat import ChatGeneration
 from mmcore.server.generation import Call
 from mmcore.server.translations.bodies import TranslatedBody
-from mmcore.server.translations.reading import Transcript
+from mmcore.server.translations.parsing import Transcript
 from mmcore.server.transport import Json, NamedEventStream, json_response
 
 
@@ -33,68 +33,71 @@ class Block:
 
 
 class Reply(ABC):
-    """Build it in a thread. A whole answer is read as one chunk, so it equals a stream's sum."""
+    """Each `on_` method returns the protocol's events for that moment of a stream.
+
+    An answer that is not streamed takes the same path, as one chunk, so the two cannot differ.
+    The constructor tokenizes the prompt, so call it in a thread.
+    """
 
     generation: type[ChatGeneration] = ChatGeneration
 
     def __init__(self, call: Call, body: TranslatedBody) -> None:
         transcript = Transcript(body.chat_names)
         chat = body.as_chat(transcript)
-        with transcript.in_the_callers_words():
+        with transcript.translating_errors():
             self._chat = self.generation(call, chat)
         self._client, self._streams = call.client, chat.stream
         self.model = call.model
         self.blocks: list[Block] = []
         self.usage: Json = {}
-        self.ending: Json = {}  # the chat choice that has the finish reason
+        self.last_choice: Json = {}  # the chat choice that has the finish reason
         self._unsent_logprobs: list[Json] = []  # of tokens whose text is still held back
 
     @abstractmethod
     def whole(self) -> Json: ...
 
-    def opened(self) -> Iterable[Json]:
+    def on_start(self) -> Iterable[Json]:
         return ()
 
-    def began(self) -> Iterable[Json]:
-        """The first token has come."""
+    def on_first_token(self) -> Iterable[Json]:
         return ()
 
     @abstractmethod
-    def block_opened(self, block: Block) -> Iterable[Json]: ...
+    def on_block_start(self, block: Block) -> Iterable[Json]: ...
 
     @abstractmethod
-    def block_grew(self, block: Block, text: str, logprobs: list[Json]) -> Json: ...
+    def on_block_delta(self, block: Block, text: str, logprobs: list[Json]) -> Json: ...
 
     @abstractmethod
-    def block_closed(self, block: Block) -> Iterable[Json]: ...
+    def on_block_end(self, block: Block) -> Iterable[Json]: ...
 
     @abstractmethod
-    def closed(self) -> Iterable[Json]: ...
+    def on_end(self) -> Iterable[Json]: ...
 
     @abstractmethod
-    def failed(self, error: Exception) -> Iterable[Json]: ...
+    def on_error(self, error: Exception) -> Iterable[Json]: ...
 
     async def respond(self) -> Response:
         if self._streams:
-            return NamedEventStream(self._events(), self.failed)
-        return await self._client.in_thread(self._retell, await self._chat.whole())
+            return NamedEventStream(self._events(), self.on_error)
+        return await self._client.in_thread(self._whole_response, await self._chat.whole())
 
-    def _retell(self, answer: Json) -> Response:
+    def _whole_response(self, answer: Json) -> Response:
         self.usage = answer["usage"]
-        deque(chain(self._read(answer), self._finish()), maxlen=0)  # nobody wants the events
+        deque(chain(self._read(answer), self._finish()), maxlen=0)  # fills in the blocks
         return json_response(self.whole())
 
     async def _events(self) -> AsyncGenerator[Json, None]:
-        for event in self.opened():
+        for event in self.on_start():
             yield event
         async with aclosing(self._chat.events()) as chunks:
             first = True
             async for chunk in chunks:
                 self.usage = chunk.get("usage") or self.usage
-                for event in (*(self.began() if first else ()), *self._read(chunk)):
+                for event in (*(self.on_first_token() if first else ()), *self._read(chunk)):
                     yield event
                 first = False
-        for event in (*self._finish(), *self.closed()):
+        for event in (*self._finish(), *self.on_end()):
             yield event
 
     def _read(self, chunk: Json) -> Iterator[Json]:
@@ -103,30 +106,30 @@ class Reply(ABC):
             self._unsent_logprobs += (choice.get("logprobs") or {}).get("content", ())
             if new.get("content"):
                 if not self.blocks or self.blocks[-1].call_id:
-                    yield from self._open()
-                yield self._grow(new["content"])
+                    yield from self._start_block()
+                yield self._append_text(new["content"])
             for call in new.get("tool_calls") or ():
                 if call.get("id"):
-                    yield from self._open(call["id"], call["function"]["name"])
+                    yield from self._start_block(call["id"], call["function"]["name"])
                 if arguments := call["function"].get("arguments"):
-                    yield self._grow(arguments)
+                    yield self._append_text(arguments)
             if choice["finish_reason"]:
-                self.ending = choice
+                self.last_choice = choice
 
-    def _open(self, call_id: str | None = None, name: str = "") -> Iterator[Json]:
+    def _start_block(self, call_id: str | None = None, name: str = "") -> Iterator[Json]:
         if self.blocks:
-            yield from self.block_closed(self.blocks[-1])
+            yield from self.on_block_end(self.blocks[-1])
         self.blocks.append(Block(len(self.blocks), call_id, name))
-        yield from self.block_opened(self.blocks[-1])
+        yield from self.on_block_start(self.blocks[-1])
 
-    def _grow(self, text: str) -> Json:
+    def _append_text(self, text: str) -> Json:
         block, logprobs, self._unsent_logprobs = self.blocks[-1], self._unsent_logprobs, []
         block.parts.append(text)
         block.logprobs += logprobs
-        return self.block_grew(block, text, logprobs)
+        return self.on_block_delta(block, text, logprobs)
 
     def _finish(self) -> Iterator[Json]:
-        if not self.blocks:  # callers take the first block for granted
-            yield from self._open()
+        if not self.blocks:  # clients assume that there is at least one block
+            yield from self._start_block()
         self.blocks[-1].logprobs += self._unsent_logprobs
-        yield from self.block_closed(self.blocks[-1])
+        yield from self.on_block_end(self.blocks[-1])

@@ -18,7 +18,7 @@ from mmcore.server.transport import Json, describe_error
 
 class ResponsesReply(Reply):
     def __init__(self, call: Call, body: ResponsesBody) -> None:
-        echoed = _echoed(body, call.client.frontend.sampling_defaults)
+        echoed = _request_settings(body, call.client.frontend.sampling_defaults)
         super().__init__(call, body)
         self._id = uuid.uuid4().hex
         self._head = {
@@ -47,11 +47,11 @@ class ResponsesReply(Reply):
             return self._response("incomplete", usage=usage, incomplete_details=why)
         return self._response("completed", usage=usage, completed_at=int(time.time()))
 
-    def opened(self) -> Iterator[Json]:
+    def on_start(self) -> Iterator[Json]:
         for kind in ("created", "in_progress"):
             yield self._event(kind, response=self._response("in_progress"))
 
-    def block_opened(self, block: Block) -> Iterator[Json]:
+    def on_block_start(self, block: Block) -> Iterator[Json]:
         item = self._item(block, "in_progress")
         if block.call_id:
             yield self._event("output_item.added", output_index=block.index, item=item)
@@ -60,12 +60,12 @@ class ResponsesReply(Reply):
         yield self._event("output_item.added", output_index=block.index, item=empty)
         yield self._event_in(block, "content_part.added", part=item["content"][0])
 
-    def block_grew(self, block: Block, text: str, logprobs: list[Json]) -> Json:
+    def on_block_delta(self, block: Block, text: str, logprobs: list[Json]) -> Json:
         if block.call_id:
             return self._event_in(block, "function_call_arguments.delta", delta=text)
         return self._event_in(block, "output_text.delta", delta=text, logprobs=logprobs)
 
-    def block_closed(self, block: Block) -> Iterator[Json]:
+    def on_block_end(self, block: Block) -> Iterator[Json]:
         item = self._item(block, "incomplete" if self._was_cut else "completed")
         self._done.append(item)
         if block.call_id:
@@ -79,11 +79,11 @@ class ResponsesReply(Reply):
             yield self._event_in(block, "content_part.done", part=item["content"][0])
         yield self._event("output_item.done", output_index=block.index, item=item)
 
-    def closed(self) -> Iterator[Json]:
+    def on_end(self) -> Iterator[Json]:
         response = self.whole()
         yield self._event(response["status"], response=response)
 
-    def failed(self, error: Exception) -> Iterator[Json]:
+    def on_error(self, error: Exception) -> Iterator[Json]:
         """The schema has the error's fields at the top; the official clients look under `error`."""
         described = {**describe_error(error)[1]["error"], "code": "server_error"}
         yield {**self._event("error"), **described, "type": "error", "error": described}
@@ -92,7 +92,7 @@ class ResponsesReply(Reply):
 
     @property
     def _was_cut(self) -> bool:
-        return self.ending.get("finish_reason") == "length"
+        return self.last_choice.get("finish_reason") == "length"
 
     def _response(self, status: str, **fields: Any) -> Json:
         unset = dict.fromkeys(("error", "incomplete_details", "usage", "completed_at"))
@@ -119,7 +119,7 @@ class ResponsesReply(Reply):
         return self._event(kind, item_id=self._item_id(block), output_index=block.index, **fields)
 
 
-def _echoed(body: ResponsesBody, defaults: Json) -> Json:
+def _request_settings(body: ResponsesBody, defaults: Json) -> Json:
     """A response repeats the settings that it was made with."""
     names = "instructions", "max_output_tokens", "metadata", "top_logprobs", "parallel_tool_calls"
     echoed = {name: getattr(body, name) for name in (*names, "tool_choice")}

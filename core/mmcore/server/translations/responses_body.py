@@ -9,7 +9,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import Field, StrictStr
 
 from mmcore.server.translations.bodies import Objects, TranslatedBody
-from mmcore.server.translations.reading import (
+from mmcore.server.translations.parsing import (
     Node,
     Part,
     Transcript,
@@ -144,7 +144,7 @@ def _read_item(item: Node, transcript: Transcript) -> None:
     elif kind == "function_call_output":
         call_id = item["call_id"].required(str)
         transcript.add("tool", _parts(item["output"]), item, tool_call_id=call_id)
-    # Reasoning can only be another model's, which no other model is shown.
+    # A reasoning item is skipped, since another model wrote it.
 
 
 def _parts(content: Node) -> list[Part]:

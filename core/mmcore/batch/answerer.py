@@ -12,7 +12,7 @@ from typing import Any
 from PIL import Image
 
 from mmcore.api.client import EngineClient
-from mmcore.batch.pacing import Backlog
+from mmcore.batch.concurrency import SizeLimiter
 from mmcore.batch.schema import Schema
 from mmcore.batch.tables import Row
 from mmcore.engine.request import Request
@@ -22,9 +22,9 @@ from mmcore.inputs.prompts import Prompt
 from mmcore.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
 from mmcore.tokenizing.base import ChatOptions
 
-_STEPS_AHEAD = 4  # of prompt tokens that wait in the engine; more would only hold more pixels
-_MOST_PREPARING = 32
-_PREPARING_BYTES = 256 << 20  # of files
+_QUEUED_STEPS = 4  # steps' worth of prompts may wait in the engine; more would only hold pixels
+_MAX_PREPARING = 32
+_PREPARING_BYTES = 256 << 20  # the total size of the files being decoded
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Question:
     temperature: float
 
 
-class Asker:
+class ImageAnswerer:
     def __init__(self, client: EngineClient, question: Question) -> None:
         self._client, self._frontend, self._question = client, client.frontend, question
         schema = question.schema
@@ -47,17 +47,19 @@ class Asker:
             output_kind=RequestOutputKind.DELTA,
         )
         capacity, replicas = self._frontend.worker.capacity, len(client.pool.replicas)
-        preparing = min(_MOST_PREPARING, 1 + (os.cpu_count() or 1))
-        self.at_once = replicas * capacity.sequences + preparing
-        self._preparing = Backlog(_PREPARING_BYTES, least=2)
-        self._least_share = _PREPARING_BYTES // preparing
-        self._backlog = Backlog(replicas * _STEPS_AHEAD * capacity.step_tokens, least=2 * replicas)
+        preparing = min(_MAX_PREPARING, 1 + (os.cpu_count() or 1))
+        self.concurrency = replicas * capacity.sequences + preparing
+        self._preparing = SizeLimiter(_PREPARING_BYTES, min_items=2)
+        self._min_file_bytes = _PREPARING_BYTES // preparing
+        self._queued_tokens = SizeLimiter(
+            replicas * _QUEUED_STEPS * capacity.step_tokens, min_items=2 * replicas
+        )
         self._check_question()
 
     async def reserve(self, file_bytes: int) -> str:
         """Waits until another image may be prepared, and returns the name to give to `answer`."""
         name = uuid.uuid4().hex
-        await self._preparing.enter(name, max(file_bytes, self._least_share))
+        await self._preparing.enter(name, max(file_bytes, self._min_file_bytes))
         return name
 
     async def answer(self, name: str, image: Any, text: str) -> Row:
@@ -68,7 +70,7 @@ class Asker:
                         self._prepare, image, text, reservations
                     )
                     del image  # the file is not needed while the answer is written
-                    await self._backlog.enter(name, len(prepared[0].token_ids))
+                    await self._queued_tokens.enter(name, len(prepared[0].token_ids))
                 finally:
                     self._preparing.leave(name)
                 return await self._generate(name, *prepared)
@@ -76,13 +78,13 @@ class Asker:
                 drop_tracebacks(error)
                 return {"error": str(error).replace("Image 1 ", "The file ", 1)}
             finally:
-                self._backlog.leave(name)
+                self._queued_tokens.leave(name)
 
     async def _generate(self, name: str, prompt: Prompt, requests: list[Request]) -> Row:
         text, tokens, reason = "", 0, None
         async with aclosing(self._client.stream(name, prompt, requests)) as outputs:
             async for output in outputs:
-                self._backlog.leave(name)
+                self._queued_tokens.leave(name)
                 for part in output.outputs:
                     text, tokens = text + part.text, tokens + len(part.token_ids)
                     reason = part.finish_reason
@@ -118,7 +120,7 @@ class Asker:
         )
 
     def _check_question(self) -> None:
-        """What would fail every row ends the run instead, such as a text-only model."""
+        """Ends the run at once if every row would fail, as with a text-only model."""
         try:
             prompt = self._prompt(Image.new("RGB", (64, 64)), "", low_detail=True)
             self._frontend.admission.check(prompt, self._params)

@@ -25,15 +25,15 @@ AND NOT EXISTS (SELECT 1 FROM entries WHERE (name, variant) = (done.name, done.v
 
 @dataclass(frozen=True)
 class Entry:
-    """A file or a request. `name` and `variant`, which is what it is asked, identify its rows."""
+    """A file or a request. `name` and `variant` together identify its rows."""
 
     name: str
-    variant: str = ""
+    variant: str = ""  # a manifest row's own prompt, or the hash of a request
     path: str = ""
     problem: str = ""  # why it cannot be answered, if that is known already
 
 
-class Ledger:
+class WorkList:
     """It lasts for one run. The output alone records what is done."""
 
     def __init__(self) -> None:
@@ -51,7 +51,7 @@ class Ledger:
         query = "SELECT 1 FROM entries WHERE name = ?"
         return bool(self._database.execute(query, (name,)).fetchone())
 
-    def note_done(self, entry: Entry, page: int | None = None, pages: int | None = None) -> None:
+    def mark_done(self, entry: Entry, page: int | None = None, pages: int | None = None) -> None:
         values = entry.name, entry.variant, page or 0, pages or 1
         self._database.execute("INSERT OR IGNORE INTO done VALUES (?, ?, ?, ?)", values)
 
@@ -61,7 +61,7 @@ class Ledger:
         return bool(self._database.execute(query, values).fetchone())
 
     def first_changed(self) -> str | None:
-        """The name of an entry that was asked something else before."""
+        """The name of an entry whose finished row was made with another prompt or request."""
         found = self._database.execute(_CHANGED).fetchone()
         return str(found[0]) if found else None
 

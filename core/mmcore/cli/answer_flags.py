@@ -19,8 +19,8 @@ def add_answer_flags(parser: argparse.ArgumentParser, *, max_tokens: str, temper
     parser.add_argument("--temperature", type=float, metavar="X", help=f"default: {temperature}")
 
 
-def check_question(options: argparse.Namespace, *texts: str | None) -> None:
-    """Before the model is loaded."""
+def check_answer_flags(options: argparse.Namespace, *texts: str | None) -> None:
+    """Refuses bad values before the model is loaded."""
     from mmcore.sampling_params import SamplingParams
 
     if options.max_tokens is not None and options.max_tokens < 1:

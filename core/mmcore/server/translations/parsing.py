@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 _MOST_ITEMS = 20_000
 _KINDS = {str: "a string", bool: "true or false", dict: "an object", list: "a list"}
-_CHAT_PLACE = re.compile(r"messages\[\d+\](\.content\[\d+\])?")
+_MESSAGE_PATH = re.compile(r"messages\[\d+\](\.content\[\d+\])?")
 
 
 @dataclass(frozen=True, slots=True)
@@ -118,11 +118,11 @@ class Transcript:
         self.messages[-1].setdefault("tool_calls", []).append(call)
 
     @contextmanager
-    def in_the_callers_words(self) -> Iterator[None]:
+    def translating_errors(self) -> Iterator[None]:
         try:
             yield
         except InvalidRequest as error:
-            message = _CHAT_PLACE.sub(lambda m: self._origins.get(m[0], m[0]), str(error))
+            message = _MESSAGE_PATH.sub(lambda m: self._origins.get(m[0], m[0]), str(error))
             for ours, theirs in self.names.items():
                 # A plain word, such as "stop", may also be meant as a word.
                 start = r"(?<![\w.])" if "_" in ours else "(^|(?<=Leave ))"
