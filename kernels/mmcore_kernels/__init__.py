@@ -7,9 +7,11 @@ from mmcore_kernels.interface import (
     Kernels,
     Matrix,
     Packing,
+    QuantScheme,
     Visibility,
 )
 from mmcore_kernels.select import select_kernels
+from mmcore_kernels.stored import StoredMatrix
 
 __all__ = [
     "Activation",
@@ -18,6 +20,8 @@ __all__ = [
     "Kernels",
     "Matrix",
     "Packing",
+    "QuantScheme",
+    "StoredMatrix",
     "Visibility",
     "select_kernels",
 ]

@@ -10,7 +10,15 @@ from typing import Literal, Protocol
 import torch
 from torch import Tensor
 
+from mmcore_kernels.stored import StoredMatrix
+
 Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
+
+# What `Kernels.pack` can quantise weights to.
+# int8_fine: small groups share a scale. For sensitive weights that are read for every token.
+# int8_coarse: large groups share a scale. For products that are bound by arithmetic, so a back end
+# that cannot multiply in 8 bits leaves the weights as they are.
+QuantScheme = Literal["int8_fine", "int8_coarse"]
 
 
 class CaptureError(Exception):
@@ -79,18 +87,36 @@ class Kernels(ABC):
     # Called for every matrix packed or multiplied, so that a watchdog can tell slow from stuck.
     on_progress: Callable[[], None] = staticmethod(lambda: None)
 
-    @abstractmethod
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        """Pack `weight` [outputs, inputs]. If gated, it is the gate's rows and then the up rows."""
+    def pack(
+        self,
+        weight: StoredMatrix | Tensor,
+        bias: Tensor | None = None,
+        *,
+        gated: bool = False,
+        scheme: QuantScheme | None = None,
+    ) -> Matrix:
+        """Pack `weight` [outputs, inputs]. If gated, it is the gate's rows and then the up rows.
 
-    @abstractmethod
+        With a `scheme` it is quantised, and then serves `linear` but not `embed`.
+        """
+        self.on_progress()
+        if isinstance(weight, Tensor):
+            weight = StoredMatrix.of_tensor(weight, weight.dtype)
+        return self._pack(weight, bias, gated, scheme)
+
     def pack_int8(
         self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, decoder: bool
     ) -> Matrix:
-        """Like `pack`, for `linear` only, in 8 bits if that makes it faster here.
+        """`pack` with a decoder's or a tower's int8 scheme. Released plugins may call this."""
+        return self.pack(
+            weight, bias, gated=gated, scheme="int8_fine" if decoder else "int8_coarse"
+        )
 
-        A `decoder`'s weights are more sensitive than a tower's, and are read for every token.
-        """
+    @abstractmethod
+    def _pack(
+        self, weight: StoredMatrix, bias: Tensor | None, gated: bool, scheme: QuantScheme | None
+    ) -> Matrix:
+        """Read the weight's parts, and copy them into this back end's layout."""
 
     @abstractmethod
     def linear(

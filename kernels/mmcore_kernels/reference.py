@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mmcore_kernels.interface import Activation, Kernels, Matrix, Visibility
+from mmcore_kernels.interface import Activation, Kernels, Matrix, QuantScheme, Visibility
+from mmcore_kernels.stored import StoredMatrix
 
 _ACTIVATIONS: dict[Activation | None, Callable[[Tensor], Tensor]] = {
     None: lambda x: x,
@@ -32,6 +33,19 @@ class Int8Matrix(Matrix):
     scales: Tensor  # [outputs, groups]
 
 
+def _quantise_int8(plain: Matrix) -> Int8Matrix:
+    shape = len(plain.data), -(-plain.inputs // INT8_GROUP), INT8_GROUP
+    values = plain.data.new_empty(shape, dtype=torch.int8)
+    scales = plain.data.new_empty(shape[:2], dtype=torch.bfloat16)
+    for start in range(0, len(plain.data), _QUANTISED_ROWS):
+        own = slice(start, start + _QUANTISED_ROWS)
+        rows = functional.pad(plain.data[own].float(), (0, -plain.inputs % INT8_GROUP))
+        rows = rows.view(-1, *shape[1:])
+        scales[own] = (rows.abs().amax(-1) / 127).clamp(min=2**-100)
+        values[own] = (rows / scales[own, :, None]).round_().clamp_(-127, 127)
+    return Int8Matrix(values, plain.bias, plain.inputs, plain.outputs, plain.gated, scales)
+
+
 class ReferenceKernels(Kernels):
     name = "reference"
     page_size = 32
@@ -40,30 +54,16 @@ class ReferenceKernels(Kernels):
         self.device = device
         self.description = f"reference (plain torch on {device.type}{reason and '; '}{reason})"
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        self.on_progress()
+    def _pack(
+        self, weight: StoredMatrix, bias: Tensor | None, gated: bool, scheme: QuantScheme | None
+    ) -> Matrix:
         if bias is not None:
             bias = bias.to(self.device, weight.dtype, copy=True)
-        outputs = weight.shape[0] // (2 if gated else 1)
-        return Matrix(weight.to(self.device, copy=True), bias, weight.shape[1], outputs, gated)
-
-    def pack_int8(
-        self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, decoder: bool
-    ) -> Matrix:
-        """Weights only, so a tower, which is bound by arithmetic, would gain nothing."""
-        plain = self.pack(weight, bias, gated=gated)
-        if not decoder:
-            return plain
-        shape = len(weight), -(-plain.inputs // INT8_GROUP), INT8_GROUP
-        values = plain.data.new_empty(shape, dtype=torch.int8)
-        scales = plain.data.new_empty(shape[:2], dtype=torch.bfloat16)
-        for start in range(0, len(weight), _QUANTISED_ROWS):
-            own = slice(start, start + _QUANTISED_ROWS)
-            rows = functional.pad(plain.data[own].float(), (0, -plain.inputs % INT8_GROUP))
-            rows = rows.view(-1, *shape[1:])
-            scales[own] = (rows.abs().amax(-1) / 127).clamp(min=2**-100)
-            values[own] = (rows / scales[own, :, None]).round_().clamp_(-127, 127)
-        return Int8Matrix(values, plain.bias, plain.inputs, plain.outputs, gated, scales)
+        rows, inputs = weight.shape
+        data = weight.dense().to(self.device, copy=True)
+        plain = Matrix(data, bias, inputs, rows // (2 if gated else 1), gated)
+        # Activations are not quantised here, so int8_coarse would gain nothing.
+        return _quantise_int8(plain) if scheme == "int8_fine" else plain
 
     def linear(
         self,

@@ -108,13 +108,10 @@ class PretendKernels(Kernels):
     def __init__(self):
         self._real = select_kernels(CPU)
 
-    def pack(self, weight, bias=None, *, gated=False):
+    def _pack(self, weight, bias, gated, scheme):
+        weight = weight.dense()  # a plugin may have computed it on the device
         with _disable_current_modes():
-            return self._real.pack(_on_host(weight), _on_host(bias), gated=gated)
-
-    def pack_int8(self, weight, bias=None, **options):
-        with _disable_current_modes():
-            return self._real.pack_int8(_on_host(weight), _on_host(bias), **options)
+            return self._real.pack(_on_host(weight), _on_host(bias), gated=gated, scheme=scheme)
 
     def capture(self, function, rows):
         function()

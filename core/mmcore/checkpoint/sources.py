@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import zlib
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
@@ -25,6 +26,31 @@ class TensorSource(Protocol):
         """What it holds; None if it makes up whatever is asked for."""
 
     def read(self, name: str, shape: Shape, part: Part) -> Tensor: ...
+
+
+@dataclass(frozen=True)
+class LazyTensor:
+    """One tensor of a source, not read yet."""
+
+    source: TensorSource
+    name: str
+    shape: Shape
+
+    def read(self, *part: range) -> Tensor:
+        """The tensor as stored, on the host. `part` picks indices of its leading axes."""
+        whole = all(own == range(size) for own, size in zip(part, self.shape, strict=False))
+        slices = () if whole else tuple(slice(own.start, own.stop) for own in part)
+        return self.source.read(self.name, self.shape, slices)
+
+    def read_floats(self, *part: range) -> Tensor:
+        """Like `read`, but refuses quantised values, which mean nothing without their scales."""
+        tensor = self.read(*part)
+        if not tensor.is_floating_point() or tensor.itemsize < 2:
+            raise StartupError(
+                f"The tensor {self.name} is {tensor.dtype}. Quantised checkpoints are not "
+                f"supported; use the original one."
+            )
+        return tensor
 
 
 class StoredTensors:

@@ -4,15 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Literal
 
 import torch
 from torch import Tensor
 
+from mmcore.checkpoint.formats import DenseFormat, MatrixFormat
+from mmcore.checkpoint.quantization import Component, QuantizationConfig
 from mmcore.checkpoint.shards import Ranks
-from mmcore.checkpoint.sources import Shape, TensorSource
+from mmcore.checkpoint.sources import LazyTensor, Shape, TensorSource
 from mmcore.errors import StartupError
-from mmcore_kernels import Kernels, Matrix
+from mmcore_kernels import Kernels, Matrix, QuantScheme
+from mmcore_kernels.stored import MatrixPart, Shard, StoredMatrix
 
 # Buffers that older versions of transformers saved; they follow from the config.
 _DERIVED = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached", "position_ids")
@@ -26,8 +28,8 @@ class Weights:
     kernels: Kernels
     dtype: torch.dtype
     _all_ranks: Ranks = field(default_factory=Ranks)
-    _int8: bool = False
-    _part: Literal["decoder", "tower"] | None = None  # all else keeps its precision
+    _quantization: QuantizationConfig = field(default_factory=QuantizationConfig)
+    _component: Component = "other"
     ranks: Ranks = field(default_factory=Ranks)  # those that the layers built here are spread over
     _prefix: str = ""
     _used: set[str] = field(default_factory=set)
@@ -49,21 +51,7 @@ class Weights:
 
     def sharded(self) -> Weights:
         """From here down is the decoder: attention and gated MLPs are spread over the ranks."""
-        return replace(self, ranks=self._all_ranks, _part="decoder")
-
-    def _in_tower(self) -> Weights:
-        return replace(self, _part="tower")
-
-    @property
-    def _quantises(self) -> bool:
-        return self._int8 and self._part is not None
-
-    def _pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        weight = weight.to(self.dtype)
-        if self._quantises:
-            decoder = self._part == "decoder"
-            return self.kernels.pack_int8(weight, bias, gated=gated, decoder=decoder)
-        return self.kernels.pack(weight, bias, gated=gated)
+        return replace(self, ranks=self._all_ranks, _component="decoder")
 
     def has(self, name: str) -> bool:
         return any(True for _ in self._under(name))
@@ -73,28 +61,7 @@ class Weights:
 
         `part` reads only these indices of its leading axes.
         """
-        name = self._full(name)
-        shapes = self._source.shapes
-        if shapes is not None and name not in shapes:
-            raise StartupError(
-                f"The checkpoint lacks the tensor {name}. It is incomplete, or its config "
-                f"describes another model."
-            )
-        if shapes is not None and shapes[name] != shape:
-            raise StartupError(
-                f"The tensor {name} has shape {list(shapes[name])}, but the config implies "
-                f"{list(shape)}. Check that the config belongs to these weights."
-            )
-        self._used.add(name)
-        whole = all(own == range(size) for own, size in zip(part, shape, strict=False))
-        slices = () if whole else tuple(slice(own.start, own.stop) for own in part)
-        tensor = self._source.read(name, shape, slices)
-        if not tensor.is_floating_point() or tensor.itemsize < 2:
-            raise StartupError(
-                f"The tensor {name} is {tensor.dtype}. Quantised checkpoints are not supported; "
-                f"use the original one."
-            )
-        return tensor
+        return self._open(name, shape).read_floats(*part)
 
     def parameter(self, name: str, shape: Shape, dtype: torch.dtype = torch.float32) -> Tensor:
         """A copy of the tensor, on the device."""
@@ -113,6 +80,51 @@ class Weights:
                 f"The checkpoint has tensors that its config does not account for: "
                 f"{', '.join(left[:3])}{more}. Check that the config belongs to these weights."
             )
+
+    def _open(self, name: str, shape: Shape) -> LazyTensor:
+        """Check that the tensor is there with this shape, and count it as used."""
+        name = self._full(name)
+        shapes = self._source.shapes
+        if shapes is not None and name not in shapes:
+            raise StartupError(
+                f"The checkpoint lacks the tensor {name}. It is incomplete, or its config "
+                f"describes another model."
+            )
+        if shapes is not None and shapes[name] != shape:
+            raise StartupError(
+                f"The tensor {name} has shape {list(shapes[name])}, but the config implies "
+                f"{list(shape)}. Check that the config belongs to these weights."
+            )
+        self._used.add(name)
+        return LazyTensor(self._source, name, shape)
+
+    def _format(self) -> MatrixFormat:
+        formats = self._quantization.stored_formats
+        return next((one for one in formats if one.stores(self)), DenseFormat())
+
+    def _has_matrix(self) -> bool:
+        return self._format().stores(self)
+
+    def _matrix(
+        self, shape: tuple[int, int], rows: range | None = None, columns: range | None = None
+    ) -> StoredMatrix:
+        """This layer's [outputs, inputs] weight, or a shard of it, in whatever format it has."""
+        rows = range(shape[0]) if rows is None else rows
+        columns = range(shape[1]) if columns is None else columns
+        shard = Shard(self._prefix.removesuffix("."), shape, rows, columns)
+        return StoredMatrix((MatrixPart(shard, self._format().open(self, shape)),), self.dtype)
+
+    def _in_component(self, component: Component) -> Weights:
+        return replace(self, _component=component)
+
+    @property
+    def _scheme(self) -> QuantScheme | None:
+        return self._quantization.schemes.get(self._component)
+
+    def _pack(
+        self, weight: StoredMatrix, bias: Tensor | None = None, *, gated: bool = False
+    ) -> Matrix:
+        return self.kernels.pack(weight, bias, gated=gated, scheme=self._scheme)
 
     def _full(self, name: str) -> str:
         levels = (self._stored_names.get(level, level) for level in name.split("."))

@@ -72,10 +72,10 @@ def load_qkv(
         weights, width, parts, bias, shares, "qkv_proj" if fused else None
     )
     if interleaved:  # the kernels pair each channel with the one half a head further on
-        rows = torch.arange(len(weight))
+        rows = torch.arange(weight.shape[0])
         rotated = rows[: queries + keys].view(-1, head_dim // 2, 2).transpose(1, 2).flatten()
         order = torch.cat([rotated, rows[queries + keys :]])
-        weight, biases = weight[order], None if biases is None else biases[order]
+        weight, biases = weight.permute_rows(order), None if biases is None else biases[order]
     return Linear(weights, weight, biases)
 
 
@@ -140,11 +140,9 @@ class CrossAttention:
         self._kernels, self._head_dim, self._layer = weights.kernels, config.head_dim, layer
 
         def projection(name: str, heads: int) -> Linear:
-            shape, own = (
-                (heads * config.head_dim, config.width),
-                weights.ranks.share(heads, config.head_dim),
-            )
-            return Linear(weights, weights.at(name).read("weight", shape, own))
+            own = weights.ranks.share(heads, config.head_dim)
+            shape = heads * config.head_dim, config.width
+            return Linear(weights, weights.at(name)._matrix(shape, own))
 
         self._queries = projection("q_proj", config.heads)
         self._keys, self._values = (projection(n, config.kv_heads) for n in ("k_proj", "v_proj"))

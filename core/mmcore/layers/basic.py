@@ -9,7 +9,7 @@ from torch import Tensor
 
 from mmcore.checkpoint.weights import Weights
 from mmcore.errors import StartupError
-from mmcore_kernels import Activation
+from mmcore_kernels import Activation, StoredMatrix
 
 _ACTIVATIONS: dict[str | None, Activation | None] = {
     None: None,
@@ -30,26 +30,24 @@ def read_stacked(
     bias: bool,
     shares: Sequence[range] | None = None,
     stored_as: str | None = None,
-) -> tuple[Tensor, Tensor | None]:
-    """The named layers' rows, or their `shares`, end to end. One tensor may store them all."""
-    reads, start = [], 0
+) -> tuple[StoredMatrix, Tensor | None]:
+    """The weight and bias that fuse several layers. `parts` gives their names and outputs.
+
+    `shares` are the rows of each that this rank takes. If the checkpoint has already fused them,
+    `stored_as` names that layer.
+    """
+    matrices, biases, start = [], [], 0
     for (name, size), own in zip(parts.items(), shares or map(range, parts.values()), strict=True):
         if stored_as:
-            reads.append(
-                (
-                    weights.at(stored_as),
-                    sum(parts.values()),
-                    range(start + own.start, start + own.stop),
-                )
-            )
+            layer, outputs = weights.at(stored_as), sum(parts.values())
+            rows = range(start + own.start, start + own.stop)
         else:
-            reads.append((weights.at(name), size, own))
+            layer, outputs, rows = weights.at(name), size, own
+        matrices.append(layer._matrix((outputs, inputs), rows))
+        if bias:
+            biases.append(layer.read("bias", (outputs,), rows))
         start += size
-    matrices = [layer.read("weight", (size, inputs), own) for layer, size, own in reads]
-    biases = [layer.read("bias", (size,), own) for layer, size, own in reads if bias]
-    return torch.cat(matrices) if len(parts) > 1 else matrices[0], torch.cat(
-        biases
-    ) if bias else None
+    return StoredMatrix.stack(matrices), torch.cat(biases) if bias else None
 
 
 class Linear:
@@ -61,7 +59,7 @@ class Linear:
     def __init__(
         self,
         weights: Weights,
-        weight: Tensor,
+        weight: Tensor | StoredMatrix,
         bias: Tensor | None = None,
         *,
         activation: str | None = None,
@@ -72,6 +70,9 @@ class Linear:
             raise StartupError(f"The activation {activation!r} is not one of {known}.")
         self._activation = _ACTIVATIONS[activation]
         self._kernels = weights.kernels
+        if isinstance(weight, Tensor):
+            weight = StoredMatrix.of_tensor(weight, weights.dtype)
+        self._shards = weight.shards  # where in the checkpoint the rows came from, in order
         self.matrix = weights._pack(weight, bias, gated=gated)
 
     @staticmethod
@@ -104,7 +105,7 @@ class SummedLinear(Linear):
 
     def __init__(self, weights: Weights, inputs: int, outputs: int, own: range, bias: bool) -> None:
         self._ranks = weights.ranks
-        weight = weights.read("weight", (outputs, inputs), range(outputs), own)
+        weight = weights._matrix((outputs, inputs), columns=own)
         biases = weights.read("bias", (outputs,)) if bias else None
         super().__init__(weights, weight, biases if self._ranks.rank == 0 else None)
 

@@ -12,7 +12,7 @@ from mmcore.checkpoint.weights import Weights
 from mmcore.layers.attention import Angles, Batch, CrossAttention, KVLayout, SelfAttention
 from mmcore.layers.basic import GatedMLP, RMSNorm
 from mmcore.layers.rotary import Rotary
-from mmcore.layers.vocabulary import Vocabulary, same_rows
+from mmcore.layers.vocabulary import Vocabulary, has_own_head
 
 
 class Layer(Protocol):
@@ -81,7 +81,7 @@ class Decoder:
         size, width = config.vocab_size, config.width
         tied = config.tied_embeddings and not config.extra_embeddings
         # A checkpoint may store a tied head anyway; as in transformers, a different one wins.
-        tied = tied and (not head.has("weight") or same_rows(weights, head, size, width))
+        tied = tied and not has_own_head(weights, head, size, width)
         self._embedding = self._head = Vocabulary(
             weights, self.input_vocab_size, width, embeds=True, scores=tied
         )

@@ -89,7 +89,7 @@ class VisionLayer:
     def __init__(
         self, weights: Weights, config: VisionConfig, gains: tuple[Tensor, Tensor] | None = None
     ) -> None:
-        weights = weights._in_tower()
+        weights = weights._in_component("tower")
         width, heads, bias = config.width, config.heads, config.attention_bias
         attention, mlp = weights.at("self_attn"), weights.at("mlp")
         self._kernels, self._heads, self._gains = weights.kernels, heads, gains

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import torch
 from torch import Tensor
-from torch.nn import functional
 
 from mmcore.checkpoint.weights import Weights
+from mmcore_kernels import StoredMatrix
 
 
 def _share(weights: Weights, size: int) -> range:
@@ -15,14 +14,18 @@ def _share(weights: Weights, size: int) -> range:
     return range(rank * rows, (rank + 1) * rows)
 
 
-def _own_rows(weights: Weights, size: int, width: int) -> Tensor:
+def _own_rows(weights: Weights, size: int, width: int) -> StoredMatrix:
     share = _share(weights, size)
     own = range(min(share.start, size), min(share.stop, size))
-    return weights.read("weight", (size, width), own)
+    return weights._matrix((size, width), own).pad_rows(len(share))
 
 
-def same_rows(first: Weights, second: Weights, size: int, width: int) -> bool:
-    return torch.equal(_own_rows(first, size, width), _own_rows(second, size, width))
+def has_own_head(embedding: Weights, head: Weights, size: int, width: int) -> bool:
+    """Whether the checkpoint stores an output layer that differs from the embedding."""
+    if not head._has_matrix():
+        return False
+    first, second = (_own_rows(one, size, width).parts[0].read() for one in (embedding, head))
+    return not first.equals(second)
 
 
 class Vocabulary:
@@ -34,13 +37,11 @@ class Vocabulary:
         self._kernels, self._ranks, self._size = weights.kernels, weights.ranks, size
         share = _share(weights, size)
         self._first, self._rows = share.start, len(share)
-        table = _own_rows(weights, size, width).to(weights.dtype)
-        if len(table) < self._rows:
-            table = functional.pad(table, (0, 0, 0, self._rows - len(table)))
+        table, head = _own_rows(weights, size, width), weights._in_component("head")
         if scores:
-            self._head = weights._pack(table)
-        if embeds:  # never from quantised rows
-            shared = scores and not weights._quantises
+            self._head = head._pack(table)
+        if embeds:  # a head that was quantised as it loaded cannot serve as the embedding
+            shared = scores and head._scheme is None
             self._matrix = self._head if shared else self._kernels.pack(table)
 
     def embed(self, ids: Tensor) -> Tensor:

@@ -44,7 +44,8 @@ class WeightTrace(TorchFunctionMode):
         super().__init__()
         self.weights, self.source = weights, weights._source
         self._origins = WeakIdKeyDictionary()  # from a holder to the names of what went into it
-        self._running = self._packing = False
+        self._running = False
+        self._packing: set[str] | None = None  # inside `pack`: the names that it has touched
         self.read_names: set[str] = set()
         self.used_names: set[str] = set()
 
@@ -75,9 +76,11 @@ class WeightTrace(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         name = getattr(func, "__name__", "")
-        if not self._packing and (name != "__get__" or isinstance(result, Tensor)):
+        if name != "__get__" or isinstance(result, Tensor):
             origins = self._origins_of((args, kwargs))
-            if self._running or name in _READ_ON_THE_HOST:
+            if self._packing is not None:
+                self._packing |= origins
+            elif self._running or name in _READ_ON_THE_HOST:
                 self.used_names |= origins
             else:
                 self._mark(args[0] if name == "__setitem__" else result, origins)
@@ -106,10 +109,10 @@ class WeightTrace(TorchFunctionMode):
         if self._running:
             self.used_names |= origins
             return kernel(*args, **kwargs)
-        self._packing = True
+        self._packing = origins  # a stored matrix is read only now, so more are added
         try:
             matrix = kernel(*args, **kwargs)
         finally:
-            self._packing = False
+            self._packing = None
         self._mark(matrix, origins)
         return matrix

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from mmcore.args import EngineArgs
+from mmcore.checkpoint.quantization import QUANTIZATIONS
 from mmcore.checkpoint.shards import Ranks
 from mmcore.checkpoint.sources import TensorSource, open_tensors
 from mmcore.errors import StartupError
@@ -30,7 +31,6 @@ from mmcore.worker.rank_info import CAPTURE, LOADING, PROFILING, Heartbeat, Rank
 # A CPU reaches its peak speed on short chunks, which hold running streams up for less time.
 _STEP_TOKENS = {"cpu": 512, "cuda": 8192}
 _SEQUENCES = {"cpu": 64, "cuda": 256}
-_INT8_BYTES = 1.15  # about, for each weight: scales, and the layers that stay in 16 bits, add some
 _CPU_CACHED_TOKENS = 1 << 16  # cached prefixes would otherwise come to touch the whole KV cache
 
 
@@ -57,16 +57,18 @@ def start_worker(
     device = open_device(args, rank_info or RankInfo(), heartbeat, family.checkpoint.config)
     kernels, group, dtype = device.kernels, device.group, device.dtype
     dtype_name = str(dtype).removeprefix("torch.")
-    int8 = args.quantization == "int8"
-    precision = dtype_name + " with int8 weights" * int8
+    quantization = QUANTIZATIONS[args.quantization]
+    precision = dtype_name + (f" with {args.quantization} weights" if args.quantization else "")
     heartbeat.enter(LOADING)
     logger.info(
         "Loading %s (%s) in %s; back end: %s.",
         *(family.checkpoint.name, family.claim.family, precision, kernels.description),
     )
     tensors = open_tensors(family.checkpoint, family.claim.weights_file)
-    weight_bytes = _check_weights_fit(tensors, _INT8_BYTES if int8 else dtype.itemsize, device)
-    model = family.build_model(Weights(tensors, kernels, dtype, group or Ranks(), int8))
+    weight_bytes = _check_weights_fit(
+        tensors, quantization.bytes_per_weight or dtype.itemsize, device
+    )
+    model = family.build_model(Weights(tensors, kernels, dtype, group or Ranks(), quantization))
 
     heartbeat.enter(PROFILING)
     measured = None

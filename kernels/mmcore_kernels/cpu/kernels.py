@@ -16,7 +16,16 @@ from mmcore_kernels.cpu.library import Library
 from mmcore_kernels.cpu.memory import Arena, Pool, as_tensor, map_block
 from mmcore_kernels.cpu.panels import PANEL, Int8Panels, padded
 from mmcore_kernels.cpu.recording import Recording
-from mmcore_kernels.interface import Activation, Graph, Kernels, Matrix, Packing, Visibility
+from mmcore_kernels.interface import (
+    Activation,
+    Graph,
+    Kernels,
+    Matrix,
+    Packing,
+    QuantScheme,
+    Visibility,
+)
+from mmcore_kernels.stored import StoredMatrix
 
 _LARGEST_HEAD = 512
 
@@ -92,15 +101,13 @@ class CpuKernels(Kernels):
             self._recording = None
         return recording
 
-    def pack(self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False) -> Matrix:
-        self.on_progress()
-        return panels.pack(self._weights, weight, bias, gated)
-
-    def pack_int8(
-        self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, decoder: bool
+    def _pack(
+        self, weight: StoredMatrix, bias: Tensor | None, gated: bool, scheme: QuantScheme | None
     ) -> Matrix:
-        self.on_progress()
-        return panels.pack_int8(self._library, self._weights, weight, bias, gated, fine=decoder)
+        if scheme is None:
+            return panels.pack(self._weights, weight.dense(), bias, gated)
+        fine = scheme == "int8_fine"
+        return panels.pack_int8(self._library, self._weights, weight.dense(), bias, gated, fine)
 
     def linear(
         self,
