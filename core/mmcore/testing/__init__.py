@@ -1,4 +1,7 @@
-"""The conformance kit: shows that a plugin keeps the contract on a checkpoint."""
+"""What a plugin's tests may use: the conformance kit, and helpers for tests of their own.
+
+Importing it does not import torch.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +10,24 @@ from collections.abc import Sequence
 from typing import Any
 
 from mmcore.args import EngineArgs
+from mmcore.testing.bound_plugin import BoundPlugin
+from mmcore.testing.goldens import check_golden, read_golden
+from mmcore.testing.requests import greedy, logprobs_of, message, random_image
 from mmcore.testing.supervisor import run_checks
+from mmcore.testing.torch_models import randomise, transformers_answer
 
-__all__ = ["check_plugin"]
+__all__ = [
+    "BoundPlugin",
+    "check_golden",
+    "check_plugin",
+    "greedy",
+    "logprobs_of",
+    "message",
+    "random_image",
+    "randomise",
+    "read_golden",
+    "transformers_answer",
+]
 
 
 def check_plugin(

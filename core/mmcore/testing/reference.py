@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from mmcore.testing.engines import Reply, fresh_engine
+from mmcore.testing.goldens import expand_runs, find_image, image_parts
 from mmcore.testing.harness import SLOW, Harness
 from mmcore.testing.invariance import expected
 from mmcore.testing.verdicts import DECODER, ENCODER, Failure, Skipped
@@ -96,25 +97,18 @@ class _Case:
     def __init__(self, file: Path, index: int, stored: Mapping[str, Any]) -> None:
         self.name = f"the case {stored.get('name', index)!r} of {file.name}"
         self.messages = stored["messages"]
-        runs = (run if isinstance(run, list) else [run, 1] for run in stored["prompt_token_ids"])
-        self.prompt = [token for token, count in runs for _ in range(count)]
+        self.prompt = expand_runs(stored["prompt_token_ids"])
         steps = zip(stored["output_token_ids"], stored["output_logprobs"], strict=True)
         self.reply = Reply(stored["output_token_ids"], [dict([step]) for step in steps])
         self.images = self.lacks_images = False
-        for part in self._image_parts():
+        for part in image_parts(self.messages):
             self.images, url = True, part["image_url"]["url"]
             if not url.startswith("data:"):
-                folders = (file.parent, *(parent / "images" for parent in file.parents))
-                found = next((folder / url for folder in folders if (folder / url).is_file()), None)
+                found = find_image(file, url)
                 self.lacks_images |= found is None
                 part.update(
                     type="image", image={**part["image_url"], "url": found and found.read_bytes()}
                 )
-
-    def _image_parts(self) -> Iterator[dict[str, Any]]:
-        for message in self.messages:
-            parts = message["content"] if isinstance(message["content"], list) else []
-            yield from (part for part in parts if part["type"] == "image_url")
 
 
 def _compare_prompts(ours: Sequence[int], theirs: Sequence[int], case: str, images: bool) -> None:

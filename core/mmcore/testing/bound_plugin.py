@@ -1,0 +1,109 @@
+"""Calls a plugin's hooks one at a time, without starting an engine."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from mmcore.args import EngineArgs
+from mmcore.family import Family, Source
+from mmcore.plugin import Checkpoint, Claim, ImageOptions, ImagePlan, Pixels, Tokenizer
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+    from torch import Tensor
+
+    from mmcore.layers import Model
+
+
+class BoundPlugin:
+    """The installed plugin that claims a checkpoint. `settings` are the fields of `EngineArgs`.
+
+    Each result is checked as the engine would check it. Only `build_model` reads weights.
+    """
+
+    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        args = EngineArgs(model=os.fspath(model), **settings)
+        self._family = Family(args, Source.locate(args))
+
+    @property
+    def checkpoint(self) -> Checkpoint:
+        return self._family.checkpoint
+
+    @property
+    def claim(self) -> Claim:
+        return self._family.claim
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        return self._family.tokenizer
+
+    @property
+    def stop_token_ids(self) -> frozenset[int]:
+        return self._family.stop_token_ids
+
+    def plan_image(self, width: int, height: int, options: ImageOptions | None = None) -> ImagePlan:
+        """`options` are a request's: their settings go over the engine's `mm_processor_kwargs`."""
+        options = options or ImageOptions()
+        merged = self._family.image_options(options.low_detail, options.settings)
+        return self._family.plan_image(width, height, replace(options, settings=merged.settings))
+
+    def cut_image(self, image: Image, plan: ImagePlan) -> Sequence[Pixels]:
+        return self._family.cut_image(image, plan)
+
+    def dummy_images(self) -> Sequence[Image]:
+        return self._family.dummy_images()
+
+    def build_model(self) -> Model:
+        """Build the model from the checkpoint's weights, on the CPU and in float32."""
+        import torch
+
+        from mmcore.checkpoint.sources import open_tensors
+        from mmcore.layers import Weights
+        from mmcore_kernels.reference import ReferenceKernels
+
+        tensors = open_tensors(self.checkpoint, self.claim.weights_file)
+        kernels = ReferenceKernels(torch.device("cpu"))
+        return self._family.build_model(Weights(tensors, kernels, torch.float32))
+
+    def build_on_meta(self, shapes: Mapping[str, Sequence[int]]) -> Model:
+        """Build the model in bfloat16 on torch's meta device, where any size takes no memory.
+
+        Raises `StartupError` unless it takes exactly the tensors in `shapes`, which is by name.
+        """
+        import torch
+
+        from mmcore.layers import Weights
+        from mmcore_kernels.reference import ReferenceKernels
+
+        kernels = ReferenceKernels(torch.device("meta"))
+        return self._family.build_model(Weights(_MetaTensors(shapes), kernels, torch.bfloat16))
+
+    def encode(self, model: Model, pieces: Sequence[Pixels]) -> Sequence[Tensor]:
+        """Run the encoder to its end on one batch of pieces, and return the rows of each."""
+        import torch
+
+        if model.encoder is None:
+            raise ValueError("The model has no encoder. Give one to Model in mmcore_build_model.")
+        stages = model.encoder([torch.tensor(piece) for piece in pieces])
+        try:
+            while True:
+                next(stages)
+        except StopIteration as finished:
+            encoded: Sequence[Tensor] = finished.value
+        return encoded
+
+    def merge(self, model: Model, plan: ImagePlan, pieces: Sequence[Tensor]) -> Tensor:
+        return self._family.merge(model, plan, pieces)
+
+
+class _MetaTensors:
+    def __init__(self, shapes: Mapping[str, Sequence[int]]) -> None:
+        self.shapes = {name: tuple(shape) for name, shape in shapes.items()}
+
+    def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Tensor:
+        import torch
+
+        return torch.empty(shape, dtype=torch.bfloat16, device="meta")[part]
