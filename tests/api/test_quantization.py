@@ -1,4 +1,4 @@
-"""--quantization int8 on generated weights. plugins/smolvlm checks its accuracy on real ones."""
+"""--quantization int8 on generated weights. tests/kernels checks its accuracy on real ones."""
 
 import numpy as np
 import pytest

@@ -5,9 +5,9 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from mmcore import LLM
+from mmcore.testing import transformers_answer
 from support.chats import greedy, logprobs_of
 from support.checkpoints import write_text_model
-from support.reference import chosen, greedy_run
 
 ORIGINAL = {"factor": 4.0, "original_max_position_embeddings": 256, "rope_theta": 5000.0}
 VARIANTS = {
@@ -45,13 +45,15 @@ def test_greedy_tokens_and_logprobs_equal_transformers(tmp_path, monkeypatch, va
         monkeypatch.setenv("MMCORE_CPU_ISA", "reference")
     folder = write_text_model(tmp_path, **VARIANTS[variant])
     prompt = torch.randint(50, 384, (1, 300), generator=torch.Generator().manual_seed(0))
-    ids, rows = greedy_run(AutoModelForCausalLM.from_pretrained(folder), {"input_ids": prompt}, 30)
+    ids, logprobs = transformers_answer(
+        AutoModelForCausalLM.from_pretrained(folder), {"input_ids": prompt}, 30
+    )
     llm = LLM(folder, dtype=torch.float32, max_num_batched_tokens=70)
 
     [result] = llm.generate({"prompt_token_ids": prompt[0].tolist()}, greedy(30, logprobs=0))
 
     assert result.outputs[0].token_ids == ids
-    assert logprobs_of(result.outputs[0]) == pytest.approx(chosen(ids, rows), abs=2e-4)
+    assert logprobs_of(result.outputs[0]) == pytest.approx(logprobs, abs=2e-4)
 
 
 def test_prompt_logprobs_and_alternatives_equal_transformers(text_model):
@@ -81,7 +83,9 @@ def test_real_weights_chat_as_in_transformers():
     inputs = AutoTokenizer.from_pretrained(name).apply_chat_template(
         messages, add_generation_prompt=True, return_tensors="pt"
     )
-    ids, _ = greedy_run(AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), inputs, 32)
+    ids, _ = transformers_answer(
+        AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), inputs, 32
+    )
 
     [result] = LLM(name, dtype="float32").chat(messages, greedy(32))
 

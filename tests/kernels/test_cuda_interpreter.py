@@ -70,9 +70,9 @@ def assert_answers(folder, messages, token_ids, logprobs):
     ids=lambda path: path.partition("/")[0],
 )
 def test_a_golden_passes_through_triton(golden):
-    from support.families import golden_cases
+    from mmcore.testing import read_golden
 
-    [case] = [case for case in golden_cases(PLUGINS / golden) if case["name"] == "tiny_23x17"]
+    [case] = [case for case in read_golden(PLUGINS / golden) if case["name"] == "tiny_23x17"]
 
     assert_answers(
         (PLUGINS / golden).parent,
@@ -86,12 +86,15 @@ def test_a_golden_passes_through_triton(golden):
 def test_smolvlm_equals_transformers_through_triton(vision_model):
     from transformers import AutoModelForImageTextToText, AutoProcessor
 
+    from mmcore.testing import transformers_answer
     from support.chats import image_part, user
-    from support.families import IMAGES
-    from support.reference import chosen, greedy_run, processed
+    from support.reference import processed
 
-    chat = [user(image_part((IMAGES / "tiny_23x17.png").read_bytes()), "Describe this.")]
+    image = PLUGINS / "mllama/tests/images/tiny_23x17.png"
+    chat = [user(image_part(image.read_bytes()), "Describe this.")]
     inputs = processed(AutoProcessor.from_pretrained(vision_model, backend="pil"), chat)
-    ids, rows = greedy_run(AutoModelForImageTextToText.from_pretrained(vision_model), inputs, 6)
+    ids, logprobs = transformers_answer(
+        AutoModelForImageTextToText.from_pretrained(vision_model), inputs, 6
+    )
 
-    assert_answers(vision_model, chat, ids, chosen(ids, rows))
+    assert_answers(vision_model, chat, ids, logprobs)

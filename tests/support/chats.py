@@ -7,12 +7,11 @@ from importlib.resources import files
 import numpy as np
 from PIL import Image
 
-from mmcore import SamplingParams
+from mmcore.testing import greedy as greedy
+from mmcore.testing import logprobs_of as logprobs_of
+from mmcore.testing import random_image
 
-
-def picture(seed=0, size=(90, 60)):
-    coarse = np.random.default_rng(seed).integers(0, 256, (7, 9, 3), np.uint8)
-    return Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)
+picture = random_image
 
 
 def photo(name):
@@ -48,11 +47,3 @@ def say(role, *parts):
 
 def user(*parts):
     return say("user", *parts)
-
-
-def greedy(tokens=8, **changes):
-    return SamplingParams(**{"temperature": 0, "max_tokens": tokens, "ignore_eos": True, **changes})
-
-
-def logprobs_of(completion):
-    return [s[t].logprob for t, s in zip(completion.token_ids, completion.logprobs, strict=True)]

@@ -1,8 +1,9 @@
 """Tiny checkpoints with random weights, written by transformers."""
 
-import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from mmcore.testing import randomise
 
 CORPUS = [
     "the quick brown fox jumps over the lazy dog\n\n",
@@ -52,19 +53,6 @@ def byte_level_tokenizer():
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", pad_token="<pad>"
     )
-
-
-def randomise(model):
-    """transformers starts biases at 0 and norms at 1, which would hide mistakes in using them."""
-    generator = torch.Generator().manual_seed(0)
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            noise = torch.randn(parameter.shape, generator=generator)
-            if parameter.dim() > 1:
-                parameter.copy_(noise * 1.5 * parameter[0].numel() ** -0.5)
-            else:
-                parameter.copy_(noise * 0.2 + name.endswith("weight"))
-    return model.eval()
 
 
 def write_text_model(folder, architecture="Llama", shard_size="1GB", **changes):

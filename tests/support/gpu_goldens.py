@@ -8,10 +8,10 @@ import torch
 import transformers
 
 from mmcore.family import Family
+from mmcore.testing import read_golden, transformers_answer
 from support.chats import greedy, logprobs_of, picture, user
 from support.checkpoints import write_vision_model
-from support.families import golden_cases
-from support.reference import chosen, greedy_run, processed
+from support.reference import processed
 
 PLUGINS = Path(__file__).parents[2] / "plugins"
 STORED = {
@@ -29,7 +29,7 @@ def checkpoint_and_cases(family, scratch, few=False):
     """With `few`, one case without an image and one with."""
     if family in STORED:
         file = PLUGINS / STORED[family]
-        folder, cases = str(file.parent), golden_cases(file)
+        folder, cases = str(file.parent), read_golden(file)
     else:
         folder = write_vision_model(scratch)
         cases = _from_transformers(folder)
@@ -51,14 +51,14 @@ def _from_transformers(folder):
     chats = {"text": ["fox?"], "one": [picture(1), "fox?"], "two": [picture(2), "or", picture(3)]}
     for name, parts in chats.items():
         inputs = processed(processor, [user(*parts)])
-        ids, rows = greedy_run(model, inputs, 12)
+        ids, logprobs = transformers_answer(model, inputs, 12)
         cases.append(
             {
                 "name": name,
                 "messages": [user(*parts)],
                 "prompt_token_ids": inputs["input_ids"][0].tolist(),
                 "output_token_ids": ids,
-                "output_logprobs": chosen(ids, rows),
+                "output_logprobs": logprobs,
             }
         )
     return cases

@@ -21,8 +21,13 @@ from transformers import (
 
 from mmcore import LLM
 from mmcore.plugin import ImageOptions, StartupError
-from support.chats import greedy, image_part, logprobs_of, picture, user
-from support.families import build_on_meta, claimed
+from mmcore.testing import (
+    BoundPlugin,
+    greedy,
+    logprobs_of,
+    message,
+    random_image,
+)
 
 DATA = Path(__file__).parent / "data"
 TINY = DATA / "tiny"
@@ -35,7 +40,7 @@ def family_of(folder, text=(), vision=(), images=()):
     config = {"model_type": "mllama", "text_config": dict(text), "vision_config": vision}
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "preprocessor_config.json").write_text(json.dumps(dict(images)))
-    return claimed(str(folder), tokenizer=str(TINY))
+    return BoundPlugin(folder, tokenizer=str(TINY))
 
 
 def published_shapes(width, mlp, layers):
@@ -100,7 +105,7 @@ def test_published_sizes_take_exactly_their_tensors(tmp_path, text, sizes, tenso
     shapes = published_shapes(*sizes)
     assert (len(shapes), sum(map(math.prod, shapes.values()))) == (tensors, parameters)
 
-    build_on_meta(family_of(tmp_path, text), shapes)
+    family_of(tmp_path, text).build_on_meta(shapes)
 
 
 @pytest.mark.parametrize(
@@ -124,7 +129,7 @@ def test_a_config_that_cannot_be_served_is_refused_by_name(tmp_path, changes, na
 def test_tile_grids_equal_the_references_at_the_published_size(tmp_path):
     family = family_of(tmp_path)
     for case in json.loads((DATA / "tile_grids.json").read_text()):
-        plan = family.plan_image(*case["size"], ImageOptions())
+        plan = family.plan_image(*case["size"])
 
         assert list(plan.layout.grid) == case["grid"], case
         assert family.claim.config.grids.index(plan.layout.grid) + 1 == case["id"], case
@@ -132,7 +137,6 @@ def test_tile_grids_equal_the_references_at_the_published_size(tmp_path):
 
 
 # A checkpoint unlike the tiny one, written by transformers: six tiles of 5x5 patches.
-
 TILE, TILES, TAPS = 35, 6, [4, 1, 2]
 
 
@@ -187,7 +191,14 @@ def other(tmp_path_factory):
     shutil.copy(TINY / "chat_template.jinja", folder)
     # This transformers taps a layer's output, and Meta's code its input.
     model.model.vision_model.intermediate_layers_indices = [tap - 1 for tap in TAPS]
-    return LLM(str(folder), dtype="float32", max_num_batched_tokens=16), model, processor
+    llm = LLM(str(folder), dtype="float32", max_num_batched_tokens=16)
+    return llm, model, processor, BoundPlugin(folder)
+
+
+@pytest.fixture(scope="module")
+def built(other):
+    *_, family = other
+    return family, family.build_model()
 
 
 def reference_logprobs(model, inputs, token_ids):
@@ -209,16 +220,16 @@ def reference_logprobs(model, inputs, token_ids):
 
 
 def test_other_dimensions_equal_transformers(other):
-    llm, model, processor = other
+    llm, model, processor, _ = other
     sizes = [(20, 9), (100, 60), (30, 200), (640, 1), (1, 1), (60, 60)]
-    a, b, c, d, e, f = (picture(seed, size) for seed, size in enumerate(sizes))
+    a, b, c, d, e, f = (random_image(seed, size) for seed, size in enumerate(sizes))
     turns = [
         ["Look closely.", b, "What is this?"],
         [a, "and then the river", c, "Which colour is the largest one?"],
         ["First", d, e, f, "those, and now", b, b],
     ]
 
-    results = llm.chat([[user(*parts)] for parts in turns], greedy(8, logprobs=0))
+    results = llm.chat([[message("user", *parts)] for parts in turns], greedy(8, logprobs=0))
 
     for parts, result in zip(turns, results, strict=True):
         images = [part for part in parts if not isinstance(part, str)]
@@ -233,45 +244,42 @@ def test_other_dimensions_equal_transformers(other):
         assert logprobs_of(output) == pytest.approx(best.values.tolist(), abs=2e-4)
 
 
-@settings(max_examples=60)
+@settings(max_examples=60, derandomize=True, deadline=None)
 @given(width=st.integers(4, 400), height=st.integers(4, 400))
 def test_pixels_equal_the_processors(other, width, height):
-    llm, _, processor = other
-    family, image = llm._frontend.family, picture(size=(width, height))
+    _, _, processor, family = other
+    image = random_image(size=(width, height))
     expected = processor.image_processor([[image]], do_rescale=False, do_normalize=False)
 
-    [pixels] = family.cut_image(image, family.plan_image(width, height, ImageOptions()))
+    [pixels] = family.cut_image(image, family.plan_image(width, height))
 
     tiles = pixels.reshape(-1, TILE, TILE, 3).transpose(0, 3, 1, 2)
     assert [[len(tiles)]] == expected["num_tiles"]
     np.testing.assert_array_equal(tiles, expected["pixel_values"][0, 0, : len(tiles)])
 
 
-@settings(max_examples=40)
+@settings(max_examples=40, derandomize=True, deadline=None)
 @given(width=SIDES, height=SIDES, low=st.booleans())
 @example(width=1, height=1, low=False)
 @example(width=640, height=1, low=False)
 @example(width=1, height=8000, low=False)
 @example(width=8000, height=8000, low=False)
-def test_planned_rows_are_produced_and_never_exceed_the_dummys(other, width, height, low):
-    family, model = other[0]._frontend.family, other[0].llm_engine._steps.core._runner._model
-    [dummy] = (family.plan_image(*image.size, ImageOptions()) for image in family.dummy_images())
+def test_planned_rows_are_produced_and_never_exceed_the_dummys(built, width, height, low):
+    family, model = built
+    [dummy] = (family.plan_image(*image.size) for image in family.dummy_images())
     plan = family.plan_image(width, height, ImageOptions(low_detail=low))
 
     [pixels] = family.cut_image(Image.new("RGB", (width, height)), plan)
-    stages = model.encoder([torch.tensor(pixels)])
-    with pytest.raises(StopIteration) as finished:
-        while True:
-            next(stages)
+    encoded = family.encode(model, [pixels])
 
-    assert len(family.merge(model, plan, finished.value.value)) == plan.pieces[0].rows
+    assert len(family.merge(model, plan, encoded)) == plan.pieces[0].rows
     assert plan.cross_rows <= (26 if low else dummy.cross_rows)
     assert plan.pieces[0].cost <= dummy.pieces[0].cost
 
 
 def test_low_detail_equals_the_image_shrunk_to_one_tile(other):
-    image = picture(size=(140, 80))
-    chats = [[user(image_part(image, detail="low"))], [user(image.resize((35, 20), 3))]]
+    image = random_image(size=(140, 80))
+    chats = [[message("user", image, detail="low")], [message("user", image.resize((35, 20), 3))]]
 
     low, shrunk = (r.outputs[0] for r in other[0].chat(chats, greedy(logprobs=0)))
 

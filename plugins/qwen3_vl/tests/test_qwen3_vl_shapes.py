@@ -13,9 +13,10 @@ from hypothesis import strategies as st
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
 from mmcore import StartupError
-from mmcore.family.install_hints import package_for
-from mmcore.plugin import Checkpoint, InvalidRequest
-from support.families import build_on_meta, claimed
+from mmcore.plugin import ImageOptions, InvalidRequest
+from mmcore.testing import (
+    BoundPlugin,
+)
 
 TINY = Path(__file__).parent / "data/tiny"
 SMALL_TOWER = {
@@ -72,11 +73,11 @@ def write_published(folder, name="2B", images=(), tower_changes=(), **changes):
 
 @pytest.fixture(scope="module")
 def family(tmp_path_factory):
-    return claimed(write_published(tmp_path_factory.mktemp("published")))
+    return BoundPlugin(write_published(tmp_path_factory.mktemp("published")))
 
 
 def plan(family, size, /, low=False, **stated):
-    return family.plan_image(*size, family.image_options(low, stated))
+    return family.plan_image(*size, ImageOptions(low_detail=low, settings=stated))
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
@@ -89,10 +90,10 @@ def test_the_published_models_take_exactly_transformers_tensors(tmp_path, name):
     shapes = {key: tensor.shape for key, tensor in model.named_parameters()}
     assert sum(map(math.prod, shapes.values())) == PUBLISHED[name][-1]
 
-    build_on_meta(claimed(folder), shapes)
+    BoundPlugin(folder).build_on_meta(shapes)
 
 
-@settings(max_examples=50)
+@settings(max_examples=50, derandomize=True, deadline=None)
 @given(EDGES, EDGES, AREAS, AREAS)
 def test_sizes_are_the_processors_and_cost_no_more_than_the_dummy(
     family, width, height, least, most
@@ -102,7 +103,7 @@ def test_sizes_are_the_processors_and_cost_no_more_than_the_dummy(
 
     if max(width, height) / min(width, height) <= 200:
         assert ours.layout[::-1] == smart_resize(height, width, CELL, least, most)
-    limited = claimed(family.checkpoint.name, mm_processor_kwargs=areas)
+    limited = BoundPlugin(family.checkpoint.name, mm_processor_kwargs=areas)
     [dummy] = limited.dummy_images()
     assert ours.pieces[0].cost <= plan(family, dummy.size, **areas).pieces[0].cost
 
@@ -118,7 +119,9 @@ def test_the_published_limit_is_lowered_and_the_log_says_so(family, caplog):
 
 
 def test_a_flag_restores_the_published_limit(family, caplog):
-    whole = claimed(family.checkpoint.name, mm_processor_kwargs={"size": {"longest_edge": MOST}})
+    whole = BoundPlugin(
+        family.checkpoint.name, mm_processor_kwargs={"size": {"longest_edge": MOST}}
+    )
 
     whole.dummy_images()
 
@@ -143,8 +146,4 @@ def test_bad_areas_are_refused(family, stated):
 )
 def test_what_cannot_be_served_is_refused(tmp_path, changes, message):
     with pytest.raises(StartupError, match=message):
-        claimed(write_published(tmp_path, **changes))
-
-
-def test_the_core_knows_which_package_to_suggest():
-    assert package_for(Checkpoint.locate(str(TINY))) == "mmcore-qwen3-vl"
+        BoundPlugin(write_published(tmp_path, **changes))

@@ -12,12 +12,13 @@ from mmcore.checkpoint.shards import Ranks
 from mmcore.checkpoint.sources import open_tensors
 from mmcore.layers import Weights
 from mmcore.step import Piece
+from mmcore.testing import read_golden, transformers_answer
 from mmcore.worker.encoder_parallel import assign_pieces
 from mmcore_kernels.reference import ReferenceKernels
 from support.chats import greedy, logprobs_of, photo, picture, user
 from support.checkpoints import write_text_model, write_vision_model
-from support.families import assert_goldens_pass, claimed, golden_cases
-from support.reference import chosen, greedy_run, processed
+from support.families import assert_goldens_pass, claimed
+from support.reference import processed
 from support.serving import serving, wait_until
 
 PLUGINS = Path(__file__).parents[3] / "plugins"
@@ -32,7 +33,7 @@ GOLDENS = sorted(
     "folder", GOLDENS, ids=lambda p: f"{p.relative_to(PLUGINS).parts[0]}-{p.name}"
 )
 def test_goldens(folder, size):
-    cases = [case for file in sorted(folder.glob("golden*.json")) for case in golden_cases(file)]
+    cases = [case for file in sorted(folder.glob("golden*.json")) for case in read_golden(file)]
 
     with serving(str(folder), "--dtype", "float32", "-tp", str(size)) as server:
         assert server.http.get("/version").json()["graphs"]["decode"] == "captured"
@@ -49,7 +50,7 @@ def test_mistral_from_a_plain_script(tmp_path):
     }
     folder = write_text_model(tmp_path, "Mistral", tie_word_embeddings=True, **changes)
     prompt = [*range(150, 230), 384]
-    ids, _ = greedy_run(
+    ids, _ = transformers_answer(
         AutoModelForCausalLM.from_pretrained(folder), {"input_ids": torch.tensor([prompt])}, 12
     )
     (tmp_path / "script.py").write_text(f"""
@@ -72,9 +73,9 @@ def assert_equals_transformers(name, size, chats, tokens, tolerance):
         chats, greedy(tokens, logprobs=0, prompt_logprobs=0)
     )
     for chat, result in zip(chats, results, strict=True):
-        ids, rows = greedy_run(model, processed(processor, chat), tokens)
+        ids, logprobs = transformers_answer(model, processed(processor, chat), tokens)
         assert result.outputs[0].token_ids == ids
-        assert logprobs_of(result.outputs[0]) == pytest.approx(chosen(ids, rows), abs=tolerance)
+        assert logprobs_of(result.outputs[0]) == pytest.approx(logprobs, abs=tolerance)
 
 
 def test_a_tower_whose_heads_do_not_divide_is_replicated(tmp_path):

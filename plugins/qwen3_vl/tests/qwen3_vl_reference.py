@@ -1,6 +1,6 @@
 """Tiny Qwen3-VL checkpoints, and transformers' answers on them.
 
-`python -m support.qwen3_vl FOLDER`, in tests/, writes the plugin's stored fixture.
+Run it with a folder's name to write data/tiny anew, with the same tokenizer.
 """
 
 import copy
@@ -12,34 +12,31 @@ from pathlib import Path
 import torch
 import transformers
 
-from support.chats import image_part, say, user
-from support.checkpoints import TEXT, byte_level_tokenizer, randomise
-from support.families import IMAGES
-from support.reference import chosen, processed
+from mmcore.testing import (
+    randomise,
+)
 
+TINY = Path(__file__).parent / "data/tiny"
+IMAGES = Path(__file__).parent / "images"
 TOKENS = {
     "image_token_id": "<|image_pad|>",
     "video_token_id": "<|video_pad|>",
     "vision_start_token_id": "<|vision_start|>",
     "vision_end_token_id": "<|vision_end|>",
 }
-TEMPLATE = (
-    "{% for m in messages %}<|im_start|>{{ m.role }}\n"
-    "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
-    "{{ '<|vision_start|><|image_pad|><|vision_end|>' if part.type == 'image' else part.text }}"
-    "{% endfor %}{% endif %}<|im_end|>\n{% endfor %}"
-    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
-)
 
 
 def write_checkpoint(folder, text=(), vision=(), images=(), dtype=torch.bfloat16, **changes):
     """By default an image is 4 to 96 tokens of 16 x 16 pixels."""
-    tokenizer = byte_level_tokenizer()
-    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>", *TOKENS.values()], special_tokens=True)
-    tokenizer.chat_template = TEMPLATE
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(TINY)
     rope = {"rope_type": "default", "rope_theta": 50.0, "mrope_section": [3, 3, 2]}
     text = {
-        **TEXT,
+        "intermediate_size": 100,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": 1024,
+        "pad_token_id": 0,
+        "bos_token_id": 1,
+        "eos_token_id": 2,
         "vocab_size": len(tokenizer),
         "hidden_size": 48,
         "num_hidden_layers": 3,
@@ -95,7 +92,15 @@ class Reference:
     @torch.inference_mode()
     def case(self, name, messages, tokens=12):
         """A golden case. Each token is a whole pass, so nothing rests on a cache of positions."""
-        inputs = dict(processed(self._processor, messages))
+        inputs = dict(
+            self._processor.apply_chat_template(
+                copy.deepcopy(messages),
+                add_generation_prompt=True,
+                tokenize=True,
+                return_dict=True,
+                return_tensors="pt",
+            )
+        )
         del inputs["attention_mask"]
         prompt, ids, rows = inputs["input_ids"][0].tolist(), [], []
         kinds = inputs["mm_token_type_ids"][0].tolist()
@@ -111,32 +116,41 @@ class Reference:
             "prompt_token_count": len(prompt),
             "prompt_token_ids": prompt,
             "output_token_ids": ids,
-            "output_logprobs": [round(value, 6) for value in chosen(ids, rows)],
+            "output_logprobs": [round(float(row.max()), 6) for row in rows],
             "min_top2_margin": round(min(float(-row.topk(2).values.diff()) for row in rows), 4),
             "reference": f"transformers {transformers.__version__}; PIL resize; float32",
         }
 
 
+def _image(name):
+    return {"type": "image_url", "image_url": {"url": f"{name}.png"}}
+
+
+def _turn(role, *parts):
+    content = [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
+    return {"role": role, "content": content}
+
+
 def _write_goldens(folder):
-    files = {path.stem: image_part(path.name) for path in sorted(IMAGES.glob("*.png"))}
-    wide, tall, tiny = (files[name] for name in ("wide_900x260", "tall_230x810", "tiny_23x17"))
+    names = [path.stem for path in sorted(IMAGES.glob("*.png"))]
+    wide, tall, tiny = map(_image, ("wide_900x260", "tall_230x810", "tiny_23x17"))
     chats = {
-        "text_only": [user("what is the lazy dog?")],
-        **{name: [user(image, "what is in this picture?")] for name, image in files.items()},
-        "two_images": [user("the fox", wide, tall, "or the dog?")],
+        "text_only": [_turn("user", "what is the lazy dog?")],
+        **{name: [_turn("user", _image(name), "what is in this picture?")] for name in names},
+        "two_images": [_turn("user", "the fox", wide, tall, "or the dog?")],
         "images_in_two_turns": [
-            user(tall, "what?"),
-            say("assistant", "a fox"),
-            user(tiny, "this?"),
+            _turn("user", tall, "what?"),
+            _turn("assistant", "a fox"),
+            _turn("user", tiny, "this?"),
         ],
     }
     reference, lines = Reference(folder), []
     for name, chat in chats.items():
-        with_data = copy.deepcopy(chat)
-        for part in (part for message in with_data for part in message["content"]):
+        with_paths = copy.deepcopy(chat)
+        for part in (part for turn in with_paths for part in turn["content"]):
             if "image_url" in part:
-                part.update(image_part((IMAGES / part["image_url"]["url"]).read_bytes()))
-        case = {**reference.case(name, with_data), "messages": chat}
+                part["image_url"]["url"] = str(IMAGES / part["image_url"]["url"])
+        case = {**reference.case(name, with_paths), "messages": chat}
         runs = [(token, len(list(run))) for token, run in groupby(case["prompt_token_ids"])]
         case["prompt_token_ids"] = [run if run[1] > 1 else run[0] for run in runs]
         lines.append(json.dumps(case))

@@ -1,0 +1,1 @@
+from support.scaffolded import heron, tiny_heron  # noqa: F401

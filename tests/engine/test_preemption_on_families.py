@@ -1,0 +1,39 @@
+"""Preemption where a request holds more than its text: images to attend to, or their positions."""
+
+from mllama_answers import TINY as MLLAMA
+from mllama_answers import answers, assert_same
+from mmcore import LLM
+from mmcore.engine.request_state import RequestState
+from mmcore.testing import check_golden
+from qwen3_vl_reference import TINY as QWEN3_VL
+from qwen3_vl_reference import Reference
+from support.chats import picture, user
+
+
+def test_a_preempted_request_is_recomputed_at_the_same_positions(monkeypatch):
+    reference = Reference(QWEN3_VL)
+    cases = [reference.case(n, [user(picture(n, (96, 80)), "fox?")], 30) for n in range(2)]
+    small = LLM(QWEN3_VL, dtype="float32", num_gpu_blocks_override=5)
+    begin, restarts = RequestState.begin, []
+
+    def watched(state, *arguments):
+        restarts.append(state.generated)
+        begin(state, *arguments)
+
+    monkeypatch.setattr(RequestState, "begin", watched)
+    check_golden(small, cases, tolerance=2e-4)
+    assert any(restarts)
+
+
+def test_preempted_requests_that_share_an_image_answer_as_they_do_alone():
+    engine = LLM(str(MLLAMA), dtype="float32")
+    chats = [[user(picture(1), question)] for question in ("What is this?", "Look closely.")]
+    capacity = engine._frontend.worker.capacity
+    # Four one-tile requests start with a block of text each, and cannot all grow to five.
+    blocks, tokens = 4 * (capacity.cross_blocks(1601) + 3), 4 * capacity.block_size
+    tight = LLM(str(MLLAMA), dtype="float32", num_gpu_blocks_override=blocks)
+
+    results = answers(tight, chats * 2, tokens)
+
+    assert tight.llm_engine._steps.core.scheduler.preemptions
+    assert_same(results, [answers(engine, chat, tokens)[0] for chat in chats] * 2)

@@ -1,0 +1,12 @@
+"""The core names the package that serves a checkpoint."""
+
+from mmcore.family.install_hints import package_for
+from mmcore.plugin import Checkpoint
+from support.gpu_goldens import PLUGINS
+
+
+def test_the_core_knows_which_package_to_suggest():
+    assert (
+        package_for(Checkpoint.locate(str(PLUGINS / "qwen3_vl/tests/data/tiny")))
+        == "mmcore-qwen3-vl"
+    )
