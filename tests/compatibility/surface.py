@@ -1,4 +1,4 @@
-"""Describes the public surface, and tells additions to it from breaks. Run it to save it."""
+"""Describes the public surface, and tells additions to it from breaks. Run it to save additions."""
 
 import argparse
 import ast
@@ -6,6 +6,7 @@ import dataclasses
 import enum
 import inspect
 import re
+import sys
 from importlib import import_module
 from pathlib import Path
 from unittest.mock import MagicMock, patch
@@ -18,6 +19,7 @@ from mmcore.plugin import hookspecs
 from mmcore.server.app import build_app
 
 SNAPSHOT = Path(__file__).with_name("surface.txt")
+RELEASED = Path(__file__).parent / "release_1_0/surface.txt"  # nothing rewrites this one
 UPDATE = "python tests/compatibility/surface.py"
 MODULES = ("mmcore", "mmcore.plugin", "mmcore.layers", "mmcore.testing")
 HEADER = f"""\
@@ -158,13 +160,26 @@ def written(surface):
 
 
 def read(text):
-    text = text.removeprefix(HEADER).replace(",\n    ", ", ").replace("\n    ", "")
+    text = (
+        re.sub(r"^#.*\n", "", text, flags=re.MULTILINE)
+        .replace(",\n    ", ", ")
+        .replace("\n    ", "")
+    )
     entries = (line.partition("(") for line in text.splitlines())
     return {name: bracket + rest for name, bracket, rest in entries}
 
 
-if __name__ == "__main__":
+def save(snapshot):
+    """Records additions. If anything is broken, it writes nothing and exits with an error."""
     now = current()
-    broken, added = changes(read(SNAPSHOT.read_text()) if SNAPSHOT.exists() else {}, now)
-    SNAPSHOT.write_text(written(now))
-    print(*(f"BREAK {one}" for one in broken), f"Saved {len(added)} addition(s).", sep="\n")
+    broken, added = changes(read(snapshot.read_text()) if snapshot.exists() else {}, now)
+    broken += changes(read(RELEASED.read_text()), now)[0]
+    if broken:
+        heading = "Nothing was saved, because these break what is promised. Undo them:"
+        sys.exit("\n".join([heading, *dict.fromkeys(broken)]))
+    snapshot.write_text(written(now))
+    print(f"Saved {len(added)} addition(s).")
+
+
+if __name__ == "__main__":
+    save(SNAPSHOT)

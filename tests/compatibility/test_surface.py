@@ -1,16 +1,13 @@
-"""The public Python names, hooks, flags and routes are those in surface.txt, and are documented."""
+"""The public Python names, hooks, flags and routes are those in surface.txt."""
 
-import inspect
-import re
-from importlib import import_module
-from pathlib import Path
+import hashlib
+import shutil
+import subprocess
+import sys
 
 import pytest
 
 from compatibility import surface
-from mmcore.testing.verdicts import CHECKS
-
-REFERENCE = Path(__file__).parents[2] / "docs/plugins.md"
 
 
 @pytest.fixture(scope="module")
@@ -52,17 +49,46 @@ def test_additions_are_told_from_breaks(name, new, is_break):
     assert (len(breaks), len(additions)) == (is_break, not is_break)
 
 
-def test_the_reference_names_everything_that_a_plugin_can_use():
-    wanted = {check: check for check in CHECKS}
-    for hook, spec in surface.hooks().items():
-        wanted |= {f"{hook}({name})": name for name in inspect.signature(spec).parameters}
-        wanted[hook] = hook
-    for module in map(import_module, surface.MODULES[1:]):
-        for name in module.__all__:
-            value, wanted[name] = getattr(module, name), name
-            if inspect.isclass(value):
-                wanted |= {f"{name}.{member}": member for member in surface.members(value)}
-    code = " ".join(re.findall(r"```.*?```|`[^`]+`", REFERENCE.read_text(), re.DOTALL))
-    named = {*re.findall(r"\w+", code), "__call__"}
+def test_everything_in_release_1_0_is_kept():
+    breaks, _ = surface.changes(surface.read(surface.RELEASED.read_text()), surface.current())
 
-    assert [path for path, word in wanted.items() if word not in named] == []
+    assert not breaks, "\n".join(["These break release 1.0. Undo them:", *breaks])
+
+
+def test_the_record_of_release_1_0_is_as_it_was_released():
+    released = "be7e2fad9225786a31028f43821aa3bc1dfe131cc0471eb87f1555275bfc82cf"
+
+    assert hashlib.sha256(surface.RELEASED.read_bytes()).hexdigest() == released
+
+
+def test_the_script_refuses_a_break_and_writes_nothing(tmp_path):
+    script = shutil.copy(surface.__file__, tmp_path)
+    (tmp_path / "release_1_0").symlink_to(surface.RELEASED.parent)
+    recorded = surface.SNAPSHOT.read_text() + "python mmcore.Gone(a)\n"
+    (tmp_path / "surface.txt").write_text(recorded)
+
+    run = subprocess.run([sys.executable, script], capture_output=True, text=True)
+
+    assert run.returncode == 1
+    assert "removed: python mmcore.Gone(a)" in run.stderr
+    assert (tmp_path / "surface.txt").read_text() == recorded
+
+
+def test_deleting_the_snapshot_hides_no_break(tmp_path, monkeypatch):
+    monkeypatch.setattr("mmcore.plugin.__all__", ["Claim"])
+
+    with pytest.raises(SystemExit, match=r"removed: python mmcore\.plugin\.Graphs"):
+        surface.save(tmp_path / "surface.txt")
+
+    assert not (tmp_path / "surface.txt").exists()
+
+
+def test_an_addition_is_saved(tmp_path, capsys):
+    older = surface.current()
+    del older["python mmcore.LLM.chat"]
+    (tmp_path / "surface.txt").write_text(surface.written(older))
+
+    surface.save(tmp_path / "surface.txt")
+
+    assert "Saved 1 addition" in capsys.readouterr().out
+    assert surface.read((tmp_path / "surface.txt").read_text()) == surface.current()

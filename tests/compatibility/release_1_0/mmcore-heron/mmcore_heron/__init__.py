@@ -1,0 +1,1 @@
+"""The heron family for mmcore."""
