@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import os
 import signal
 import socket
@@ -66,6 +67,19 @@ class Server:
         finally:
             time.sleep(0.5)  # lets it finish dropping a cancelled stream
             self._signal(signal.SIGSTOP)
+
+    def front_seconds(self) -> float:
+        """Processor time of the process that listens: all its threads, but not its children."""
+        port = httpx.URL(self.url).port
+        front = next(
+            process
+            for process in self._tree()
+            if any(c.status == "LISTEN" and c.laddr.port == port for c in process.net_connections())
+        )
+        clock = ctypes.c_int()  # psutil's times move in steps of 10 ms
+        if error := ctypes.CDLL(None).clock_getcpuclockid(front.pid, ctypes.byref(clock)):
+            raise OSError(error, os.strerror(error))
+        return time.clock_gettime(clock.value)
 
     def stop(self) -> None:
         self._signal(signal.SIGKILL)
