@@ -52,17 +52,22 @@ class Admission:
             )
 
     def admit(
+        self, prompt: Prompt, params: SamplingParams, reservations: Reservations | None = None
+    ) -> list[Request]:
+        return self.build_requests(prompt, self.check(prompt, params), reservations)
+
+    def build_requests(
         self,
         prompt: Prompt,
         params: SamplingParams,
         reservations: Reservations | None = None,
         group: int | None = None,
     ) -> list[Request]:
-        """One request for each of the `n` answers. Decodes the images, so it may take a while.
+        """One request for each of the `n` answers, from a prompt and params that passed `check`.
 
-        With `reservations`, which the caller must close, it waits while too many pixels are held.
+        It decodes the images, so it may take a while. With `reservations`, which the caller must
+        close, it waits while too many pixels are held.
         """
-        params = self.check(prompt, params)
         patches = sum(piece.cost for image in prompt.images for piece in image.plan.pieces)
         if reservations and patches:
             reservations.wait_for(self._pixels, int(patches * self._worker.pixel_bytes_per_patch))

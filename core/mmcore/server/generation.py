@@ -85,7 +85,7 @@ class Generation(ABC):
 
     def admit(self, prompt: Prompt, params: SamplingParams, *, limit_given: bool) -> None:
         frontend = self._client.frontend
-        frontend.admission.check(prompt, params)
+        params = frontend.admission.check(prompt, params)
         context, length = frontend.worker.capacity.context, len(prompt.token_ids)
         if length + params.min_tokens > context:
             raise InvalidRequest(
@@ -102,7 +102,7 @@ class Generation(ABC):
                 name,
             )
         group = self._jobs[0][1][0].group if self._jobs else None
-        requests = frontend.admission.admit(prompt, params, self._reservations, group)
+        requests = frontend.admission.build_requests(prompt, params, self._reservations, group)
         self._jobs.append((replace(prompt, images=()), requests))  # the files are no longer needed
 
     def token_text(self, token_id: int) -> str:
