@@ -1,7 +1,10 @@
 """The guards on image URLs. Names resolve from a table, and only a test's own server is reached."""
 
+import asyncio
 import gzip
 import socket
+import subprocess
+import sys
 import threading
 import time
 from contextlib import ExitStack
@@ -9,13 +12,16 @@ from contextlib import ExitStack
 import pytest
 
 from mmcore import EngineArgs, InvalidRequest
+from mmcore.background import in_background
 from mmcore.inputs import media
-from mmcore.inputs.budget import Reservations
+from mmcore.inputs.budget import Abandoned, Reservations
+from mmcore.inputs.download_loop import server_loop
 from mmcore.inputs.prompts import PromptBuilder
 from mmcore.tokenizing.base import ChatOptions
 from support.chats import image_part, user
 from support.families import claimed
 from support.loopback import loopback_server
+from support.serving import wait_until
 
 OURS, OTHER = "127.0.0.1", "127.0.0.2"
 
@@ -66,9 +72,9 @@ def ours_is_public(monkeypatch):
     monkeypatch.setattr(media, "is_public", lambda address: address == OURS)
 
 
-def load(url, hosts=("images.test",), **settings):
+def load(url, hosts=("images.test",), reservations=None, **settings):
     loader = media.MediaLoader(EngineArgs(allowed_media_domains=hosts, **settings))
-    return loader.load(url, 1, Reservations())
+    return loader.load_images({1: url}, reservations or Reservations())[1]
 
 
 @pytest.mark.parametrize("how", ["stalls", "drips", "redirects slowly", "resolves slowly"])
@@ -97,6 +103,72 @@ def test_a_refused_image_does_not_wait_for_another_that_stalls(network, vision_m
 
     with pytest.raises(InvalidRequest, match=r"Image 2 .*no comma"):
         prompts.from_messages([user(image_part(url), image_part("data:"))], ChatOptions())
+
+
+def test_a_request_that_ends_cancels_its_download(network):
+    hung_up, reservations = threading.Event(), Reservations()
+
+    def answer(request):
+        request.rfile.read(1)  # returns when the other end closes
+        hung_up.set()
+        return 404, {}, b""
+
+    url = network.serve(answer)
+    loading = in_background(lambda: load(url, reservations=reservations, media_fetch_timeout=600))
+    wait_until(lambda: network.requests)
+
+    reservations.close()
+
+    assert isinstance(loading.exception(30), Abandoned)
+    assert hung_up.wait(30)
+
+
+@pytest.mark.parametrize("caller", ["the server", "a notebook"])
+def test_the_loop_that_downloads(network, monkeypatch, caller):
+    url, loops = network.serve(lambda _: (200, {}, b"image")), []
+    monkeypatch.setattr(media, "is_public", lambda _: not loops.append(asyncio.get_running_loop()))
+
+    async def call():
+        if caller == "the server":
+            server_loop.set(asyncio.get_running_loop())
+            assert await asyncio.to_thread(load, url, hosts=None) == b"image"
+        else:
+            assert load(url, hosts=None) == b"image"
+        return asyncio.get_running_loop()
+
+    assert (loops == [asyncio.run(call())]) == (caller == "the server")
+
+
+def test_look_ups_that_hang_hold_up_no_other_download(network, monkeypatch):
+    url, hanging = network.serve(lambda _: (200, {}, b"image")), []
+
+    def resolve(host, *rest, **keywords):
+        if host == "slow.test":
+            hanging.append(host)
+            network.over.wait(60)
+        return network.resolve(host, *rest, **keywords)
+
+    monkeypatch.setattr(socket, "getaddrinfo", resolve)
+    for _ in range(40):  # more than a loop's pool has threads
+        in_background(lambda: load("http://slow.test/", hosts=None, media_fetch_timeout=60))
+    wait_until(lambda: len(hanging) == 40)
+
+    assert load(url) == b"image"
+
+
+def test_a_look_up_that_hangs_does_not_hold_up_exit():
+    script = """
+import socket, threading
+from mmcore import EngineArgs
+from mmcore.inputs.budget import Reservations
+from mmcore.inputs.media import MediaLoader
+socket.getaddrinfo = lambda *_, **__: threading.Event().wait()
+loader = MediaLoader(EngineArgs(media_fetch_timeout=0.5))
+loader.load_images({1: "http://slow.test/"}, Reservations())
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, timeout=60)
+
+    assert b"Image 1 did not download within" in done.stderr
 
 
 @pytest.mark.parametrize("how", ["declared", "undeclared", "compressed"])

@@ -1,7 +1,12 @@
+from contextvars import copy_context
+
 import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 
 from mmcore import EngineArgs, InvalidRequest
 from mmcore.inputs.budget import Reservations
+from mmcore.inputs.download_loop import server_loop
 from mmcore.inputs.media import MediaLoader
 from support.loopback import loopback_server
 
@@ -9,7 +14,7 @@ DATA = b"\xfb\xff\xfe?"
 
 
 def load(url, **settings):
-    return MediaLoader(EngineArgs(**settings)).load(url, 1, Reservations())
+    return MediaLoader(EngineArgs(**settings)).load_images({1: url}, Reservations())[1]
 
 
 @pytest.fixture
@@ -55,6 +60,21 @@ def test_data_urls_as_clients_write_them(url):
 def test_a_malformed_url_is_refused(url, why):
     with pytest.raises(InvalidRequest, match=why):
         load(url)
+
+
+@settings(max_examples=500, derandomize=True, deadline=None)
+@given(st.lists(st.sampled_from(["QUJD", "QQ==", "QUI=", *"Q/=-%\né\ud800"])).map("".join))
+@example("QQ==QQ==")
+@example("QUJD" * 40 + "QQ==" + "QUJD" * 40)
+def test_the_servers_faster_decoder_reads_what_the_standard_library_does(payload):
+    def outcome(loop):
+        server_loop.set(loop)
+        try:
+            return load(f"data:;base64,{payload}")
+        except InvalidRequest as error:
+            return str(error)
+
+    assert copy_context().run(outcome, object()) == copy_context().run(outcome, None)
 
 
 def test_a_download_follows_redirects_and_says_who_is_asking(site):

@@ -185,7 +185,7 @@ def test_a_mutated_body_is_parsed_or_refused(start, length, new):
 
 
 def load(url):
-    return MediaLoader(EngineArgs()).load(f"data:{url}", 1, Reservations())
+    return MediaLoader(EngineArgs()).load_images({1: f"data:{url}"}, Reservations())[1]
 
 
 @given(

@@ -8,6 +8,7 @@ from typing import Any
 
 from mmcore.api.answers import Answer
 from mmcore.args import EngineArgs
+from mmcore.background import in_background
 from mmcore.engine.request import EngineOutput, Request
 from mmcore.errors import InvalidRequest, StartupError
 from mmcore.family import Family, Source
@@ -17,7 +18,6 @@ from mmcore.inputs.image_pipeline import ImagePipeline
 from mmcore.inputs.image_work import ImageWork
 from mmcore.inputs.prompts import Prompt, PromptBuilder
 from mmcore.log import logger, show_logs
-from mmcore.processes.background import in_background
 from mmcore.sampling_params import SamplingParams
 from mmcore.step import WorkerInfo
 

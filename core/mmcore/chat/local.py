@@ -10,10 +10,10 @@ from typing import Any
 
 from mmcore.api.client import EngineClient
 from mmcore.args import EngineArgs
+from mmcore.background import in_background
 from mmcore.chat.conversation import ChatError, Delta, Message
 from mmcore.errors import EngineError, InvalidRequest, Overloaded
 from mmcore.inputs.budget import Reservations
-from mmcore.processes.background import in_background
 from mmcore.sampling_params import RequestOutputKind, SamplingParams
 from mmcore.tokenizing.base import ChatOptions
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from mmcore.errors import Overloaded
@@ -37,6 +37,7 @@ class Reservations:
 
     def __init__(self) -> None:
         self._taken: dict[Budget, int] = {}
+        self._on_close: set[Callable[[], object]] = set()
         self._closed = False
         self._lock = threading.Lock()
 
@@ -57,6 +58,18 @@ class Reservations:
         finally:
             budget.give(amount)
 
+    @contextmanager
+    def on_close(self, cancel: Callable[[], object]) -> Iterator[None]:
+        """For work that can be interrupted: `close` calls `cancel`."""
+        with self._lock:
+            self.check()
+            self._on_close.add(cancel)
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._on_close.discard(cancel)
+
     def check(self) -> None:
         if self._closed:
             raise Abandoned
@@ -67,6 +80,9 @@ class Reservations:
             for budget, amount in self._taken.items():
                 budget.give(amount)
             self._taken.clear()
+            cancels = list(self._on_close)
+        for cancel in cancels:
+            cancel()
 
     def _await(self, budget: Budget, amount: int) -> int:
         """A request too large for the budget runs with most of it, and leaves the rest."""

@@ -9,21 +9,25 @@ import ipaddress
 import socket
 import ssl
 import zlib
-from contextlib import aclosing, suppress
-from functools import cache
+from collections.abc import Iterator, Mapping
+from contextlib import aclosing, contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import unquote, unquote_to_bytes, urlsplit
 
 from mmcore.args import EngineArgs
+from mmcore.background import in_background
 from mmcore.errors import InvalidRequest, Overloaded
 from mmcore.inputs.budget import Abandoned, Budget, Reservations
+from mmcore.inputs.download_loop import run_downloads, server_loop
 from mmcore.version import __version__
 
 if TYPE_CHECKING:
     import httpx
 
 _MOST_REDIRECTS = 10
+_PARALLEL_DOWNLOADS = 8  # for one request
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 _URL_SAFE_BASE64 = bytes.maketrans(b"-_", b"+/")
 
@@ -32,7 +36,17 @@ class _Refused(Exception):
     """Completes the sentence "Image N ..." or "The file ..."."""
 
 
+@contextmanager
+def _refusing(name: str) -> Iterator[None]:
+    try:
+        yield
+    except _Refused as refusal:
+        raise InvalidRequest(f"{name} {refusal}.", "messages") from None
+
+
 class MediaLoader:
+    """Its methods block. The server calls them from a thread, and its loop does the downloads."""
+
     def __init__(self, args: EngineArgs) -> None:
         self._listed_hosts = {
             host.lower().strip("[]") for host in args.allowed_media_domains or "*"
@@ -43,27 +57,37 @@ class MediaLoader:
         folder = args.allowed_local_media_path
         self._folder = Path(folder).expanduser().resolve() if folder else None
 
-    def load(self, url: str, number: int, reservations: Reservations) -> bytes:
-        """Blocks, so call it in a thread that runs no event loop."""
-        return self._load(url, f"Image {number}", reservations)
+    def load_images(self, urls: Mapping[int, str], reservations: Reservations) -> dict[int, bytes]:
+        """Takes and returns them by the images' numbers."""
+        files = self._load({f"Image {number}": url for number, url in urls.items()}, reservations)
+        return dict(zip(urls, files, strict=True))
 
     def load_file(self, data: str, name: str, reservations: Reservations) -> bytes:
         """A `file` part's data is a URL or bare base64, which has no colon."""
-        return self._load(data if ":" in data[:64] else f"data:;base64,{data}", name, reservations)
+        url = data if ":" in data[:64] else f"data:;base64,{data}"
+        return self._load({name: url}, reservations)[0]
 
-    def _load(self, url: str, name: str, reservations: Reservations) -> bytes:
-        url = url.strip()
-        scheme = url[:8].partition(":")[0].lower()
-        try:
-            if scheme == "data":
-                return _decode_data_url(url)
-            if scheme == "file":
-                return self._read_file(url, reservations)
-            if scheme in ("http", "https"):
-                return self._download_in_time(url, reservations)
-            raise _Refused("must be given as a data:, http:, https: or file: URL")
-        except _Refused as refusal:
-            raise InvalidRequest(f"{name} {refusal}.", "messages") from None
+    def _load(self, urls: Mapping[str, str], reservations: Reservations) -> list[bytes]:
+        """`urls` has each under the name that a refusal gives it."""
+        files: dict[str, bytes] = {}
+        remote: dict[str, str] = {}
+        for name, given in urls.items():
+            url = given.strip()
+            scheme = url[:8].partition(":")[0].lower()
+            with _refusing(name):
+                if scheme == "data":
+                    files[name] = _decode_data_url(url)
+                elif scheme == "file":
+                    files[name] = self._read_file(url, reservations)
+                elif scheme in ("http", "https"):
+                    remote[name] = url
+                else:
+                    raise _Refused("must be given as a data:, http:, https: or file: URL")
+        if remote:
+            with suppress(OSError):  # the download will say why
+                _tls()  # the first call is slow, and would hold the loop up
+            files |= run_downloads(self._download_all(remote, reservations), reservations)
+        return [files[name] for name in urls]
 
     def _read_file(self, url: str, reservations: Reservations) -> bytes:
         if self._folder is None:
@@ -86,13 +110,29 @@ class MediaLoader:
             raise _Refused(self._too_large)
         reservations.take_or_refuse(self._fetched, more, "Too many image files are being held.")
 
-    def _download_in_time(self, url: str, reservations: Reservations) -> bytes:
+    async def _download_all(
+        self, urls: Mapping[str, str], reservations: Reservations
+    ) -> dict[str, bytes]:
+        """The first refusal is raised at once, and cancels the other downloads."""
+        slots = asyncio.Semaphore(_PARALLEL_DOWNLOADS)
+
+        async def download(name: str) -> bytes:
+            async with slots:
+                with _refusing(name):
+                    return await self._download_in_time(urls[name], reservations)
+
+        tasks = [asyncio.create_task(download(name)) for name in urls]
+        try:
+            return dict(zip(urls, await asyncio.gather(*tasks), strict=True))
+        finally:
+            for task in tasks:
+                task.cancel()
+
+    async def _download_in_time(self, url: str, reservations: Reservations) -> bytes:
         import httpx
 
-        loop = asyncio.new_event_loop()  # asyncio.run would wait for a look-up that hangs
         try:
-            download = asyncio.wait_for(self._download(url, reservations), self._seconds)
-            return loop.run_until_complete(download)
+            return await asyncio.wait_for(self._download(url, reservations), self._seconds)
         except asyncio.TimeoutError:
             raise _Refused(f"did not download within {self._seconds:g} s") from None
         except (Overloaded, Abandoned, _Refused):
@@ -100,9 +140,6 @@ class MediaLoader:
         except Exception as error:  # a strange URL raises many kinds, in httpx and below it
             cause = error if isinstance(error, httpx.HTTPError | OSError) else f"bad URL ({error})"
             raise _Refused(f"could not be fetched: {str(cause) or type(error).__name__}") from None
-        finally:
-            loop.run_until_complete(loop.shutdown_asyncgens())
-            loop.close()
 
     async def _download(self, address: str, reservations: Reservations) -> bytes:
         import httpx
@@ -153,7 +190,8 @@ class MediaLoader:
             self._count(len(part), len(body), reservations)
             body += part
         if reply.headers.get("content-encoding", "").lower() == "gzip":  # though none was asked for
-            unpacked = zlib.decompressobj(31).decompress(body, self._largest + 1)
+            unpack = zlib.decompressobj(31).decompress
+            unpacked = await asyncio.to_thread(unpack, body, self._largest + 1)
             self._count(len(unpacked), 0, reservations)
             return unpacked
         return bytes(body)
@@ -163,7 +201,9 @@ class MediaLoader:
         remedy = "Send it as a data URL, or list that host in --allowed-media-domains"
         if not listed and "*" not in self._listed_hosts:
             raise _Refused(f"is on {host}, which is not allowed. {remedy}")
-        found = await asyncio.get_running_loop().getaddrinfo(host, None, type=socket.SOCK_STREAM)
+        # A look-up cannot be cancelled. In the loop's pool, a few that hang would block all others.
+        look_up = partial(socket.getaddrinfo, host, None, type=socket.SOCK_STREAM)
+        found = await asyncio.wrap_future(in_background(look_up))
         addresses = [str(entry[4][0]) for entry in found]
         if not listed and not all(map(is_public, addresses)):
             raise _Refused(f"is on {host}, a private address. {remedy}")
@@ -195,9 +235,15 @@ def _decode_data_url(url: str) -> bytes:
         header, comma, payload = payload.partition(",")
     if not comma:
         raise _Refused("is a data URL with no comma; write data:image/jpeg;base64,<data>")
+    is_base64 = "base64" in header.lower().replace(" ", "").split(";")
+    if is_base64 and server_loop.get():  # `LLM` may not depend on pybase64
+        import pybase64
+
+        with suppress(ValueError):  # it is far faster, but takes only the standard spelling
+            return pybase64.b64decode(payload, validate=True)
     try:
         data = unquote_to_bytes(payload) if "%" in payload else payload.encode()
-        if "base64" not in header.lower().replace(" ", "").split(";"):
+        if not is_base64:
             return data
         return base64.b64decode(data.translate(_URL_SAFE_BASE64) + b"==")  # padding may be missing
     except (binascii.Error, UnicodeError) as error:

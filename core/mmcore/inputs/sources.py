@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import replace
 
 from mmcore.args import EngineArgs
@@ -13,8 +12,6 @@ from mmcore.inputs.formats import format_of, image_formats
 from mmcore.inputs.image_pipeline import ImagePipeline
 from mmcore.inputs.media import MediaLoader
 from mmcore.inputs.messages import Conversation, ImageSource
-
-_PARALLEL_DOWNLOADS = 8
 
 
 class SourceLoader:
@@ -55,19 +52,9 @@ class SourceLoader:
         return loaded
 
     def loaded(self, sources: list[ImageSource], reservations: Reservations) -> list[ImageSource]:
-        def load(source: ImageSource, number: int) -> ImageSource:
-            if not isinstance(source.content, str):
-                return source
-            return replace(source, content=self._media.load(source.content, number, reservations))
-
-        pool = ThreadPoolExecutor(_PARALLEL_DOWNLOADS)
-        try:
-            loads = [pool.submit(load, source, number) for number, source in enumerate(sources, 1)]
-            done, _ = wait(loads, return_when=FIRST_EXCEPTION)
-            # A refusal is raised at once; it does not wait for other images' deadlines.
-            return [future.result() for future in loads if future in done]
-        finally:
-            pool.shutdown(wait=False, cancel_futures=True)
+        urls = {n: s.content for n, s in enumerate(sources, 1) if isinstance(s.content, str)}
+        files = self._media.load_images(urls, reservations)
+        return [replace(s, content=files.get(n, s.content)) for n, s in enumerate(sources, 1)]
 
     def check_count(self, count: int, pages: str = "") -> None:
         if count and self._family.claim.image_marker is None:

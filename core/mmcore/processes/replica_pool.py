@@ -7,11 +7,11 @@ from collections.abc import Iterable, Sequence
 from typing import Protocol
 
 from mmcore.args import EngineArgs
+from mmcore.background import in_background
 from mmcore.engine.request import EngineOutput, Request
 from mmcore.errors import StartupError
 from mmcore.family import Source
 from mmcore.log import current_request, logger
-from mmcore.processes.background import in_background
 from mmcore.processes.engine_group import EngineGroup, EngineLost
 from mmcore.processes.messages import Added
 from mmcore.processes.replica import Replica

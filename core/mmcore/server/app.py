@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -15,6 +16,7 @@ from mmcore.api.client import EngineClient
 from mmcore.args import ServerArgs
 from mmcore.errors import InvalidRequest
 from mmcore.inputs.budget import Reservations
+from mmcore.inputs.download_loop import server_loop
 from mmcore.server.chat import ChatGeneration
 from mmcore.server.completions import CompletionGeneration
 from mmcore.server.generation import Call, Generation
@@ -68,6 +70,7 @@ class Routes:
             if self._client.failure:
                 raise ApiError(503, self._client.failure, "engine_unavailable")
             self._limits.join_queue(reservations)
+            server_loop.set(asyncio.get_running_loop())
             prepared = await self._client.in_thread(prepare, raw, reservations)
             return prepared if isinstance(prepared, Response) else await prepared.respond()
 

@@ -13,6 +13,7 @@ T = TypeVar("T")
 def in_background(work: Callable[..., T], *arguments: object) -> Future[T]:
     """A daemon thread, which unlike an executor's does not hold the program's exit up."""
     future: Future[T] = Future()
+    future.set_running_or_notify_cancel()  # a thread cannot be cancelled
 
     def run() -> None:
         try:
