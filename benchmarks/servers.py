@@ -12,6 +12,7 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from glob import glob
 
 import httpx
 import psutil
@@ -112,5 +113,17 @@ class Server:
     def _watch_memory(self) -> None:
         while tree := self._tree():
             with suppress(psutil.Error):
-                self.peak_bytes = max(self.peak_bytes, sum(p.memory_info().rss for p in tree))
+                held = sum(p.memory_info().rss for p in tree) + memfd_bytes(tree)
+                self.peak_bytes = max(self.peak_bytes, held)
             time.sleep(1)
+
+
+def memfd_bytes(processes: list[psutil.Process]) -> int:
+    """Shared memory that is held by a descriptor is in no process's resident set."""
+    sizes = {}
+    for link in (link for p in processes for link in glob(f"/proc/{p.pid}/fd/*")):
+        with suppress(OSError):
+            if os.readlink(link).startswith("/memfd:"):
+                status = os.stat(link)
+                sizes[status.st_ino] = status.st_blocks * 512
+    return sum(sizes.values())

@@ -36,6 +36,8 @@ import transformers
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
+from servers import memfd_bytes
+
 Json = dict[str, Any]
 
 _ROUTE = "/v1/chat/completions"
@@ -289,9 +291,11 @@ def soak(model: Path, log: Path, requests: int, clients: int) -> list[str]:
         size = -(-requests // _READINGS)
         for first in range(0, requests, size):
             list(pool.map(lambda job: job.send(http), jobs[first : first + size]))
-            time.sleep(0.5)  # a large request's memory goes back just after its answer
+            time.sleep(1.5)  # a large request's memory goes back within a second
             tree = [server, *server.children(recursive=True)]
-            readings[min(first + size, requests)] = [p.memory_info().rss / 2**20 for p in tree]
+            readings[min(first + size, requests)] = [
+                (p.memory_info().rss + memfd_bytes([p])) / 2**20 for p in tree
+            ]
         problems = leftovers(http)
     if "Traceback" in log.read_text():  # a client that has left never sees its 5xx
         problems.append(f"the server logged an exception:\n{log.read_text()[-3000:]}")

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import copyreg
 import ctypes
+import errno
+import io
 import os
 import pickle
 import select
@@ -13,20 +16,33 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from mmcore.log import logger, show_logs
+from mmcore.shared_memory import SharedBuffer
 
-_HEADER = struct.Struct("<Q")
+T = TypeVar("T")
+
+_HEADER = struct.Struct("<QQ")  # the pickle's size, and how many shared buffers follow it
+_SIZE = struct.Struct("<Q")
+_DESCRIPTOR = struct.Struct("i")
+_AS_DESCRIPTOR, _AS_BYTES = b"d", b"b"
 _POLL_SECONDS = 0.1
 _SET_PARENT_DEATH_SIGNAL = 1
 
 
+class OutOfDescriptors(OSError):
+    """A message was lost, since this process could open no more files. The channel still works."""
+
+
 class Channel:
-    """Raises EOFError once the other end is gone, and TimeoutError after `timeout` of silence."""
+    """Raises EOFError once the other end is gone, and TimeoutError after `timeout` of silence.
+
+    A SharedBuffer in a message travels as its descriptor on a Unix socket, and else as its bytes.
+    """
 
     def __init__(self, connection: socket.socket) -> None:
         self._socket = connection
@@ -34,18 +50,23 @@ class Channel:
         weakref.finalize(self, connection.close).atexit = False
 
     def send(self, message: Any, timeout: float | None = None) -> None:
-        body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        header = _HEADER.pack(len(body))
+        body, buffers = _pickled(message)
+        header = _HEADER.pack(len(body), len(buffers))
         with self._sending:
             for part in [header + body] if len(body) < 1 << 16 else [header, body]:
-                self._transfer(memoryview(part), select.POLLOUT, timeout)
+                self._write(part, timeout)
+            for buffer in buffers:
+                self._send_buffer(buffer, timeout)
 
     def receive(self, timeout: float | None = None) -> Any:
-        header = bytearray(_HEADER.size)
-        self._transfer(memoryview(header), select.POLLIN, timeout)
-        body = bytearray(_HEADER.unpack(header)[0])
-        self._transfer(memoryview(body), select.POLLIN, timeout)
-        return pickle.loads(body)
+        size, count = _HEADER.unpack(self._read(_HEADER.size, timeout))
+        body = self._read(size, timeout)
+        if not count:
+            return pickle.loads(body)
+        buffers = [self._receive_buffer(timeout) for _ in range(count)]
+        if None in buffers:
+            raise OutOfDescriptors(errno.EMFILE, os.strerror(errno.EMFILE))
+        return _Unpickler(body, buffers).load()
 
     def close(self) -> None:
         """Wakes any thread that is waiting on it. The socket goes with the last of them."""
@@ -57,21 +78,56 @@ class Channel:
         poller.register(self._socket, getattr(select, "POLLRDHUP", select.POLLHUP))
         return bool(poller.poll(0))
 
-    def _transfer(self, rest: memoryview, direction: int, timeout: float | None) -> None:
+    def _send_buffer(self, buffer: SharedBuffer, timeout: float | None) -> None:
+        self._write(_SIZE.pack(buffer.size), timeout)
+        if buffer.descriptor is not None and self._socket.family == socket.AF_UNIX:
+            rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, _DESCRIPTOR.pack(buffer.descriptor))]
+            with suppress(EOFError):  # the system also limits the descriptors that are in flight
+                self._call(self._socket.sendmsg, select.POLLOUT, timeout, [_AS_DESCRIPTOR], rights)
+                return
+        self._write(_AS_BYTES, timeout)
+        self._write(buffer.read(0, buffer.size), timeout)
+
+    def _receive_buffer(self, timeout: float | None) -> SharedBuffer | None:
+        """None if the system dropped its descriptor."""
+        [size] = _SIZE.unpack(self._read(_SIZE.size, timeout))
+        room = socket.CMSG_LEN(_DESCRIPTOR.size)
+        kind, rights, _, _ = self._call(self._socket.recvmsg, select.POLLIN, timeout, 1, room)
+        if not kind:
+            raise EOFError
+        if kind == _AS_BYTES:
+            return SharedBuffer(self._read(size, timeout), size)
+        if not (rights and rights[0][2]):
+            return None
+        [descriptor] = _DESCRIPTOR.unpack(rights[0][2])
+        os.set_inheritable(descriptor, False)
+        return SharedBuffer.adopt(descriptor, size)
+
+    def _write(self, data: bytes | bytearray, timeout: float | None) -> None:
+        rest = memoryview(data)
         while rest:
-            try:
-                if direction == select.POLLIN:
-                    count = self._socket.recv_into(rest, 0, socket.MSG_DONTWAIT)
-                else:
-                    count = self._socket.send(rest, socket.MSG_DONTWAIT)
-            except BlockingIOError:
-                self._wait(direction, timeout)
-                continue
-            except OSError as error:
-                raise EOFError from error
-            if not count:
+            rest = rest[self._call(self._socket.send, select.POLLOUT, timeout, rest) :]
+
+    def _read(self, size: int, timeout: float | None) -> bytearray:
+        rest = memoryview(data := bytearray(size))
+        while rest:
+            if not (count := self._call(self._socket.recv_into, select.POLLIN, timeout, rest, 0)):
                 raise EOFError
             rest = rest[count:]
+        return data
+
+    def _call(
+        self, method: Callable[..., T], direction: int, timeout: float | None, *arguments: Any
+    ) -> T:
+        """Call a method of the socket, once it can go on without blocking."""
+        while True:
+            try:
+                return method(*arguments, socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                pass
+            except OSError as error:
+                raise EOFError from error
+            self._wait(direction, timeout)
 
     def _wait(self, direction: int, timeout: float | None) -> None:
         """Counts short waits, not the clock, so that a suspended machine times nothing out."""
@@ -81,6 +137,32 @@ class Channel:
             waited += _POLL_SECONDS
             if timeout is not None and waited >= timeout:
                 raise TimeoutError
+
+
+def _pickled(message: Any) -> tuple[bytes, list[SharedBuffer]]:
+    """The message with numbers in place of its shared buffers, and those buffers."""
+    buffers: list[SharedBuffer] = []
+
+    def set_aside(buffer: SharedBuffer) -> tuple[Any, ...]:
+        buffers.append(buffer)
+        return SharedBuffer, (len(buffers) - 1,)
+
+    pickler = pickle.Pickler(body := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
+    pickler.dispatch_table = {**copyreg.dispatch_table, SharedBuffer: set_aside}
+    pickler.dump(message)
+    return body.getvalue(), buffers
+
+
+class _Unpickler(pickle.Unpickler):
+    """Puts shared buffers back in place of their numbers."""
+
+    def __init__(self, body: bytearray, buffers: Sequence[SharedBuffer | None]) -> None:
+        super().__init__(io.BytesIO(body))
+        self._buffers = buffers
+
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self._buffers.__getitem__ if found is SharedBuffer else found
 
 
 class Process:

@@ -12,6 +12,7 @@ from typing import Protocol
 
 from mmcore.plugin import ImagePlan, Pixels
 from mmcore.sampling_params import SamplingParams
+from mmcore.shared_memory import SharedArray
 
 UNENDING = 2**31 - 1
 IN_FLIGHT = -1  # in place of the token that the step before is still sampling
@@ -23,7 +24,7 @@ Scores = list[tuple[int, float, int]]
 @dataclass(frozen=True)
 class Piece:
     key: bytes  # a hash of the pixels
-    pixels: Pixels
+    pixels: Pixels | SharedArray  # shared if an image worker has cut them
     cost: int
     rows: int
 

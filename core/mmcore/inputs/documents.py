@@ -1,4 +1,4 @@
-"""Files that may have several pages: PDF and TIFF."""
+"""Files with their digests: single images, and documents that may have pages (PDF and TIFF)."""
 
 from __future__ import annotations
 
@@ -10,11 +10,20 @@ from mmcore.inputs.formats import format_of
 
 
 @dataclass(frozen=True)
-class Document:
-    """A whole file, or one `page` of it, counted from 1. Its pages share its bytes and digest."""
-
+class HashedFile:
     data: bytes = field(repr=False)
     digest: bytes
+
+
+def hashed(source: Any) -> Any:
+    """A file's bytes as a HashedFile; any other source as it is."""
+    return HashedFile(source, sha256(source).digest()) if isinstance(source, bytes) else source
+
+
+@dataclass(frozen=True)
+class Document(HashedFile):
+    """A whole file, or one `page` of it, counted from 1. Its pages share its bytes and digest."""
+
     name: str  # can follow "Page 2 of"
     page: int | None = None
 

@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import threading
-from collections import OrderedDict
 from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import Any
 
 from mmcore.inputs.budget import Budget, Reservations
 from mmcore.inputs.colour import WHITE, Colour
-from mmcore.inputs.documents import Document
+from mmcore.inputs.documents import Document, HashedFile, hashed
 from mmcore.inputs.formats import PAGED_FORMATS, format_of
 from mmcore.inputs.image_work import ImageInfo, ImageWork
+from mmcore.lru import LRUCache
 from mmcore.plugin import ImageOptions, ImagePlan
 from mmcore.step import Piece, PlacedImage
 
@@ -38,9 +38,10 @@ class ImagePipeline:
     def __init__(self, work: ImageWork, max_pixels: int) -> None:
         self._work = work
         self._decoding = Budget(max_pixels * 5 // 4)  # one of the largest, and small ones beside it
-        self._recent: OrderedDict[bytes | None, tuple[ImageInfo, list[Piece]]] = OrderedDict()
-        self._recent_bytes = 0
-        self._page_counts: dict[bytes, int] = {}
+        self._recent: LRUCache[bytes | None, tuple[ImageInfo, list[Piece]]] = LRUCache(
+            _REMEMBERED_FILES, _REMEMBERED_BYTES
+        )
+        self._page_counts: LRUCache[bytes, int] = LRUCache(_REMEMBERED_FILES)
         self._lock = threading.Lock()
 
     def open_file(self, data: bytes, name: str) -> tuple[Document | None, int]:
@@ -49,21 +50,20 @@ class ImagePipeline:
         if kind not in PAGED_FORMATS:
             return None, 1
         document = Document.of(data, name)
-        count = self._page_counts.get(document.digest) or self._work.count_pages(document)
         with self._lock:
-            self._page_counts[document.digest] = count
-            if len(self._page_counts) > _REMEMBERED_FILES:
-                del self._page_counts[next(iter(self._page_counts))]
+            count = self._page_counts.get(document.digest)
+        count = count or self._work.count_pages(document)
+        with self._lock:
+            self._page_counts.put(document.digest, count)
         return (document if kind == "PDF" or count > 1 else None), count
 
     def plan(
         self, source: Any, number: int, options: ImageOptions, background: Colour = WHITE
     ) -> PlannedImage:
-        key = None
-        if isinstance(source, bytes):
-            key = sha256(source).digest() + _digest(options, background)
-        elif isinstance(source, Document):
-            key = source.digest + _digest(options, background, source.page)
+        source, key = hashed(source), None
+        if isinstance(source, HashedFile):
+            page = [source.page] if isinstance(source, Document) else []
+            key = source.digest + _digest(options, background, *page)
         known = self._recall(key)
         inspected = known[0] if known else self._work.inspect(source, number, options)
         return PlannedImage(source, number, replace(inspected, background=background), key)
@@ -75,28 +75,19 @@ class ImagePipeline:
             with reservations.using(self._decoding, image.inspected.pixels):
                 pieces = self._work.cut(image.source, image.number, image.inspected)
             self._remember(image, pieces)
-        key = sha256(b"".join([repr(image.plan).encode(), *(p.key for p in pieces)])).digest()
+        key = sha256(b"".join([image.inspected.plan_digest, *(p.key for p in pieces)])).digest()
         return PlacedImage(key, image.start, image.plan, pieces)
 
     def _recall(self, key: bytes | None) -> tuple[ImageInfo, list[Piece]] | None:
         with self._lock:
-            if key in self._recent:
-                self._recent.move_to_end(key)
             return self._recent.get(key)
 
     def _remember(self, image: PlannedImage, pieces: list[Piece]) -> None:
-        with self._lock:
-            if image.file_key and image.file_key not in self._recent:
-                self._recent[image.file_key] = image.inspected, pieces
-                self._recent_bytes += _size(pieces)
-            while self._recent_bytes > _REMEMBERED_BYTES or len(self._recent) > _REMEMBERED_FILES:
-                _, (_, oldest) = self._recent.popitem(last=False)
-                self._recent_bytes -= _size(oldest)
+        if image.file_key:
+            size = sum(piece.pixels.nbytes for piece in pieces)
+            with self._lock:
+                self._recent.put(image.file_key, (image.inspected, pieces), size)
 
 
 def _digest(*settings: Any) -> bytes:
     return sha256(ascii(settings).encode()).digest()
-
-
-def _size(pieces: list[Piece]) -> int:
-    return sum(piece.pixels.nbytes for piece in pieces)

@@ -21,6 +21,7 @@ from mmcore.step import Piece
 class ImageInfo:
     pixels: int
     plan: ImagePlan
+    plan_digest: bytes
     background: Colour = WHITE
 
 
@@ -41,7 +42,8 @@ class LocalImageWork:
 
     def inspect(self, source: Any, number: int, options: ImageOptions) -> ImageInfo:
         width, height = RawImage(source, number, self._max_pixels).size
-        return ImageInfo(width * height, self._family.plan_image(width, height, options))
+        plan = self._family.plan_image(width, height, options)
+        return ImageInfo(width * height, plan, sha256(repr(plan).encode()).digest())
 
     def cut(self, source: Any, number: int, inspected: ImageInfo) -> list[Piece]:
         image = RawImage(source, number, self._max_pixels).decode(inspected.background)

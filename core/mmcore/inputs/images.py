@@ -16,7 +16,7 @@ from PIL import ExifTags, Image, ImageSequence, UnidentifiedImageError
 from mmcore.errors import InvalidRequest
 from mmcore.inputs import pdf
 from mmcore.inputs.colour import WHITE, Colour, to_srgb
-from mmcore.inputs.documents import Document, title
+from mmcore.inputs.documents import Document, HashedFile, title
 from mmcore.inputs.formats import image_formats
 
 _LONGEST_SIDE = 1 << 18  # resizing needs memory in proportion to a side, however thin the image
@@ -43,10 +43,12 @@ _callers_images = threading.Lock()  # a lazily opened image must not be loaded b
 
 
 class RawImage:
-    """`source` is a file's bytes, a page, a PIL image or an array; `number` counts from 1."""
+    """`source` is a file, a page, a PIL image or an array; `number` counts from 1."""
 
     def __init__(self, source: Any, number: int, max_pixels: int) -> None:
         self._name, self._max_pixels = title(source, number), max_pixels
+        if type(source) is HashedFile:
+            source = source.data
         if Image.MAX_IMAGE_PIXELS and max_pixels > Image.MAX_IMAGE_PIXELS:
             Image.MAX_IMAGE_PIXELS = max_pixels  # Pillow's own limit is below a phone's photos
         with self._explaining_failure():
@@ -62,6 +64,7 @@ class RawImage:
                 self.size = pdf.page_size(source, max_pixels)
                 return
             image = self._open()
+            self._opened: Image.Image | None = image
             self._check_size(*image.size)
             if image is source and image.format == "PNG":
                 with _callers_images:  # reading its tag would load it, and swallow any damage
@@ -75,7 +78,8 @@ class RawImage:
         with self._explaining_failure():
             if isinstance(self._source, Document) and self._source.is_pdf:
                 return pdf.render(self._source, self._max_pixels)
-            image = self._open()
+            # Not kept, so that its memory is freed as soon as it has been converted.
+            image, self._opened = self._opened or self._open(), None
             if image is self._source:
                 with _callers_images:
                     image.load()

@@ -6,15 +6,17 @@ import os
 import socket
 import threading
 import time
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from mmcore.args import EngineArgs
-from mmcore.child_process import Channel, Process, describe_exit, send_setup
+from mmcore.child_process import Channel, OutOfDescriptors, Process, describe_exit, send_setup
 from mmcore.errors import EngineError
 from mmcore.family import Family
-from mmcore.inputs.documents import Document, title
+from mmcore.inputs.documents import Document, HashedFile, hashed, title
 from mmcore.inputs.image_work import ImageInfo, LocalImageWork
+from mmcore.lru import LRUCache
 from mmcore.plugin import ImageOptions
 from mmcore.step import Piece
 
@@ -22,41 +24,70 @@ _START_SECONDS = 60
 _LEAST_SECONDS = 10  # a plugin may import torch for its first image
 _PIXELS_PER_SECOND = 2e6  # far slower than any decoder
 _SLOW_SECONDS = 1.0
-_PING_SECONDS = 2.0
+_ACKNOWLEDGE_SECONDS = 2.0
 _SPARES = 4  # started only while every worker is held up by something slow
+_SEND_BUFFER_BYTES = 1 << 20  # so that a photo takes few writes; the system may grant less
+_KEPT_FILES = 256  # by each worker, between the calls that plan an image and cut it
+_KEPT_BYTES = 64 << 20  # or the last file, if that is more
+
+
+@dataclass(frozen=True)
+class ImageCall:
+    """A call of one of LocalImageWork's methods."""
+
+    method: str
+    file: HashedFile  # without its bytes, if the worker has kept them
+    arguments: Sequence[Any]
+    forget: Sequence[bytes]  # digests of files that the worker need not keep after this call
+    share_pixels: bool
+
+
+class _LostWhileIdle(Exception):
+    """The worker did not acknowledge a call, so the image is not to blame."""
 
 
 class _Worker:
     def __init__(self, args: EngineArgs, family: Family) -> None:
         ours, theirs = socket.socketpair()
+        ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
         self.process, self._channel = Process("mmcore.processes.image_main", theirs), Channel(ours)
         send_setup(self._channel, (args, family.source))
-        self.ready = False
-
-    def responds(self) -> bool:
-        """Asked before each call, so that no image is blamed for what happened while it idled."""
-        try:
-            self._wait_until_ready()
-            self._channel.send(None, _PING_SECONDS)
-            return bool(self._channel.receive(_PING_SECONDS))
-        except (EOFError, TimeoutError):
-            return False
+        self.files: LRUCache[bytes, None] = LRUCache(_KEPT_FILES, _KEPT_BYTES)  # what it has kept
+        self.has_idled = False  # not if it was started for the call that it is given
+        self._ready = False
 
     def call(self, method: str, arguments: tuple[Any, ...], seconds: float) -> Any:
-        self._wait_until_ready()
-        source, *rest = arguments
-        if isinstance(source, Document):  # the worker may have its bytes from another page
-            reply = self._ask(method, (replace(source, data=b""), *rest), seconds)
-            if reply is not None:
-                return reply
-        return self._ask(method, arguments, seconds)
+        file, rest = hashed(arguments[0]), arguments[1:]
+        try:
+            call = self._call_for(method, file, rest, share_pixels=method == "cut")
+            self._send(call, _ACKNOWLEDGE_SECONDS if self.has_idled else seconds)
+        except (EOFError, TimeoutError):
+            if self.has_idled:
+                raise _LostWhileIdle from None
+            raise
+        try:
+            return self._channel.receive(seconds)
+        except OutOfDescriptors:
+            self._send(self._call_for(method, file, rest, share_pixels=False), seconds)
+            return self._channel.receive(seconds)
 
-    def _ask(self, method: str, arguments: tuple[Any, ...], seconds: float) -> Any:
-        self._channel.send((method, arguments), seconds)
-        return self._channel.receive(seconds)
+    def _call_for(
+        self, method: str, file: HashedFile, arguments: Sequence[Any], *, share_pixels: bool
+    ) -> ImageCall:
+        """Notes which files the worker will have after it."""
+        sent = replace(file, data=b"") if file.digest in self.files else file
+        if method == "cut" and not isinstance(file, Document):  # a document has more pages
+            self.files.discard(file.digest)
+            forget = [file.digest]
+        else:
+            forget = self.files.put(file.digest, None, min(len(file.data), _KEPT_BYTES))
+        return ImageCall(method, sent, arguments, forget, share_pixels)
 
-    def _wait_until_ready(self) -> None:
-        self.ready = self.ready or bool(self._channel.receive(_START_SECONDS))
+    def _send(self, call: ImageCall, seconds: float) -> None:
+        """Returns once the worker has acknowledged it."""
+        self._ready = self._ready or bool(self._channel.receive(_START_SECONDS))
+        self._channel.send(call, seconds)
+        self._channel.receive(seconds)
 
 
 class ImageWorkers:
@@ -89,45 +120,48 @@ class ImageWorkers:
             for worker in [*self._idle, *self._busy]:
                 worker.process.kill()
 
-    def _call(self, method: str, pixels: int, *arguments: Any) -> Any:
-        if not isinstance(arguments[0], bytes | Document):
-            return getattr(self._local, method)(*arguments)
+    def _call(self, method: str, pixels: int, source: Any, *rest: Any) -> Any:
+        if not isinstance(source := hashed(source), HashedFile):
+            return getattr(self._local, method)(source, *rest)
         seconds = max(self._args.step_timeout, _LEAST_SECONDS) + pixels / _PIXELS_PER_SECOND
-        for _ in range(2):  # a worker may have been killed for reasons of its own
-            worker = self._borrow_sound()
+        attempts = 2  # a worker may have been killed for reasons of its own
+        while attempts:
+            worker = self._borrow(source.digest)
             try:
-                reply = worker.call(method, arguments, seconds)
+                reply = worker.call(method, (source, *rest), seconds)
+            except _LostWhileIdle:
+                worker.process.kill()
             except EOFError:
-                why = (
-                    f"the process that was reading it {describe_exit(worker.process.kill(grace=1))}"
-                )
-                continue
+                status = worker.process.kill(grace=1)
+                why = f"the process that was reading it {describe_exit(status)}"
+                attempts -= 1
             except TimeoutError:
                 worker.process.kill()
-                why = f"it was not done after {seconds:.0f} s"
-                break
+                why, attempts = f"it was not done after {seconds:.0f} s", 0
+            except BaseException:  # such as Ctrl-C; its reply must not answer the next call
+                worker.process.kill()
+                raise
+            else:
+                if isinstance(reply, Exception):
+                    raise reply
+                return reply
             finally:
                 self._give_back(worker)
-            if isinstance(reply, Exception):
-                raise reply
-            return reply
-        raise EngineError(f"{title(*arguments[:2])} could not be prepared: {why}.")
+        raise EngineError(f"{title(source, *rest[:1])} could not be prepared: {why}.")
 
-    def _borrow_sound(self) -> _Worker:
-        for _ in range(len(self._idle)):
-            if (worker := self._borrow()).responds():
-                return worker
-            worker.process.kill()
-            self._give_back(worker)
-        return self._borrow()
-
-    def _borrow(self) -> _Worker:
+    def _borrow(self, digest: bytes = b"") -> _Worker:
+        """The one that has that file if it is idle, or else the one that was used last."""
         with self._changed:
             while not (self._idle or self._may_start_another() or self._stopped):
                 self._changed.wait(_SLOW_SECONDS / 2)
             if self._stopped:
                 raise EngineError("The engine has been shut down.")
-            worker = self._idle.pop() if self._idle else _Worker(self._args, self._family)
+            if self._idle:
+                worker = max(reversed(self._idle), key=lambda idle: digest in idle.files)
+                self._idle.remove(worker)
+                worker.has_idled = True
+            else:
+                worker = _Worker(self._args, self._family)
             self._busy[worker] = time.monotonic()
             return worker
 

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 
 from mmcore.engine.request import Request
+from mmcore.lru import LRUCache
 
 _STRIDE = 32
 _REMEMBERED_KEYS = 200_000
@@ -15,13 +15,13 @@ _LEAST_WORTH = 2  # so that a short conversation stays where it is under a sligh
 
 class Router:
     def __init__(self) -> None:
-        self._holders: OrderedDict[Hashable, int] = OrderedDict()
+        self._holders: LRUCache[Hashable, int] = LRUCache(_REMEMBERED_KEYS)
 
     def choose(self, request: Request, loads: Mapping[int, int]) -> int:
         """`loads` has the number of requests on each replica that may be chosen."""
         worth, saved = _cacheable(request), dict.fromkeys(loads, 0)
         for key, tokens in worth.items():
-            if (holder := self._holders.get(key, -1)) in saved:
+            if (holder := self._holders.get(key)) in saved:
                 saved[holder] += tokens
 
         def cost(replica: int) -> float:
@@ -30,10 +30,7 @@ class Router:
 
         chosen = min(loads, key=cost)
         for key in worth:
-            self._holders[key] = chosen
-            self._holders.move_to_end(key)
-        while len(self._holders) > _REMEMBERED_KEYS:
-            self._holders.popitem(last=False)
+            self._holders.put(key, chosen)
         return chosen
 
 

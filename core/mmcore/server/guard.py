@@ -22,6 +22,7 @@ from mmcore.server.transport import ApiError, error_response, is_anthropic
 _BODY_SILENCE_SECONDS = 60
 _LEAST_BODY_BUDGET = 1 << 30
 _LARGE_BODY = 1 << 17
+_TRIM_SECONDS = 1.0
 _LONGEST_STOP_STRING = 4096
 
 
@@ -30,6 +31,7 @@ class AuthMiddleware:
 
     def __init__(self, app: ASGIApp, keys: Sequence[str]) -> None:
         self._app, self._keys = app, [key.encode(errors="surrogateescape") for key in keys]
+        self._trim_is_due = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if self._keys and scope["path"] != "/health" and not self._has_key(scope):
@@ -39,8 +41,14 @@ class AuthMiddleware:
             return await self._app(scope, receive, send)
         finally:
             reservations.close()
-            if scope["state"].get("large"):
-                asyncio.get_running_loop().run_in_executor(None, heap.give_back)
+            if scope["state"].get("large") and not self._trim_is_due:
+                # Not at once: in a run of large requests, each would fault the same pages in again.
+                self._trim_is_due = True
+                asyncio.get_running_loop().call_later(_TRIM_SECONDS, self._trim_heap)
+
+    def _trim_heap(self) -> None:
+        self._trim_is_due = False
+        asyncio.get_running_loop().run_in_executor(None, heap.give_back)
 
     def _has_key(self, scope: Scope) -> bool:
         offered = _offered_keys(scope)

@@ -66,6 +66,15 @@ class RankGroup(Ranks):
         self._waiting(distributed.broadcast_object_list, box, 0)
         return box[0]
 
+    def send(self, message: Any, rank: int) -> None:
+        self._waiting(distributed.send_object_list, [message], rank)
+
+    def receive(self) -> Any:
+        """What rank 0 sends to this rank alone."""
+        box = [None]
+        self._waiting(distributed.recv_object_list, box, 0)
+        return box[0]
+
     def _on_tensors(self, operation: Callable[..., Any], *arguments: Any) -> None:
         def run() -> None:
             self.collectives += 1

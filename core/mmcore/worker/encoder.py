@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from mmcore.layers import Encoder, Stages
-from mmcore.step import EncoderJob
+from mmcore.shared_memory import SharedArray
+from mmcore.step import EncoderJob, Piece
 from mmcore_kernels.capture_safety import upload
 
 
@@ -43,7 +44,7 @@ class PieceStore:
             return False
         if job.number != self._number:
             self._number, self._stages = job.number, None
-            pixels = [upload(torch.tensor(piece.pixels), self._device) for piece in job.pieces]
+            pixels = [upload(_own_pixels(piece), self._device) for piece in job.pieces]
             self._stages = self._encoder(pixels)
         if self._stages is None:  # finished by the step before, which was in flight at planning
             return False
@@ -74,3 +75,10 @@ class PieceStore:
         self._row_format = row_format
         for piece, rows in zip(job.pieces, outputs, strict=True):
             self.encoded[piece.key] = rows.clone()  # a view would keep its whole batch alive
+
+
+def _own_pixels(piece: Piece) -> Tensor:
+    """An encoder may write to its input, while a retry or another request needs the original."""
+    if isinstance(piece.pixels, SharedArray):
+        return torch.from_numpy(piece.pixels.copy_on_write())
+    return torch.tensor(piece.pixels)

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import count
 
 import torch
 
+from mmcore.shared_memory import SharedArray
 from mmcore.step import EncoderJob, Piece
 from mmcore.worker.collectives import RankGroup
 from mmcore.worker.encoder import PieceStore
@@ -76,9 +78,28 @@ class ParallelPieceStore:
     def _begin(self, job: EncoderJob) -> None:
         self._number, self._owners = job.number, assign_pieces(job.pieces, self._group.size)
         batches: list[list[Piece]] = []
-        for piece in job.pieces:
-            if self._owners[piece.key] == self._group.rank:
-                if not batches or sum(p.cost for p in [*batches[-1], piece]) > self._budget:
-                    batches.append([])
-                batches[-1].append(piece)
+        for piece in self._scatter(job):
+            if not batches or sum(p.cost for p in [*batches[-1], piece]) > self._budget:
+                batches.append([])
+            batches[-1].append(piece)
         self._batches = [EncoderJob(next(self._batch_numbers), batch) for batch in batches]
+
+    def _scatter(self, job: EncoderJob) -> list[Piece]:
+        """This rank's pieces. Only rank 0's plan has pixels, so it sends the others theirs."""
+        shares: list[list[Piece]] = [[] for _ in range(self._group.size)]
+        for piece in job.pieces:
+            shares[self._owners[piece.key]].append(piece)
+        if self._group.rank:
+            return self._group.receive() if shares[self._group.rank] else []
+        for rank, pieces in enumerate(shares):
+            if rank and pieces:
+                self._group.send([*map(_detached, pieces)], rank)
+        return shares[0]
+
+
+def _detached(piece: Piece) -> Piece:
+    """Pickling a shared array would take the image's other pieces along."""
+    pixels = piece.pixels
+    return (
+        replace(piece, pixels=pixels.copy_on_write()) if isinstance(pixels, SharedArray) else piece
+    )

@@ -46,7 +46,6 @@ class SharedSampler:
 class Leader:
     def __init__(self, runner: ModelRunner, group: RankGroup) -> None:
         self._runner, self._group = runner, group
-        self._announced_job: int | None = None
 
     def launch(self, plan: StepPlan) -> RunningStep:
         with _or_leave("could not reach the other ranks"):
@@ -60,11 +59,9 @@ class Leader:
             raise
 
     def _for_followers(self, plan: StepPlan) -> StepPlan:
-        """Without what only sampling needs, and with pixels only the first time."""
+        """Without what only sampling needs, and without pixels, which are scattered."""
         job, write = plan.job, plan.cross_write
-        if job and job.number == self._announced_job:
-            job = replace(job, pieces=_without_pixels(job.pieces))
-        self._announced_job = job.number if job else None
+        job = job and replace(job, pieces=_without_pixels(job.pieces))
         chunks = [
             replace(c, sampling=c.sampling and _GREEDY, images=[*map(_bare, c.images)])
             for c in plan.chunks
