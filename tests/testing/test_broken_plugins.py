@@ -7,8 +7,6 @@ import pytest
 from mmcore.testing.verdicts import CHECKS
 from support.scaffolded import checked_here, installed_heron
 
-pytestmark = pytest.mark.slow
-
 
 def before(file, line, code):
     """Puts `code` ahead of a line that starts with `line`, at its depth."""
@@ -233,7 +231,12 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+def case(fault):
+    starts_processes = FAULTS[fault][0] == "sharded"
+    return pytest.param(fault, marks=[pytest.mark.slow] if starts_processes else [])
+
+
+@pytest.mark.parametrize("fault", [case(fault) for fault in FAULTS])
 def test_a_fault_fails_its_check(fault, tiny_heron, tmp_path):
     check, edits, patterns = FAULTS[fault]
 

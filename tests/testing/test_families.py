@@ -1,21 +1,46 @@
-"""Every family passes every check."""
+"""Every family passes every check. The default suite runs the quick ones."""
 
 import pytest
 
 from mmcore.testing import check_plugin
 from support.gpu_goldens import FAMILIES, PLUGINS, STORED
+from support.scaffolded import QUICK_CHECKS, checked_here
 
-pytestmark = pytest.mark.slow
+
+def checkpoint_of(family, vision_model):
+    return str((PLUGINS / STORED[family]).parent) if family in STORED else vision_model
 
 
 @pytest.mark.parametrize("family", FAMILIES)
+def test_a_family_passes_the_quick_checks(family, vision_model):
+    # Other default tests compare each family with its reference, and capture its decode step.
+    left_out = {"graphs", "reference"}
+    if family == "mllama":  # whose every piece is four whole tiles, which take a CPU seconds
+        left_out.add("encoder")
+    checks = [check for check in QUICK_CHECKS if check not in left_out]
+
+    verdicts = checked_here(checkpoint_of(family, vision_model), *checks)
+
+    assert [str(one) for one in verdicts.values() if one.status != "passed"] == []
+
+
+def test_a_text_model_passes_the_quick_checks_that_need_no_image(text_model):
+    verdicts = checked_here(text_model, *QUICK_CHECKS)
+
+    others = {check: one.status for check, one in verdicts.items() if one.status != "passed"}
+    assert others == dict.fromkeys(["cut", "encoder", "merge"], "skipped")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_passes_the_kit(family, vision_model, capsys):
-    folder = (PLUGINS / STORED[family]).parent if family in STORED else vision_model
+    folder = checkpoint_of(family, vision_model)
 
     assert set(check_plugin(folder).values()) == {"passed"}
     assert "skipped" not in capsys.readouterr().out  # nor any golden case
 
 
+@pytest.mark.slow
 def test_a_text_model_passes_all_but_the_checks_of_images(text_model):
     results = check_plugin(text_model)
 
