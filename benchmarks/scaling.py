@@ -13,7 +13,8 @@ from typing import Any
 from mmcore import LLM, SamplingParams
 from mmcore.engine.request import Request
 from mmcore.engine.scheduler import Scheduler
-from mmcore.step import Capacity, ChunkResult, StepResult
+from mmcore.layer_state import PagedState
+from mmcore.step import CacheGroup, Capacity, ChunkResult, StepResult
 from race import PHOTOS, random_crop
 from timing import in_turns, ratio, seconds
 
@@ -53,7 +54,10 @@ def tile(llm: LLM, images: int) -> float:
 
 def scheduled_request(queue: int) -> float:
     """The scheduler alone, on requests of 100 tokens in and 32 out that all arrive at once."""
-    capacity = Capacity(context=8192, blocks=4096, block_size=32, step_tokens=512, sequences=64)
+    groups = [CacheGroup(0, PagedState(heads=1, head_dim=1), layers=[0], block_rows=32)]
+    capacity = Capacity(
+        context=8192, blocks=4096, block_size=32, step_tokens=512, sequences=64, groups=groups
+    )
     scheduler, params = Scheduler(capacity), greedy(32)
     requests = [
         Request(id=number, prompt=random_ids(100), params=params, max_tokens=32)
@@ -64,7 +68,7 @@ def scheduled_request(queue: int) -> float:
         for request in requests:
             scheduler.add(request)
         while plan := scheduler.plan():
-            results = [ChunkResult(0 if chunk.sampling else None) for chunk in plan.chunks]
+            results = [ChunkResult([0] if chunk.sampling else []) for chunk in plan.chunks]
             scheduler.commit(plan, StepResult(results))
 
     return seconds(work) / queue

@@ -8,8 +8,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
+from enum import Enum
+from typing import Any, Protocol
 
+from mmcore.layer_state import LayerState
 from mmcore.plugin import ImagePlan, Pixels
 from mmcore.sampling_params import SamplingParams
 from mmcore.shared_memory import SharedArray
@@ -18,7 +20,7 @@ UNENDING = 2**31 - 1
 IN_FLIGHT = -1  # in place of the token that the step before is still sampling
 
 # (token id, logprob, rank): first the token that was chosen or given, then the likeliest others.
-Scores = list[tuple[int, float, int]]
+TokenLogprobs = list[tuple[int, float, int]]
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,42 @@ class PlacedImage:
         positions = self.plan.feature_positions
         return range(self.start + positions[0], self.start + positions[-1] + 1)
 
+    def has_features_in(self, start: int, stop: int) -> bool:
+        """Whether its rows replace embeddings, and its span overlaps those positions."""
+        span = self.span
+        return not self.plan.cross_rows and span.start < stop and start < span.stop
+
+
+@dataclass(frozen=True)
+class CacheGroup:
+    """The layers that declare the same state. A request has one list of blocks for them all."""
+
+    index: int  # its place in `Capacity.groups` and `Chunk.cache`
+    state: LayerState
+    layers: Sequence[int]
+    block_rows: int  # the tokens, or rows of images, that one block holds
+
+    def image_blocks(self, plans: Sequence[ImagePlan]) -> int:
+        rows = sum(plan.cross_rows for plan in plans) if self.state.holds_images else 0
+        return -(-rows // self.block_rows)
+
+
+def image_blocks(groups: Sequence[CacheGroup], plans: Sequence[ImagePlan]) -> int:
+    """The blocks that a request needs for these images, beside those of its tokens."""
+    blocks = sum(group.image_blocks(plans) for group in groups)
+    if not blocks and any(plan.cross_rows for plan in plans):
+        raise RuntimeError("An image's plan has cross_rows, but no layer has cross-attention.")
+    return blocks
+
+
+@dataclass(frozen=True)
+class CacheOp:
+    """Work on one request's blocks, which the worker does before the step's chunks."""
+
+    run_id: int
+    group: int
+    image: PlacedImage | None  # if the op takes one in; its pieces are released afterwards
+
 
 @dataclass(frozen=True)
 class CrossKeys:
@@ -59,9 +97,9 @@ class CrossKeys:
 
 
 @dataclass(frozen=True)
-class CrossWrite:
-    run_id: int
-    image: PlacedImage
+class CrossWrite(CacheOp):
+    """Store the keys and values of the image at these rows."""
+
     blocks: Sequence[int]
     rows: range
 
@@ -70,6 +108,7 @@ class CrossWrite:
 class SamplingInput:
     """How to choose one token."""
 
+    request_id: int
     params: SamplingParams
     seed: int
     index: int  # which of the request's output tokens this is
@@ -78,20 +117,27 @@ class SamplingInput:
     banned: Sequence[int] = ()
 
 
+class Phase(Enum):
+    """What a chunk is. Its length does not tell: a prefill may have one token left."""
+
+    PREFILL = "prefill"  # tokens that the request was admitted with
+    DECODE = "decode"  # tokens that it has sampled since
+
+
 @dataclass(slots=True)
 class Chunk:
     """Consecutive tokens of one request."""
 
-    run_id: int  # names this stay of the request among the running
+    run_id: int  # changes each time the request is admitted, so that a late result is dropped
+    phase: Phase
     start: int
     token_ids: Sequence[int]
-    blocks: Sequence[int]
+    cache: Sequence[Any]  # a view of each cache group, such as a block table
     images: Sequence[PlacedImage] = ()  # those whose span overlaps the chunk; all are encoded
     sampling: SamplingInput | None = None  # set if the chunk ends at the request's last token
     targets: Sequence[int] = ()  # for prompt_logprobs: the token that follows each position
     alternatives: int = 0
     regime: int = 0
-    cross: CrossKeys | None = None  # set if any of the tokens attends to an image
     shift: int = 0  # each token's rotary position, less its index in the request
     coordinates: Sequence[Sequence[int]] = ()  # instead, by axis, if an image has rope offsets here
 
@@ -114,14 +160,14 @@ class StepPlan:
     job: EncoderJob | None = None
     finish_job: bool = False  # otherwise the encoder yields after a slice of time
     dropped: list[bytes] = field(default_factory=list)  # encoded pieces to forget first
-    cross_write: CrossWrite | None = None  # done before the chunks; one a step bounds its memory
+    cache_ops: list[CacheOp] = field(default_factory=list)
 
 
 @dataclass(slots=True)
 class ChunkResult:
-    token_id: int | None = None
-    scores: Scores | None = None
-    target_scores: Sequence[Scores | None] = ()
+    token_ids: Sequence[int] = ()  # none unless the chunk had `sampling`
+    logprobs: Sequence[TokenLogprobs] = ()  # for each token, if they were asked for
+    prompt_logprobs: Sequence[TokenLogprobs | None] = ()  # for each of the chunk's targets
 
 
 @dataclass
@@ -157,15 +203,19 @@ class Capacity:
     block_size: int
     step_tokens: int
     sequences: int
+    groups: Sequence[CacheGroup]
     piece_budget: int = 0  # the cost of one encoder job
     piece_rows: int = 0  # the piece cache's size
-    cross_block_rows: int = 0  # rows of cross-attention KV in a block
-    regime_lengths: Sequence[int] = ()
-    request_cross_blocks: int = 0  # the most that one request can use for cross-attention
+    regime_lengths: Sequence[int] = ()  # see `TextConfig.regime_lengths`
+    request_image_blocks: int = 0  # the most blocks that one request's images may take
     idle_blocks: int | None = None  # how many cached prefixes may hold while others are untouched
 
-    def cross_blocks(self, rows: int) -> int:
-        return -(-rows // self.cross_block_rows) if rows else 0
+    def room_for_tokens(self, plans: Sequence[ImagePlan]) -> int:
+        """The most tokens that one request with these images can have, its answer included."""
+        images = image_blocks(self.groups, plans)
+        if images > self.request_image_blocks:
+            return 0
+        return min(self.context, (self.blocks - images) * self.block_size)
 
 
 @dataclass(frozen=True, kw_only=True)

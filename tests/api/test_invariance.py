@@ -115,7 +115,7 @@ def test_when_resumed_from_its_tokens(vision_model, alone):
 
     rest = []
     while engine._steps.core.busy:
-        rest += [update.token_id for update in engine._steps.core.step()]
+        rest += [token for output in engine._steps.core.step() for token in output.token_ids]
 
     assert rest == alone[7].token_ids[20:]
 

@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 from mmcore.engine.positions import RopePositions
 from mmcore.plugin import ImagePlan
-from mmcore.step import Chunk, PlacedImage
+from mmcore.step import Chunk, Phase, PlacedImage
 
 
 def grid_at(start, rows, columns):
@@ -14,7 +14,7 @@ def grid_at(start, rows, columns):
 
 
 def placed(images, start, stop):
-    chunk = Chunk(0, start, [0] * (stop - start), [])
+    chunk = Chunk(0, Phase.PREFILL, start, [0] * (stop - start), [])
     RopePositions(images).place(chunk)
     text = range(start + chunk.shift, stop + chunk.shift)
     return list(zip(*(chunk.coordinates or [text, text]), strict=True))
@@ -27,7 +27,7 @@ def test_text_goes_on_from_one_past_an_images_largest_position():
 
 
 def test_text_alone_needs_no_coordinates_so_it_can_use_a_graph():
-    chunk = Chunk(0, 7, [0], [])
+    chunk = Chunk(0, Phase.PREFILL, 7, [0], [])
 
     RopePositions([grid_at(1, 2, 3), grid_at(8, 1, 1)]).place(chunk)
 

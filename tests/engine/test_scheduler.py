@@ -1,4 +1,3 @@
-from collections import defaultdict
 from dataclasses import replace
 from math import inf
 
@@ -7,54 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from mmcore import SamplingParams
-from mmcore.engine.core import EngineCore
-from mmcore.engine.scheduler import Scheduler
-from mmcore.step import Capacity
-from support.simulation import GLUTTON, POISON, SimulatedWorker, expected_tokens, request
-
-ROOMY = Capacity(
-    context=64,
-    blocks=64,
-    block_size=4,
-    step_tokens=64,
-    sequences=8,
-    piece_budget=8,
-    piece_rows=64,
-    cross_block_rows=4,
-)
-
-
-class Rig:
-    def __init__(self, overlap=False, stages=1, prefix_caching=True, **changes):
-        self.capacity = replace(ROOMY, **changes)
-        self.worker = SimulatedWorker(self.capacity, stages)
-        self.scheduler = Scheduler(self.capacity, prefix_caching=prefix_caching)
-        self.core = EngineCore(self.scheduler, self.worker, overlap=overlap)
-        self.updates = defaultdict(list)
-
-    def step(self):
-        for update in self.core.step():
-            self.updates[update.request_id].append(update)
-
-    def run(self, *requests):
-        for one in requests:
-            self.core.add(one)
-        for _ in range(5000):
-            if not self.core.busy:
-                return
-            self.step()
-        pytest.fail("the requests never finished")
-
-    def tokens(self, number):
-        return [update.token_id for update in self.updates[number]]
-
-    def assert_all_released(self):
-        assert self.scheduler.blocks.available == self.capacity.blocks
-        assert self.scheduler.pieces.pinned_rows == 0
-        assert self.scheduler.pieces.job is None
-        line = self.scheduler._waiting
-        assert not (line._line or line._active or line._held)
-
+from mmcore.step import ChunkResult, Phase, StepResult, image_blocks
+from support.rig import ROOMY, Rig
+from support.simulation import GLUTTON, POISON, expected_tokens, request
 
 pieces = st.lists(st.sampled_from("abcde"), min_size=1, max_size=3)
 prompts = st.lists(
@@ -75,7 +29,7 @@ jobs = st.fixed_dictionaries(
 )
 
 
-@settings(max_examples=1200)
+@settings(max_examples=1600)
 @given(
     jobs=st.lists(jobs, min_size=1, max_size=8),
     shape=st.fixed_dictionaries(
@@ -89,6 +43,7 @@ jobs = st.fixed_dictionaries(
             "sequences": st.sampled_from([1, 3, 8]),
             "piece_budget": st.integers(1, 4),
             "piece_rows": st.sampled_from([6, 8, 64]),
+            "windows": st.sampled_from([(None,), (None,), (1,), (3,), (4,), (None, 2), (2, 5)]),
             "idle_blocks": st.sampled_from([None, 1, 3]),
         }
     ),
@@ -116,8 +71,8 @@ def test_every_request_finishes_right_and_everything_is_released(
         for number, job in enumerate(jobs)
     ]
     needed = max(
-        -(-(len(r.prompt) + r.max_tokens) // shape["block_size"])
-        + ROOMY.cross_blocks(sum(image.plan.cross_rows for image in r.images))
+        -(-(len(r.prompt) + r.max_tokens) // shape["block_size"]) * len(shape["windows"])
+        + image_blocks(ROOMY.groups, [image.plan for image in r.images])
         for r in requests
     )
     rig = Rig(blocks=needed + spare_blocks, **shape)
@@ -139,14 +94,18 @@ def test_every_request_finishes_right_and_everything_is_released(
     rig.assert_all_released()
     for job, asked in zip(jobs, requests, strict=True):
         updates, tokens = rig.updates[asked.id], rig.tokens(asked.id)
-        expected = [None] if job["poison"] else expected_tokens(asked, shape["regime_lengths"])
+        expected = (
+            [None]
+            if job["poison"]
+            else expected_tokens(asked, shape["regime_lengths"], shape["windows"])
+        )
         if job["aborts_after"] is not None:
             assert tokens == expected[: len(tokens)]
             continue
         assert tokens == expected
         assert [bool(u.finish_reason) for u in updates] == [False] * (len(tokens) - 1) + [True]
         if job["scored"] is not None and not job["poison"]:
-            scored = [scores and scores[0][0] for scores in updates[0].prompt_scores]
+            scored = [scores and scores[0][0] for scores in updates[0].prompt_logprobs]
             assert scored == [None, *asked.prompt[1:]]
 
 
@@ -309,3 +268,37 @@ def test_prefill_is_cut_to_a_slice_of_time_beside_a_running_stream(tokens_so_far
 
     assert max(sum(len(c.token_ids) for c in p.chunks) for p in rig.worker.plans) == largest_step
     assert [rig.tokens(0), rig.tokens(1)] == [expected_tokens(stream), expected_tokens(long)]
+
+
+def test_a_chunk_of_one_token_is_a_prefill_if_the_request_came_with_that_token():
+    rig = Rig(step_tokens=4)
+    rig.run(request(0, *[2] * 5, max_tokens=2))
+
+    chunks = [(c.phase, len(c.token_ids)) for plan in rig.worker.plans for c in plan.chunks]
+    assert chunks == [(Phase.PREFILL, 4), (Phase.PREFILL, 1), (Phase.DECODE, 1)]
+
+
+@pytest.mark.parametrize(
+    ("limits", "last", "reason"),
+    [
+        ({"max_tokens": 6}, [1, 2, 3], "length"),
+        ({"max_tokens": 4}, [1], "length"),
+        ({"max_tokens": 9, "stop_token_ids": frozenset([2])}, [1, 2], "stop"),
+    ],
+)
+def test_a_result_of_several_tokens_is_cut_where_the_request_ends(limits, last, reason):
+    scheduler = Rig().scheduler
+    scheduler.add(request(0, 4, 4, 4, **limits))
+
+    def step(tokens):
+        plan, logprobs = scheduler.plan(), [[(token, -1.0, 1)] for token in tokens]
+        [output] = scheduler.commit(plan, StepResult([ChunkResult(tokens, logprobs)]))
+        return plan.chunks[0], output
+
+    _, first = step([7, 8, 9])
+    chunk, second = step([1, 2, 3])
+
+    assert (first.token_ids, first.finish_reason) == ([7, 8, 9], None)
+    assert (chunk.phase, chunk.token_ids, len(chunk.cache[0])) == (Phase.DECODE, [7, 8, 9], 2)
+    assert (second.token_ids, len(second.logprobs)) == (last, len(last))
+    assert (second.finish_reason, len(scheduler)) == (reason, 0)

@@ -1,10 +1,11 @@
+from itertools import count
 from pathlib import Path
 
 import pytest
 import torch
 
 from mmcore import SamplingParams, StructuredOutputsParams
-from mmcore.api.answers import Answer
+from mmcore.api.request_record import RequestRecord
 from mmcore.engine.request import EngineOutput, Request
 from mmcore.grammar.compiler import Compiler
 from mmcore.step import SamplingInput
@@ -24,6 +25,7 @@ class Puppet:
         self.compiler = Compiler(self.family, self.width)
         self.kernels = select_kernels(torch.device("cpu"))
         self.sampler = Sampler(self.kernels, self.family)
+        self.request_ids = count()
 
     def params(self, structure=None, use=None, **settings):
         wanted = structure and StructuredOutputsParams(**structure)
@@ -31,19 +33,23 @@ class Puppet:
 
     def run(self, params, logits_after, seed=0, limit=400):
         """The answer's outputs, a token at a time."""
-        request = Request(id=0, prompt=[5], params=params, max_tokens=limit)
-        answer, tokens, outputs = Answer("a", None, [request], self.family.tokenizer), [5], []
+        request = Request(id=next(self.request_ids), prompt=[5], params=params, max_tokens=limit)
+        answer, tokens, outputs = (
+            RequestRecord("a", None, [request], self.family.tokenizer),
+            [5],
+            [],
+        )
         stops = params.constraint.stop_token_ids
         while not answer.finished:
             index = len(tokens) - 1
             draw = SamplingInput(
-                params, seed, index, tokens, 1, [*stops] * (index < params.min_tokens)
+                request.id, params, seed, index, tokens, 1, [*stops] * (index < params.min_tokens)
             )
             chosen, top = self.sampler.choose(logits_after(tokens[1:])[None], [draw], [None])
             assert top.isfinite().all()
             tokens.append(chosen.item())
             reason = "stop" if tokens[-1] in stops else "length" if index + 1 == limit else None
-            answer.apply(EngineOutput(0, tokens[-1], finish_reason=reason))
+            answer.apply(EngineOutput(request.id, tokens[-1:], finish_reason=reason))
             outputs += answer.take().outputs
         return outputs
 

@@ -6,7 +6,7 @@ import torch
 from mmcore import InvalidRequest, SamplingParams, StructuredOutputsParams
 from mmcore.grammar import masks
 from mmcore.step import SamplingInput
-from mmcore.worker.batched_sampler import BatchedSampler
+from mmcore.worker.sampler import Sampler
 from support.chats import greedy
 from support.serving import serving
 from support.structures import LABEL, assert_valid
@@ -61,16 +61,30 @@ def test_settings_that_could_break_the_promise_are_refused(llama, settings):
 def test_a_token_in_flight_counts_until_its_step_is_rolled_back(llama):
     params = llama.params({"regex": "a1|b2"}, temperature=0)
     a, b, one, two = (llama.family.tokenizer.token_id(text) for text in "ab12")
-    tokens = [5]
+    tokens, request_id = [5], next(llama.request_ids)
 
     def chosen(in_flight=None):
-        draw, logits = SamplingInput(params, 0, 1, tokens, 1), torch.zeros(1, llama.width)
+        draw, logits = (
+            SamplingInput(request_id, params, 0, 1, tokens, 1),
+            torch.zeros(1, llama.width),
+        )
         return llama.sampler.choose(logits, [draw], [in_flight])[0].item()
 
     assert chosen(torch.tensor(a)) == one
     assert chosen(torch.tensor(b)) == two
     tokens.append(a)
     assert chosen() == one
+
+
+def test_a_matcher_follows_its_request_even_if_each_step_has_a_copy_of_its_tokens(llama):
+    params, request_id = llama.params({"regex": "a+"}, temperature=0), next(llama.request_ids)
+    sampler, a = Sampler(llama.kernels, llama.family), llama.family.tokenizer.token_id("a")
+    steps = [SamplingInput(request_id, params, 0, n, [5, *[a] * n], 1) for n in range(5)]
+
+    for step in steps:
+        sampler.choose(torch.zeros(1, llama.width), [step], [None])
+
+    assert [state.consumed for state in sampler._masks._states.values()] == [[a] * 4]
 
 
 def test_the_batched_sampler_chooses_the_same_tokens(llama):
@@ -81,12 +95,15 @@ def test_the_batched_sampler_chooses_the_same_tokens(llama):
         SamplingParams(),
         llama.params({"regex": "[a-c]x?"}, temperature=0, logit_bias={513: 2}),
     ]
-    draws = [SamplingInput(params, seed, 1, [5], 1) for seed, params in enumerate(kinds * 30)]
+    draws = [
+        SamplingInput(next(llama.request_ids), params, seed, 1, [5], 1)
+        for seed, params in enumerate(kinds * 30)
+    ]
     pending = [torch.tensor(llama.family.tokenizer.token_id("b"))] * len(draws)
     logits = torch.randn(len(draws), llama.width, generator=torch.Generator().manual_seed(0))
     given = logits.clone()
 
-    tokens, _ = BatchedSampler(llama.kernels, llama.family).choose(given, draws, pending)
+    tokens, _ = Sampler(llama.kernels, llama.family, rows_at_once=64).choose(given, draws, pending)
 
     assert tokens.tolist() == llama.sampler.choose(logits, draws, pending)[0].tolist()
     assert torch.equal(given, logits)

@@ -9,12 +9,28 @@ from zlib import crc32
 
 from mmcore import SamplingParams
 from mmcore.engine.request import Request, with_spans
+from mmcore.layer_state import CrossState, PagedState
 from mmcore.plugin import ImagePlan, PiecePlan
-from mmcore.step import IN_FLIGHT, ChunkResult, Piece, PlacedImage, StepResult
+from mmcore.step import (
+    IN_FLIGHT,
+    CacheGroup,
+    ChunkResult,
+    CrossKeys,
+    Piece,
+    PlacedImage,
+    StepResult,
+)
 
 VOCABULARY = 5
 POISON = 99  # a step that holds this token raises, as does one that encodes the piece "poison"
 GLUTTON = 98  # the same, with the piece "glutton", but they run out of memory
+CROSS_BLOCK_ROWS = 4
+
+
+def groups(block_size, windows=(None,)):
+    """A paged group for each window, and then a cross-attention group."""
+    paged = [CacheGroup(n, PagedState(1, 1, w), [n], block_size) for n, w in enumerate(windows)]
+    return (*paged, CacheGroup(len(paged), CrossState(1, 1), [len(paged)], CROSS_BLOCK_ROWS))
 
 
 def image(start, names, cost=1, cross=False):
@@ -78,7 +94,7 @@ def attended(asked, position):
     return rows
 
 
-def expected_tokens(asked, regime_lengths=()):
+def expected_tokens(asked, regime_lengths=(), windows=(None,)):
     output = []
     while len(output) < asked.max_tokens and not asked.stop_token_ids & {*output}:
         tokens = [*asked.prompt, *output]
@@ -87,7 +103,7 @@ def expected_tokens(asked, regime_lengths=()):
             (embedding(asked.images, p, t), attended(asked, p), regime)
             for p, t in enumerate(tokens)
         ]
-        output.append(next_token(seen, asked.seed, len(output)))
+        output.append(next_token([seen[-(w or 0) :] for w in windows], asked.seed, len(output)))
     return output
 
 
@@ -119,44 +135,54 @@ class SimulatedWorker:
         require(len(plan.chunks) <= self.capacity.sequences, "sequences")
         for key in plan.dropped:
             self.encoded.pop(key, None)
-        if write := plan.cross_write:
+        for write in plan.cache_ops:
             require(all(piece.key in self.encoded for piece in write.image.pieces), "encoded")
             slots = [self._cross_slot(write.blocks, row) for row in write.rows]
             self.cache |= zip(slots, cross_rows(write.image), strict=True)
+        require(len(plan.cache_ops) <= 1, "one image a step")
         tokens = [token for chunk in plan.chunks for token in chunk.token_ids]
         if len(tokens) > self.memory[0] or GLUTTON in tokens:
             raise MemoryError("too many tokens")
         results = [self._run(chunk) for chunk in plan.chunks]
-        self.sampled = {c.run_id: r.token_id for c, r in zip(plan.chunks, results, strict=True)}
+        self.sampled = {c.run_id: r.token_ids for c, r in zip(plan.chunks, results, strict=True)}
         return Launched(StepResult(results, self._encode(plan), self.pace), failure == "result")
 
     def _run(self, chunk):
-        size = self.capacity.block_size
-        slots = [(chunk.blocks[p // size], p % size) for p in range(chunk.stop)]
-        require(all(0 <= block < self.capacity.blocks for block, _ in slots), "a real block")
         require(all(p.key in self.encoded for i in chunk.images for p in i.pieces), "encoded")
+        cross = next((view for view in chunk.cache if isinstance(view, CrossKeys)), None)
+        entries = []
         for position, token in enumerate(chunk.token_ids, chunk.start):
-            token = self.sampled[chunk.run_id] if token == IN_FLIGHT else token
-            places = chunk.cross.places if chunk.cross else ()
+            token = self.sampled[chunk.run_id][0] if token == IN_FLIGHT else token
+            places = cross.places if cross else ()
             rows = [row for span, own in places if position in span for row in own]
-            keys = [self.cache.get(self._cross_slot(chunk.cross.blocks, row)) for row in rows]
-            self.cache[slots[position]] = (
-                embedding(chunk.images, position, token),
-                keys,
-                chunk.regime,
-            )
+            keys = [self.cache.get(self._cross_slot(cross.blocks, row)) for row in rows]
+            entries.append((embedding(chunk.images, position, token), keys, chunk.regime))
+        seen = self.store(chunk, entries)
         if POISON in chunk.token_ids:
             raise RuntimeError("poisoned token")
         scores = [[(target, 0.0, 1)] for target in chunk.targets]
         if not chunk.sampling:
-            return ChunkResult(target_scores=scores)
-        seen = [self.cache.get(slot) for slot in slots]
-        return ChunkResult(
-            next_token(seen, chunk.sampling.seed, chunk.sampling.index), None, scores
-        )
+            return ChunkResult(prompt_logprobs=scores)
+        token = next_token(seen, chunk.sampling.seed, chunk.sampling.index)
+        return ChunkResult([token], (), scores)
+
+    def store(self, chunk, entries):
+        """Write the chunk to each paged group, and return what its last token sees in each."""
+        size, seen = self.capacity.block_size, []
+        for group in [g for g in self.capacity.groups if isinstance(g.state, PagedState)]:
+            table, window = chunk.cache[group.index], group.state.window or chunk.stop
+            slots = [(table[p // size], p % size) for p in range(chunk.stop)]
+            require(all(0 <= block < self.capacity.blocks for block, _ in slots), "a real block")
+            for position, entry in enumerate(entries, chunk.start):
+                self.cache[slots[position]] = group.index, position, entry
+            for position in range(max(0, chunk.start + 1 - window), chunk.stop):
+                found = self.cache.get(slots[position], ())[:2]
+                require(found == (group.index, position), "every visible key is still there")
+            seen.append([self.cache[slot][2] for slot in slots[-window:]])
+        return seen
 
     def _cross_slot(self, blocks, row):
-        block, offset = divmod(row, self.capacity.cross_block_rows)
+        block, offset = divmod(row, CROSS_BLOCK_ROWS)
         return blocks[block], offset
 
     def _encode(self, plan):

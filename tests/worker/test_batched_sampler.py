@@ -5,7 +5,6 @@ import torch
 
 from mmcore import SamplingParams
 from mmcore.step import SamplingInput
-from mmcore.worker.batched_sampler import BatchedSampler
 from mmcore.worker.sampler import Sampler
 from mmcore_kernels import select_kernels
 
@@ -26,7 +25,7 @@ CHOICES = {
 @pytest.mark.parametrize("vocabulary", [7, 256, 700])
 @pytest.mark.parametrize("rows", [1, 3, 200])
 def test_a_batch_gets_the_tokens_that_its_rows_get_alone(vocabulary, rows):
-    """The row sampler is itself held to transformers, in test_sampler.py."""
+    """A GPU takes many rows at once. A row alone is held to transformers in test_sampler.py."""
     pick, generator = random.Random(rows), torch.Generator().manual_seed(rows)
     for _ in range(600 // rows):
         logits, draws, pending = 2 * torch.randn(rows, vocabulary, generator=generator), [], []
@@ -35,12 +34,12 @@ def test_a_batch_gets_the_tokens_that_its_rows_get_alone(vocabulary, rows):
             tokens = [vocabulary + 3, *pick.choices(likely, k=4)]
             place = pick.getrandbits(70), pick.randrange(9), tokens, pick.randint(1, 5)
             draws.append(
-                SamplingInput(SamplingParams(**params), *place, pick.choice([(), [4], [0, 2]]))
+                SamplingInput(0, SamplingParams(**params), *place, pick.choice([(), [4], [0, 2]]))
             )
             pending.append(pick.choice([None, torch.tensor(likely[0])]))
         given = logits.clone()
 
-        tokens, top = BatchedSampler(KERNELS).choose(given, draws, pending)
+        tokens, top = Sampler(KERNELS, rows_at_once=64).choose(given, draws, pending)
 
         assert tokens.tolist() == Sampler(KERNELS).choose(logits, draws, pending)[0].tolist()
         assert torch.equal(top, logits.amax(dim=1)) and torch.equal(given, logits)

@@ -32,9 +32,10 @@ def test_a_replayed_graph_equals_eager(engine, plain_engine, monkeypatch, names,
     assert_golden(engine, *names)  # with their images encoded, all requests decode together
     replay, full_batches = DecodeGraphs.replay, set()
 
-    def watched(self, size, rows, *, cross):
+    def watched(self, size, rows):
+        _, cross = self._buffers.groups_in_use
         full_batches.update([cross] if rows == len(names) else [])
-        return replay(self, size, rows, cross=cross)
+        return replay(self, size, rows)
 
     monkeypatch.setattr(DecodeGraphs, "replay", watched)
 

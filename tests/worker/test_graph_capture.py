@@ -1,8 +1,6 @@
 """Graphs on the CPU's recording, and the handling of CUDA's failures with its calls mocked."""
 
 import gc
-import sys
-from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import pytest
@@ -11,7 +9,6 @@ import torch
 from mmcore import LLM
 from mmcore.errors import EngineError
 from mmcore.step import StepPlan
-from mmcore.worker import faults
 from mmcore.worker.capture import capture_graphs
 from mmcore.worker.encoder_graphs import EncoderGraphs
 from mmcore.worker.launched import LaunchedStep
@@ -167,7 +164,7 @@ def test_an_unsafe_function_never_reaches_cudas_capture(cuda):
     assert not cuda.CUDAGraph.called
 
 
-def test_a_sticky_error_stops_the_engine_and_another_does_not(cuda, monkeypatch):
+def test_a_sticky_error_stops_the_engine_and_another_does_not(cuda):
     event = MagicMock(**{"synchronize.side_effect": RuntimeError("passing")})
     step = LaunchedStep(StepPlan(), 0, _arrival=(event, CUDA))
     with pytest.raises(RuntimeError, match="passing"):
@@ -175,10 +172,4 @@ def test_a_sticky_error_stops_the_engine_and_another_does_not(cuda, monkeypatch)
 
     cuda.current_stream.return_value.query.side_effect = RuntimeError("illegal memory access")
     with pytest.raises(EngineError, match="illegal memory access"):
-        step.result()
-
-    worker = SimpleNamespace(__spec__=SimpleNamespace(name="mmcore.processes.engine_main"))
-    monkeypatch.setitem(sys.modules, "__main__", worker)
-    monkeypatch.setattr(faults, "os", SimpleNamespace(_exit=sys.exit))
-    with pytest.raises(SystemExit, match="1"):
         step.result()

@@ -15,7 +15,7 @@ SAMPLER = Sampler(select_kernels(torch.device("cpu")))
 def choose(
     logits, tokens=(0,), prompt_length=1, banned=(), seed=0, index=0, in_flight=None, **params
 ):
-    draw = SamplingInput(SamplingParams(**params), seed, index, tokens, prompt_length, banned)
+    draw = SamplingInput(0, SamplingParams(**params), seed, index, tokens, prompt_length, banned)
     return int(SAMPLER.choose(torch.as_tensor(logits).float()[None], [draw], [in_flight])[0])
 
 

@@ -51,7 +51,7 @@ class AsyncLLMEngine:
         for one in [request_id] if isinstance(request_id, str) else request_id:
             if one in self._preparing:
                 self._preparing[one] = True
-            self._client.abort(one)
+            self._client.dispatcher.abort(one)
 
     async def check_health(self) -> None:
         """Raises EngineError while the engine is being restarted, or once it has stopped."""

@@ -1,4 +1,4 @@
-"""The front's side of engines in other processes: takes requests, and wakes who waits for them."""
+"""The frontend with its engines in other processes, as the server and AsyncLLMEngine use it."""
 
 from __future__ import annotations
 
@@ -9,10 +9,11 @@ from contextlib import suppress
 from contextvars import copy_context
 from typing import Any, TypeVar
 
-from mmcore.api.answers import Answer
+from mmcore.api.dispatcher import Dispatcher
 from mmcore.api.frontend import Frontend, open_family
+from mmcore.api.request_table import RequestTable
 from mmcore.args import EngineArgs
-from mmcore.engine.request import EngineOutput, Request
+from mmcore.engine.request import Request
 from mmcore.errors import EngineError, InvalidRequest
 from mmcore.inputs.prompts import Prompt
 from mmcore.outputs import RequestOutput
@@ -42,11 +43,14 @@ class EngineClient:
         except BaseException:
             self._stop_processes()
             raise
-        self.failure: str | None = None  # set once, for good
-        self._lock = self.pool.lock  # guards the front too
-        self._wakers: dict[str, Callable[[], None]] = {}
+        self.dispatcher = Dispatcher(self.pool.replicas, RequestTable(family.tokenizer))
         self._threads = ThreadPoolExecutor(threads, "mmcore-prepare")
-        self.pool.serve(self)
+        self.pool.serve(self.dispatcher, self.shutdown)
+
+    @property
+    def failure(self) -> str | None:
+        """Why it has stopped for good, if it has."""
+        return self.dispatcher.failure
 
     @property
     def trouble(self) -> str | None:
@@ -61,22 +65,6 @@ class EngineClient:
 
         return await asyncio.wrap_future(self._threads.submit(copy_context().run, guarded))
 
-    def submit(
-        self, request_id: str, prompt: Prompt, requests: list[Request], wake: Callable[[], None]
-    ) -> Answer:
-        """`wake` is called from another thread whenever `take` may have something new."""
-        with self._lock:
-            if self.failure:
-                raise EngineError(self.failure)
-            answer = self.frontend.open(request_id, prompt, requests)
-            self._wakers[request_id] = wake
-            self.pool.add(requests)
-            return answer
-
-    def take(self, answer: Answer) -> RequestOutput | None:
-        with self._lock:
-            return answer.take()
-
     async def stream(
         self, request_id: str, prompt: Prompt, requests: list[Request], *, aborted: bool = False
     ) -> AsyncGenerator[RequestOutput, None]:
@@ -86,55 +74,27 @@ class EngineClient:
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(moved.set)
 
-        answer = self.submit(request_id, prompt, requests, wake)
-        reasons = ["abort"] * len(requests)
+        record = self.dispatcher.submit(request_id, prompt.text, requests, wake)
         try:
             if aborted:
-                self.abort(request_id)
+                self.dispatcher.abort(request_id)
             while True:
                 await moved.wait()
                 moved.clear()
-                output = self.take(answer)
+                output = self.dispatcher.take(record)
                 if output is None:
                     continue
-                for part in output.outputs:
-                    reasons[part.index] = part.finish_reason or "abort"
                 if output.error:
                     raise EngineError(output.error)
                 yield output
                 if output.finished:
                     return
         finally:
-            with self._lock:
-                if not answer.finished:  # else its id may already be another request's
-                    self.abort(request_id)
-                self.pool.stat_logger.ended(requests, reasons)
-
-    def abort(self, request_id: str, error: str | None = None) -> None:
-        with self._lock:
-            self.pool.drop(self.frontend.end(request_id, "error" if error else "abort", error))
-            if wake := self._wakers.pop(request_id, None):
-                wake()
+            self.dispatcher.release(record)
 
     def shutdown(self, why: str = "The engine has been shut down.") -> None:
-        with self._lock:
-            self.failure = self.failure or why
-            for request_id in list(self.frontend.answers):
-                self.abort(request_id, why)
+        self.dispatcher.close(why)
         self._stop_processes()
-
-    def deliver(self, updates: list[EngineOutput]) -> None:
-        answers, ended = self.frontend.apply(updates)
-        self.pool.drop(ended)
-        for answer in answers:
-            self._wakers[answer.request_id]()
-            if answer.finished:
-                del self._wakers[answer.request_id]
-
-    def unfinished(self) -> list[Request]:
-        return [
-            request for answer in self.frontend.answers.values() for request in answer.resumable()
-        ]
 
     def _stop_processes(self) -> None:
         self.pool.stop()

@@ -1,15 +1,13 @@
-"""What every kind of engine does on the caller's side: prompts in, answers out."""
+"""What every kind of engine does on the caller's side: claims the checkpoint, prepares prompts."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from concurrent.futures import wait
 from typing import Any
 
-from mmcore.api.answers import Answer
 from mmcore.args import EngineArgs
 from mmcore.background import in_background
-from mmcore.engine.request import EngineOutput, Request
+from mmcore.engine.request import Request
 from mmcore.errors import InvalidRequest, StartupError
 from mmcore.family import Family, Source
 from mmcore.inputs.admission import Admission
@@ -49,7 +47,7 @@ def open_family(args: EngineArgs) -> Family:
 
 
 class Frontend:
-    """`prompts` and `prepare` may be used from any thread; the rest from one at a time."""
+    """Turns prompts into the engine's requests. May be used from any thread."""
 
     def __init__(
         self, args: EngineArgs, family: Family, worker: WorkerInfo, work: ImageWork
@@ -58,8 +56,6 @@ class Frontend:
         self.images = ImagePipeline(work, args.max_image_pixels)
         self.prompts = PromptBuilder(args, family, self.images, worker.capacity.context)
         self.admission = Admission(args, family, worker, self.images)
-        self.answers: dict[str, Answer] = {}
-        self._by_engine_id: dict[int, Answer] = {}
 
     @property
     def sampling_defaults(self) -> dict[str, Any]:
@@ -76,41 +72,3 @@ class Frontend:
             raise InvalidRequest(f"Expected SamplingParams, not {type(params).__name__}.")
         built = self.prompts.from_input(prompt, reservations)
         return built, self.admission.admit(built, params.clone(), reservations)
-
-    def open(self, request_id: str, prompt: Prompt, requests: list[Request]) -> Answer:
-        if request_id in self.answers:
-            raise InvalidRequest(f"The request id {request_id!r} is in use. Choose another.")
-        answer = Answer(request_id, prompt.text, requests, self.family.tokenizer)
-        self.answers[request_id] = answer
-        self._by_engine_id |= {request.id: answer for request in requests}
-        return answer
-
-    def apply(self, updates: Iterable[EngineOutput]) -> tuple[list[Answer], list[int]]:
-        """Returns the answers that moved, and the requests that the engine should drop."""
-        moved: dict[str, Answer] = {}
-        ended: list[int] = []
-        for update in updates:
-            if answer := self._by_engine_id.get(update.request_id):
-                try:
-                    here = answer.apply(update)
-                except Exception as error:  # a plugin's tokenizer failed on this answer alone
-                    here = answer.end("error", f"The answer could not be decoded: {error!r}")
-                ended += here
-                self._forget(answer, [*here, update.request_id] if update.finish_reason else here)
-                moved[answer.request_id] = answer
-        return list(moved.values()), ended
-
-    def end(self, request_id: str, reason: str, error: str | None = None) -> list[int]:
-        """Returns the requests that the engine should drop."""
-        answer = self.answers.get(request_id)
-        if answer is None:
-            return []
-        ended = answer.end(reason, error)
-        self._forget(answer, ended)
-        return ended
-
-    def _forget(self, answer: Answer, engine_ids: list[int]) -> None:
-        for engine_id in engine_ids:
-            self._by_engine_id.pop(engine_id, None)
-        if engine_ids and answer.finished:
-            del self.answers[answer.request_id]

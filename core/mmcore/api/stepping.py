@@ -5,16 +5,17 @@ from __future__ import annotations
 import threading
 import weakref
 
-from mmcore.api.answers import Answer
 from mmcore.api.client import EngineClient
 from mmcore.api.frontend import Frontend, open_family
+from mmcore.api.request_record import Choice, RequestRecord
+from mmcore.api.request_table import RequestTable
 from mmcore.args import EngineArgs
 from mmcore.engine.request import Request
 from mmcore.errors import InvalidRequest
 from mmcore.inputs.image_work import LocalImageWork
 from mmcore.inputs.prompts import Prompt
 from mmcore.outputs import RequestOutput
-from mmcore.processes.assembly import core_for
+from mmcore.processes.local_engine import build_engine_core
 
 _STEP_SECONDS = 0.5  # a step that has nothing to report returns after this long
 
@@ -25,28 +26,29 @@ class LocalSteps:
 
         family = open_family(args)
         worker = start_worker(args, family)
-        self.core = core_for(args, worker)
+        self.core = build_engine_core(args, worker)
         self.frontend = Frontend(args, family, worker.info, LocalImageWork(args, family))
+        self.requests = RequestTable(family.tokenizer)
 
     def __len__(self) -> int:
-        return len(self.frontend.answers)
+        return len(self.requests)
 
     def add(self, request_id: str, prompt: Prompt, requests: list[Request]) -> None:
-        self.frontend.open(request_id, prompt, requests)
+        self.requests.open(request_id, prompt.text, requests)
         for request in requests:
             self.core.add(request)
 
     def step(self) -> list[RequestOutput]:
-        answers, ended = self.frontend.apply(self.core.step())
-        self._drop(ended)
-        return [output for answer in answers if (output := answer.take())]
+        changed, to_drop = self.requests.apply(self.core.step())
+        self._drop(to_drop)
+        return [output for record in changed if (output := record.take())]
 
     def abort(self, request_id: str) -> None:
-        self._drop(self.frontend.end(request_id, "abort"))
+        self._drop(self.requests.end(request_id, "abort"))
 
-    def _drop(self, engine_ids: list[int]) -> None:
-        for engine_id in engine_ids:
-            self.core.scheduler.remove(engine_id)
+    def _drop(self, choices: list[Choice]) -> None:
+        for choice in choices:
+            self.core.scheduler.remove(choice.request.id)
 
 
 class RemoteSteps:
@@ -56,29 +58,30 @@ class RemoteSteps:
         self._client = EngineClient(args)
         weakref.finalize(self, self._client.shutdown)
         self.frontend = self._client.frontend
-        self._answers: dict[str, Answer] = {}
+        self._dispatcher = self._client.dispatcher
+        self._unread: dict[str, RequestRecord] = {}  # until `step` has returned their last output
         self._moved = threading.Event()
 
     def __len__(self) -> int:
-        return len(self._answers)
+        return len(self._unread)
 
     def add(self, request_id: str, prompt: Prompt, requests: list[Request]) -> None:
-        if request_id in self._answers:
+        if request_id in self._unread:
             raise InvalidRequest(f"The request id {request_id!r} is in use. Choose another.")
-        self._answers[request_id] = self._client.submit(
-            request_id, prompt, requests, self._moved.set
+        self._unread[request_id] = self._dispatcher.submit(
+            request_id, prompt.text, requests, self._moved.set
         )
 
     def step(self) -> list[RequestOutput]:
-        if not self._answers or not self._moved.wait(_STEP_SECONDS):
+        if not self._unread or not self._moved.wait(_STEP_SECONDS):
             return []
         self._moved.clear()
-        outputs = [o for answer in self._answers.values() if (o := self._client.take(answer))]
+        outputs = [o for record in self._unread.values() if (o := self._dispatcher.take(record))]
         for output in outputs:
             if output.finished:
-                del self._answers[output.request_id]
+                del self._unread[output.request_id]
         return outputs
 
     def abort(self, request_id: str) -> None:
-        self._answers.pop(request_id, None)
-        self._client.abort(request_id)
+        self._unread.pop(request_id, None)
+        self._dispatcher.abort(request_id)

@@ -48,14 +48,14 @@ class LocalModel:
         prompt, requests = in_background(prepare).result()
         name, has_output = uuid.uuid4().hex, threading.Event()
         try:
-            answer = self._client.submit(name, prompt, requests, has_output.set)
+            record = self._client.dispatcher.submit(name, prompt.text, requests, has_output.set)
             while has_output.wait():
                 has_output.clear()
-                if output := self._client.take(answer):
+                if output := self._client.dispatcher.take(record):
                     if output.error:
                         raise EngineError(output.error)
                     yield from ((part.text, part.finish_reason) for part in output.outputs)
                     if output.finished:
                         return
         finally:
-            self._client.abort(name)
+            self._client.dispatcher.abort(name)

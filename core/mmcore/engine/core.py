@@ -57,16 +57,16 @@ class EngineCore:
             self._roll_back()
             raise
         self._launched.popleft()
-        updates = self.scheduler.commit(self._plans.popleft(), result)
-        if updates and group and group[0] in self._isolated:
-            self._isolated[group[0]] -= 1
-        return updates
+        outputs = self.scheduler.commit(self._plans.popleft(), result)
+        if outputs and group and group[0] in self._isolated:
+            self._isolated[group[0]] -= len(outputs[0].token_ids)
+        return outputs
 
     def _next_group(self) -> list[int] | None:
         if self._suspects:
             return self._suspects.pop()
         for request_id, tokens in list(self._isolated.items()):
-            if tokens and request_id in self.scheduler:
+            if tokens > 0 and request_id in self.scheduler:
                 return [request_id]
             del self._isolated[request_id]
         return None

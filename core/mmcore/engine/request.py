@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from mmcore.sampling_params import SamplingParams
-from mmcore.step import UNENDING, PlacedImage, Scores
+from mmcore.step import UNENDING, PlacedImage, TokenLogprobs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,16 +28,16 @@ class Request:
 
 @dataclass(slots=True)
 class EngineOutput:
-    """A request's next token, or its failure."""
+    """A request's next tokens, or its failure."""
 
     request_id: int
-    token_id: int | None = None
-    scores: Scores | None = None
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: Sequence[TokenLogprobs] = ()  # for each token, if they were asked for
     finish_reason: str | None = None
     error: str | None = None
     # With the first token only:
     cached_tokens: int | None = None
-    prompt_scores: list[Scores | None] | None = None
+    prompt_logprobs: list[TokenLogprobs | None] | None = None
 
 
 def with_spans(images: Sequence[PlacedImage]) -> list[PlacedImage]:

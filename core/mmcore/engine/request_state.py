@@ -1,22 +1,22 @@
-"""How far one request has come, and what it holds."""
+"""How far one request has come in the scheduler."""
 
 from __future__ import annotations
 
 from array import array
+from collections.abc import Sequence
 from hashlib import sha256
-from itertools import accumulate
 
 from mmcore.engine.positions import RopePositions
-from mmcore.engine.request import Request
+from mmcore.engine.request import EngineOutput, Request
 from mmcore.step import (
     IN_FLIGHT,
     Capacity,
     Chunk,
-    CrossKeys,
-    CrossWrite,
+    ChunkResult,
+    Phase,
     PlacedImage,
     SamplingInput,
-    Scores,
+    TokenLogprobs,
 )
 
 
@@ -27,16 +27,14 @@ class RequestState:
         self.in_flight = 0  # tokens being sampled, whose values are not known yet
         self.planned = 0  # positions that have been given to a step
         self.computed = 0  # positions whose step has been committed
+        # Changes each time the request is admitted, so that a late result is dropped.
         self.run_id = -1
-        self.blocks: list[int] = []
-        self.published = 0  # leading blocks that the prefix cache has been offered
-        self.cached_tokens: int | None = None
-        self.prompt_scores: list[Scores | None] = []
-        # Images whose rows have yet to reach the KV cache; it holds the first `resident` of them.
-        self.awaited: list[PlacedImage] = []
-        self.resident = 0
-        self.writing = 0  # leading ones whose cross-attention write is in flight
-        self.cross: CrossKeys | None = None
+        # The images that the cache has yet to take in. The first few have room in the piece cache.
+        self.pending_images: list[PlacedImage] = []
+        self.reserved_images = 0
+        self._prefill_end = 0  # after a preemption, earlier output is prefilled too
+        self._cached_tokens: int | None = None
+        self._prompt_logprobs: list[TokenLogprobs | None] = []
         self._capacity = capacity
         with_offsets = [image for image in request.images if len(image.plan.rope_offsets)]
         self._positions = RopePositions(with_offsets) if with_offsets else None
@@ -52,7 +50,12 @@ class RequestState:
         return len(self.tokens) - len(self.request.prompt)
 
     @property
-    def scores_prompt(self) -> bool:
+    def phase(self) -> Phase:
+        """That of its next chunk."""
+        return Phase.PREFILL if self.planned < self._prefill_end else Phase.DECODE
+
+    @property
+    def wants_prompt_logprobs(self) -> bool:
         return self.request.params.prompt_logprobs is not None and not self.generated
 
     @property
@@ -63,14 +66,14 @@ class RequestState:
 
     @property
     def has_left_regime(self) -> bool:
-        """If so, its keys were computed in a way that no longer holds."""
+        """Whether it has grown past a length at which all its keys must be computed again."""
         return self._regime != self._regime_now()
 
     def _regime_now(self) -> int:
         return sum(self.length > length for length in self._capacity.regime_lengths)
 
     def block_hash(self, index: int) -> bytes:
-        """Covers all that the block's keys depend on: the tokens and images up to its end."""
+        """Covers all that the block's state depends on: the tokens and images up to its end."""
         size = self._capacity.block_size
         while len(self._hashes) <= index:
             start = len(self._hashes) * size
@@ -84,58 +87,62 @@ class RequestState:
             self._hashes.append(digest.digest())
         return self._hashes[index]
 
-    def cross_blocks_from(self, position: int) -> int:
-        rows = sum(i.plan.cross_rows for i in self.request.images if i.span.stop > position)
-        return self._capacity.cross_blocks(rows)
-
-    def begin(self, run_id: int, cached: list[int], fresh: list[int], cross: list[int]) -> None:
-        self.run_id, self.blocks, self.published = run_id, cached + fresh, len(cached)
-        self.planned = self.computed = len(cached) * self._capacity.block_size
-        self.prompt_scores = [None]
-        if self.cached_tokens is None:
-            self.cached_tokens = self.computed
-        self.awaited = [image for image in self.request.images if image.span.stop > self.computed]
-        if cross:
-            ends = accumulate(image.plan.cross_rows for image in self.awaited)
-            places = [
-                (i.span, range(end - i.plan.cross_rows, end))
-                for i, end in zip(self.awaited, ends, strict=True)
-            ]
-            self.cross = CrossKeys(cross, places)
+    def begin(self, run_id: int, cached_tokens: int) -> None:
+        """It has been admitted, with that many tokens found in the prefix cache."""
+        self.run_id, self._prefill_end = run_id, len(self.tokens)
+        self.planned = self.computed = cached_tokens
+        self._prompt_logprobs = [None]
+        if self._cached_tokens is None:
+            self._cached_tokens = cached_tokens
+        self.pending_images = [i for i in self.request.images if i.span.stop > cached_tokens]
 
     def reset(self) -> None:
-        """Once what it held has been released."""
-        self.blocks, self.awaited, self.cross = [], [], None
-        self.planned = self.computed = self.in_flight = self.resident = self.writing = 0
+        """It has given up its blocks and pieces, and must be admitted again."""
+        self.pending_images = []
+        self.planned = self.computed = self.in_flight = self.reserved_images = 0
         if self.has_left_regime:
             self._regime, self._hashes = self._regime_now(), []
 
-    def take_write(self, cross: CrossKeys) -> CrossWrite:
-        """Plan the cross-attention write of the next image."""
-        _, rows = cross.places[self.writing - len(self.awaited)]
-        self.writing += 1
-        return CrossWrite(self.run_id, self.awaited[self.writing - 1], cross.blocks, rows)
-
-    def take_chunk(self, stop: int) -> Chunk:
+    def take_chunk(self, stop: int, cache: Sequence[object]) -> Chunk:
         """Plan the positions up to `stop`."""
         request, start, params = self.request, self.planned, self.request.params
         token_ids = [IN_FLIGHT] if self.in_flight else self.tokens[start:stop]
-        chunk = Chunk(self.run_id, start, token_ids, self.blocks, regime=self._regime)
+        chunk = Chunk(self.run_id, self.phase, start, token_ids, cache, regime=self._regime)
         if self._positions:
             self._positions.place(chunk)
-        if self.cross:
-            chunk.cross = self.cross if self.cross.places[0][0].start < stop else None
-        elif self.awaited:
-            chunk.images = [i for i in self.awaited if i.span.start < stop and start < i.span.stop]
-        if self.scores_prompt:
+        if self.pending_images:
+            chunk.images = [i for i in self.pending_images if i.has_features_in(start, stop)]
+        if self.wants_prompt_logprobs:
             chunk.targets = self.tokens[start + 1 : stop + 1]
             chunk.alternatives = params.prompt_logprobs or 0
         if stop == self.length:
             index = self.generated + self.in_flight
             banned = tuple(request.stop_token_ids) if index < params.min_tokens else ()
             chunk.sampling = SamplingInput(
-                params, request.seed, index, self.tokens, len(request.prompt), banned
+                request.id, params, request.seed, index, self.tokens, len(request.prompt), banned
             )
             self.in_flight += 1
         self.planned = stop
         return chunk
+
+    def take_result(self, result: ChunkResult) -> EngineOutput | None:
+        """Add a chunk's tokens, up to the first that ends the request. None if it sampled none."""
+        self._prompt_logprobs += result.prompt_logprobs
+        if not result.token_ids:
+            return None
+        request, output = self.request, EngineOutput(self.request.id)
+        if not self.generated:
+            output.cached_tokens = self._cached_tokens
+            output.prompt_logprobs = self._prompt_logprobs if self.wants_prompt_logprobs else None
+        self.in_flight -= 1
+        for token_id in result.token_ids:
+            self.tokens.append(token_id)
+            output.token_ids.append(token_id)
+            if token_id in request.stop_token_ids:
+                output.finish_reason = "stop"
+                break
+            if self.generated >= request.max_tokens:
+                output.finish_reason = "length"
+                break
+        output.logprobs = result.logprobs[: len(output.token_ids)]
+        return output

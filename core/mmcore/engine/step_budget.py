@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from mmcore.step import Capacity, StepPlan, StepResult
+from mmcore.step import Capacity, Phase, StepPlan, StepResult
 
 _STEPS_BEFORE_GROWING = 200
 _LEAST_PREFILL = 32  # fewer tokens would only wait for the weights to be read
@@ -15,8 +15,8 @@ class StepBudget:
         self.reset()
         self._paced_tokens = capacity.step_tokens
 
-    def beside(self, streams: int) -> int:
-        """The tokens of a step that `streams` answers are waiting on."""
+    def tokens_beside(self, streams: int) -> int:
+        """The budget of a step that `streams` running answers must wait for."""
         paced = max(self._paced_tokens, streams + _LEAST_PREFILL)
         return min(self.tokens, paced) if streams else self.tokens
 
@@ -31,9 +31,11 @@ class StepBudget:
         """
         tokens = sum(len(chunk.token_ids) for chunk in plan.chunks)
         pieces = plan.job.pieces if plan.job else ()
-        has_slack = tokens > len(plan.chunks) or len(pieces) > 1
-        if tokens > len(plan.chunks):
-            self.tokens = max(tokens // 2, len(plan.chunks))
+        # A prefill chunk can be cut down to one token, and a decode chunk not at all.
+        least = sum(1 if c.phase is Phase.PREFILL else len(c.token_ids) for c in plan.chunks)
+        has_slack = tokens > least or len(pieces) > 1
+        if tokens > least:
+            self.tokens = max(tokens // 2, least)
         elif tokens > 1 and not has_slack:
             self.tokens = (tokens + 1) // 2
         if len(pieces) > 1:

@@ -14,8 +14,8 @@ class WaitingQueue:
     def __init__(self, slots: int) -> None:
         self._slots = slots
         self._share = max(1, slots * 3 // 4)
-        self._line: OrderedDict[int, RequestState] = OrderedDict()
-        self._active: Counter[int] = Counter()  # by group: in the line or running
+        self._queue: OrderedDict[int, RequestState] = OrderedDict()
+        self._active: Counter[int] = Counter()  # by group: queued or running
         self._held: dict[int, OrderedDict[int, RequestState]] = {}  # by group: beyond its share
 
     def add(self, state: RequestState) -> None:
@@ -25,25 +25,25 @@ class WaitingQueue:
                 self._held.setdefault(request.group, OrderedDict())[request.id] = state
                 return
             self._active[request.group] += 1
-        self._line[request.id] = state
+        self._queue[request.id] = state
 
     def put_first(self, state: RequestState) -> None:
-        self._line[state.request.id] = state
-        self._line.move_to_end(state.request.id, last=False)
+        self._queue[state.request.id] = state
+        self._queue.move_to_end(state.request.id, last=False)
 
     def first_few(self) -> list[RequestState]:
-        return list(islice(self._line.values(), self._slots))
+        return list(islice(self._queue.values(), self._slots))
 
     def get(self, request_id: int) -> RequestState | None:
-        return self._line.get(request_id)
+        return self._queue.get(request_id)
 
     def take(self, state: RequestState) -> None:
-        del self._line[state.request.id]
+        del self._queue[state.request.id]
 
     def forget(self, state: RequestState) -> None:
         """The request has ended, wherever it was."""
         group = state.request.group
-        self._line.pop(state.request.id, None)
+        self._queue.pop(state.request.id, None)
         if group is None:
             return
         held = self._held.get(group, OrderedDict())

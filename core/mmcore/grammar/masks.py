@@ -7,7 +7,6 @@ back or the answer comes from another engine, rebuilt from them.
 from __future__ import annotations
 
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
 
@@ -31,8 +30,7 @@ _SECONDS_PER_TOKEN = 0.025
 
 
 @dataclass
-class _Cursor:
-    tokens: Sequence[int]  # held so that no other answer's list gets the same id
+class _MatcherState:
     matcher: LLMatcher
     consumed: list[int] = field(default_factory=list)
     seconds: float = 0.0
@@ -46,33 +44,32 @@ class Masks:
         vocabulary = Vocabulary(tokens, [*special.names], special.eos, tokenizer.encode)
         self._tokenizer, self._size = vocabulary.for_llguidance(), vocabulary_size
         self._compiled = lru_cache(_COMPILED_GRAMMARS)(self._compile)
-        self._cursors: dict[int, _Cursor] = {}
+        self._states: dict[int, _MatcherState] = {}  # by request id
         self._step = 0
 
     def begin_step(self) -> None:
         self._step += 1
         if self._step % _IDLE_STEPS == 0:
             recent = self._step - _IDLE_STEPS
-            self._cursors = {k: c for k, c in self._cursors.items() if c.last_step >= recent}
+            self._states = {k: c for k, c in self._states.items() if c.last_step >= recent}
 
     def allowed(
-        self, constraint: Constraint, tokens: Sequence[int], output: list[int], *, may_end: bool
+        self, request_id: int, constraint: Constraint, output: list[int], *, may_end: bool
     ) -> Mask:
         """What may follow `output`; nothing, if the grammar cannot go on.
 
-        `tokens` is the list that the answer's request grows, and names the answer. Without
-        `may_end`, it ends only when nothing else is allowed.
+        Without `may_end`, the answer ends only when nothing else is allowed.
         """
         if output and output[-1] in constraint.stop_token_ids:  # a step planned before it ended
             return np.ones(self._size, np.bool_)
-        cursor, mask = self._cursor(constraint, tokens, output), np.zeros(self._size, np.bool_)
-        if cursor.seconds > _SECONDS + _SECONDS_PER_TOKEN * len(output):
-            logger.warning("A grammar took %.1f s over %d tokens.", cursor.seconds, len(output))
+        state, mask = self._state_of(request_id, constraint, output), np.zeros(self._size, np.bool_)
+        if state.seconds > _SECONDS + _SECONDS_PER_TOKEN * len(output):
+            logger.warning("A grammar took %.1f s over %d tokens.", state.seconds, len(output))
             return mask
-        matcher, began = cursor.matcher, time.thread_time()
-        matcher.consume_tokens(output[len(cursor.consumed) :])
+        matcher, began = state.matcher, time.thread_time()
+        matcher.consume_tokens(output[len(state.consumed) :])
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-        cursor.consumed, cursor.seconds = output, cursor.seconds + time.thread_time() - began
+        state.consumed, state.seconds = output, state.seconds + time.thread_time() - began
         if matcher.is_error():
             logger.warning("A grammar could not go on: %.200r", matcher.get_error())
             return mask
@@ -82,14 +79,16 @@ class Masks:
         mask[stops] = matcher.is_accepting() and (may_end or not mask.any())
         return mask
 
-    def _cursor(self, constraint: Constraint, tokens: Sequence[int], output: list[int]) -> _Cursor:
-        cursor = self._cursors.get(id(tokens))
-        if not cursor or output[: len(cursor.consumed)] != cursor.consumed:
+    def _state_of(
+        self, request_id: int, constraint: Constraint, output: list[int]
+    ) -> _MatcherState:
+        state = self._states.get(request_id)
+        if not state or output[: len(state.consumed)] != state.consumed:
             matcher = self._compiled(constraint.grammar).deep_copy()
-            cursor = _Cursor(tokens, matcher, seconds=cursor.seconds if cursor else 0.0)
-            self._cursors[id(tokens)] = cursor
-        cursor.last_step = self._step
-        return cursor
+            state = _MatcherState(matcher, seconds=state.seconds if state else 0.0)
+            self._states[request_id] = state
+        state.last_step = self._step
+        return state
 
     def _compile(self, grammar: str) -> LLMatcher:
         limits = LLParserLimits(verbose_errors=False)

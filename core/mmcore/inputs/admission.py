@@ -94,13 +94,8 @@ class Admission:
 
     def _room(self, prompt: Prompt) -> int:
         """For the answer: within the context, and within the KV cache beside the images' keys."""
-        capacity = self._worker.capacity
-        images = capacity.cross_blocks(sum(image.plan.cross_rows for image in prompt.images))
-        if images > capacity.request_cross_blocks:
-            return 0
-        return min(capacity.context, (capacity.blocks - images) * capacity.block_size) - len(
-            prompt.token_ids
-        )
+        plans = [image.plan for image in prompt.images]
+        return self._worker.capacity.room_for_tokens(plans) - len(prompt.token_ids)
 
     def _stop_token_ids(self, params: SamplingParams) -> frozenset[int]:
         if constraint := constraint_of(params):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 import torch
 from torch import Tensor
@@ -12,18 +11,11 @@ from torch import Tensor
 from mmcore.checkpoint.text_config import TextConfig
 from mmcore.checkpoint.weights import Weights
 from mmcore.errors import StartupError
+from mmcore.layer_state import CrossState, PagedState
 from mmcore.layers.basic import Linear, RMSNorm, SummedLinear, read_stacked
 from mmcore_kernels import Visibility
 
-KVKind = Literal["self", "cross"]
 Angles = tuple[Tensor, Tensor]  # cosines and sines, [rows, pairs]
-
-
-@dataclass(frozen=True)
-class KVLayout:
-    kinds: Sequence[KVKind]  # one for each layer
-    heads: int
-    head_dim: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -103,6 +95,7 @@ class SelfAttention:
         self._heads = [
             len(weights.ranks.share(n)) for n in (config.heads, config.kv_heads, config.kv_heads)
         ]
+        self._state = PagedState(self._heads[1], config.head_dim, config.sliding_window or None)
         if config.head_norms and config.interleaved_rope:
             raise StartupError("head_norms cannot be combined with interleaved_rope.")
         self._norms = [
@@ -138,6 +131,7 @@ class CrossAttention:
 
     def __init__(self, weights: Weights, config: TextConfig, layer: int) -> None:
         self._kernels, self._head_dim, self._layer = weights.kernels, config.head_dim, layer
+        self._state = CrossState(len(weights.ranks.share(config.kv_heads)), config.head_dim)
 
         def projection(name: str, heads: int) -> Linear:
             own = weights.ranks.share(heads, config.head_dim)

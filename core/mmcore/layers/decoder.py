@@ -9,7 +9,8 @@ from torch import Tensor
 
 from mmcore.checkpoint.text_config import TextConfig
 from mmcore.checkpoint.weights import Weights
-from mmcore.layers.attention import Angles, Batch, CrossAttention, KVLayout, SelfAttention
+from mmcore.layer_state import CrossState, KVState, PagedState
+from mmcore.layers.attention import Angles, Batch, CrossAttention, SelfAttention
 from mmcore.layers.basic import GatedMLP, RMSNorm
 from mmcore.layers.rotary import Rotary
 from mmcore.layers.vocabulary import Vocabulary, has_own_head
@@ -46,6 +47,15 @@ class DecoderLayer:
         self._mlp(self._mlp_norm(hidden), add_to=hidden)
 
 
+def _declared_state(layer: Layer, heads: int, head_dim: int) -> KVState:
+    """What a layer keeps between steps. A plugin's own code may read any key, so all are kept."""
+    if type(layer) is DecoderLayer:
+        return layer._attention._state
+    if isinstance(layer.cross_attention, CrossAttention):
+        return layer.cross_attention._state
+    return (CrossState if layer.cross_attention else PagedState)(heads, head_dim)
+
+
 class Decoder:
     """`weights` holds embed_tokens, layers and norm; `head` holds the output layer's weight.
 
@@ -70,11 +80,8 @@ class Decoder:
             for place, layer in enumerate(config.inner_feature_layers)
         }
         self._layers = [layer(weights.at("layers").at(i), config, i) for i in range(config.layers)]
-        self.kv_layout = KVLayout(
-            ["cross" if one.cross_attention else "self" for one in self._layers],
-            len(weights.ranks.share(config.kv_heads)),
-            config.head_dim,
-        )
+        heads = len(weights.ranks.share(config.kv_heads))
+        self._states = [_declared_state(one, heads, config.head_dim) for one in self._layers]
         self._norm = RMSNorm(weights.at("norm"), config.width, config.norm_epsilon)
 
     def _load_embeddings(self, weights: Weights, head: Weights, config: TextConfig) -> None:

@@ -91,7 +91,7 @@ def _until_disconnected(work: Callable[[], object]) -> None:
         with suppress(EOFError):
             work()
         os._exit(0)
-    except BaseException:
+    except BaseException:  # a lost device too
         traceback.print_exc()
         os._exit(1)
 

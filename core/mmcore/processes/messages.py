@@ -48,12 +48,12 @@ class HeartbeatMessage:
     waiting: bool = False  # for other ranks
 
 
-class Added(NamedTuple):
+class AddRequest(NamedTuple):
     request: Request
-    label: str  # what log lines call it
+    log_id: str  # what log lines call it
 
 
-Command = Added | int  # a number is the id of a request to drop
+Command = AddRequest | int  # a number is the id of a request to drop
 
 
 class Load(NamedTuple):

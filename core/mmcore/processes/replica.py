@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import os
 import threading
+from collections.abc import Sequence
 from dataclasses import replace
 
 from mmcore.args import EngineArgs
@@ -13,8 +14,7 @@ from mmcore.family import Source
 from mmcore.log import logger
 from mmcore.processes.engine_group import EngineGroup, EngineLost
 from mmcore.processes.launching import Launcher, launch_locally
-from mmcore.processes.messages import Load, Setup, Work
-from mmcore.processes.suspects import Suspects
+from mmcore.processes.messages import Command, Load, Setup, Work
 from mmcore.step import WorkerInfo
 from mmcore.worker import rank_info as stages
 
@@ -36,11 +36,9 @@ class Replica:
         self.number = number
         self.worker: WorkerInfo | None = None
         self.group: EngineGroup | None = None
-        self.serving = False  # whether `group` knows of `requests`
-        self.retired = False
+        self.serving = False  # whether `group` has been sent the requests assigned to it
+        self.retired = False  # for good
         self.restarts = 0
-        self.requests: set[int] = set()
-        self.suspects = Suspects()
         self.environment: dict[str, str] = {}
         self._args, self._source = args, source
         self._earlier_work = Work()  # of the groups that were lost
@@ -74,6 +72,11 @@ class Replica:
                 if self.retired or not self._try_another_way(lost):
                     remedy = _REMEDIES.get(lost.stage, "" if lost.reported else _OTHER_REMEDY)
                     raise StartupError(f"{lost} {remedy}".strip()) from None
+
+    def send(self, commands: Sequence[Command]) -> None:
+        """Never blocks. A replica that is restarting is sent its requests once it is ready."""
+        if self.serving and self.group:
+            self.group.send(commands)
 
     def retire(self) -> None:
         with self._lock:

@@ -11,8 +11,8 @@ from mmcore.args import EngineArgs
 from mmcore.child_process import Channel
 from mmcore.engine.request import EngineOutput
 from mmcore.log import current_request
-from mmcore.processes.assembly import core_for
-from mmcore.processes.messages import Added, Command, Load, Report, StepRecord, Work
+from mmcore.processes.local_engine import build_engine_core
+from mmcore.processes.messages import AddRequest, Command, Load, Report, StepRecord, Work
 from mmcore.worker.rank_info import Heartbeat
 
 if TYPE_CHECKING:
@@ -31,9 +31,9 @@ class StepLoop:
         self._channel, self._record = channel, record
         self._encoder = worker.runner.pieces
         self._start_up_seconds = self._encoder.seconds
-        self._core = core_for(args, worker)
+        self._core = build_engine_core(args, worker)
         self._core.before_launch = self._before_launch
-        self._labels: dict[int, str] = {}
+        self._log_ids: dict[int, str] = {}
         self._unstarted: set[int] = set()
         self._in_step = 0
         self._reported = Load(), Work()
@@ -49,29 +49,29 @@ class StepLoop:
                 heartbeat.idle = False
                 self._handle_commands(commands)
                 del commands  # or their pixels would stay until the next ones come
-            updates = self._core.step()
-            for update in updates:
-                if update.finish_reason:
-                    self._forget(update.request_id)
-            self._unsent += [updates] if updates else []
-            if not self._can_wait(updates):
+            outputs = self._core.step()
+            for output in outputs:
+                if output.finish_reason:
+                    self._forget(output.request_id)
+            self._unsent += [outputs] if outputs else []
+            if not self._can_wait(outputs):
                 self._report()
             heartbeat.beat()
 
-    def _can_wait(self, updates: list[EngineOutput]) -> bool:
+    def _can_wait(self, outputs: list[EngineOutput]) -> bool:
         """Only in the middle of answers, and only if the next step will be as short as this one."""
-        patience = min(_MOST_GATHER_SECONDS, _GATHER_SECONDS_PER_STREAM * (len(updates) - 1))
+        longest = min(_MOST_GATHER_SECONDS, _GATHER_SECONDS_PER_STREAM * (len(outputs) - 1))
         return (
             self._shares_cores
-            and time.monotonic() - self._last_sent < patience
-            and len(updates) == self._in_step
-            and not any(u.finish_reason or u.cached_tokens is not None for u in updates)
+            and time.monotonic() - self._last_sent < longest
+            and len(outputs) == self._in_step
+            and not any(o.finish_reason or o.cached_tokens is not None for o in outputs)
         )
 
     def _handle_commands(self, commands: list[Command]) -> None:
         for command in commands:
-            if isinstance(command, Added):
-                self._labels[command.request.id] = command.label
+            if isinstance(command, AddRequest):
+                self._log_ids[command.request.id] = command.log_id
                 self._unstarted.add(command.request.id)
                 self._core.add(command.request)
             else:
@@ -80,13 +80,13 @@ class StepLoop:
         self._report()
 
     def _forget(self, request_id: int) -> None:
-        self._labels.pop(request_id, None)
+        self._log_ids.pop(request_id, None)
         self._unstarted.discard(request_id)
 
     def _before_launch(self, request_ids: list[int], alone: bool) -> None:
         self._record.write(request_ids, alone)
         self._in_step = len(request_ids)
-        current_request.set(self._labels.get(request_ids[0], "") if self._in_step == 1 else "")
+        current_request.set(self._log_ids.get(request_ids[0], "") if self._in_step == 1 else "")
         if self._unstarted and (started := self._unstarted.intersection(request_ids)):
             self._unstarted -= started
             self._report(started)
@@ -94,7 +94,7 @@ class StepLoop:
     def _report(self, started: Collection[int] = ()) -> None:
         steps, self._unsent = self._unsent, []
         scheduler = self._core.scheduler
-        blocks, pieces = scheduler.blocks, scheduler.pieces
+        blocks, pieces = scheduler.cache.pool, scheduler.pieces
         running = min(self._in_step, len(scheduler))
         seconds = self._encoder.seconds - self._start_up_seconds
         figures = (

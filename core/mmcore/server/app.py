@@ -127,14 +127,14 @@ class Routes:
         return Response()
 
     async def load(self) -> Response:
-        replicas = self._client.pool.replicas
+        replicas, requests = self._client.pool.replicas, self._client.dispatcher.requests
         loads = [replica.load for replica in replicas]
         return json_response(
             {
                 "server_load": self._limits.queue.used,
                 "kv_blocks": sum(load.kv_blocks for load in loads),
                 "piece_rows": sum(load.piece_rows for load in loads),
-                "replicas": [len(replica.requests) for replica in replicas],
+                "replicas": [requests.count_on(replica.number) for replica in replicas],
             }
         )
 

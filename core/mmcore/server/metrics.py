@@ -21,10 +21,10 @@ class Metrics(Collector):
     media_type = "text/plain; version=0.0.4; charset=utf-8"
 
     def __init__(self, client: EngineClient, model: str) -> None:
-        self._pool, self._model = client.pool, model
+        self._pool, self._requests, self._model = client.pool, client.dispatcher.requests, model
         self._capacity = client.frontend.worker.capacity
         self._registry = CollectorRegistry()
-        self._pool.stat_logger = RequestMetrics(
+        self._requests.stat_logger = RequestMetrics(
             self._registry, model, len(self._pool.replicas), self._capacity.context
         )
         self._responses = Counter(
@@ -44,8 +44,7 @@ class Metrics(Collector):
             self._responses.labels(handler, method, f"{status // 100}xx").inc()
 
     def collect(self) -> Iterator[Metric]:
-        with self._pool.lock:
-            readings = [self._read(replica) for replica in self._pool.replicas]
+        readings = [self._read(replica) for replica in self._pool.replicas]
         for name, (_, meaning) in readings[0].items():
             kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             family = kind(name, meaning, labels=LABELS)
@@ -66,7 +65,7 @@ class Metrics(Collector):
         return (replica.worker.capacity if replica.worker else self._capacity).blocks
 
     def _read(self, replica: Replica) -> dict[str, tuple[float, str]]:
-        load, work, held = replica.load, replica.work, len(replica.requests)
+        load, work, held = replica.load, replica.work, self._requests.count_on(replica.number)
         running = min(load.running, held)  # the front is the first to know of a stop string
         usage = load.kv_blocks / self._blocks(replica) if held else 0
         return {

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 
-from mmcore.engine.request import EngineOutput, Request
-from mmcore.processes.stat_logger import StatLogger
+from mmcore.api.request_record import Choice, RequestRecord
+from mmcore.api.stat_logger import StatLogger
 from mmcore.server.request_id import arrival
 
 LABELS = ("model_name", "engine")
@@ -55,19 +54,6 @@ def _histograms(context: int) -> dict[str, tuple[Sequence[float], str]]:
     }
 
 
-@dataclass(slots=True)
-class _Timeline:
-    replica: int
-    prompt_tokens: int
-    arrived: float
-    queued: float
-    started: float = 0.0
-    first_token: float = 0.0
-    last_token: float = 0.0
-    generated: int = 0
-    cached: int = 0
-
-
 class RequestMetrics(StatLogger):
     """As in vLLM, each of a prompt's `n` answers is a request."""
 
@@ -92,72 +78,63 @@ class RequestMetrics(StatLogger):
         self._counters = [{k: c.labels(model, n) for k, c in counters.items()} for n in each]
         self._histograms = [{k: h.labels(model, n) for k, h in histograms.items()} for n in each]
         self._ended = [{why: ended.labels(model, n, why) for why in _REASONS} for n in each]
-        self._open: dict[int, _Timeline] = {}
 
-    def queued(self, replica: int, requests: Sequence[Request]) -> None:
+    def queued(self, record: RequestRecord) -> None:
         now = time.monotonic()
-        for request in requests:
-            new = _Timeline(replica, len(request.prompt), arrival.get(now), now)
-            self._open.setdefault(request.id, new).replica = replica
+        for choice in record.choices.values():
+            choice.stats.arrived, choice.stats.queued = arrival.get(now), now
 
-    def started(self, request_ids: Collection[int]) -> None:
-        now = time.monotonic()
-        for timeline in filter(None, map(self._open.get, request_ids)):
-            timeline.started = timeline.started or now
+    def started(self, choice: Choice) -> None:
+        choice.stats.started = choice.stats.started or time.monotonic()
 
-    def advanced(self, replica: int, updates: Sequence[EngineOutput]) -> None:
-        now, tokens = time.monotonic(), 0
-        between_tokens = self._histograms[replica]["inter_token_latency_seconds"]
-        for update in updates:
-            if update.token_id is None:
-                continue
-            timeline = self._open[update.request_id]
-            if timeline.generated:
-                between_tokens.observe(now - timeline.last_token)
-            else:
-                timeline.first_token, timeline.cached = now, update.cached_tokens or 0
-                self._count_prefill(timeline)
-            timeline.last_token = now
-            timeline.generated += 1
-            tokens += 1
+    def generated(self, choice: Choice, tokens: int) -> None:
+        now, stats, replica = time.monotonic(), choice.stats, choice.replica or 0
+        if stats.first_token:
+            self._histograms[replica]["inter_token_latency_seconds"].observe(now - stats.last_token)
+        else:
+            stats.first_token = now
+            self._count_prefill(choice)
+        stats.last_token = now
         self._counters[replica]["generation_tokens"].inc(tokens)
 
-    def ended(self, requests: Sequence[Request], reasons: Sequence[str]) -> None:
-        timelines = [self._open.pop(request.id) for request in requests]
-        for request, timeline, reason in zip(requests, timelines, reasons, strict=True):
-            self._ended[timeline.replica][reason].inc()
+    def finished(self, record: RequestRecord) -> None:
+        choices = list(record.choices.values())
+        for choice in choices:
+            reason = choice.output.finish_reason or "abort"
+            self._ended[choice.replica or 0][reason].inc()
             if reason in ("stop", "length"):
-                self._measure_answer(timeline, request.max_tokens)
+                self._measure_answer(choice)
         self._observe(
-            timelines[0],
-            request_params_n=len(requests),
-            request_max_num_generation_tokens=max(timeline.generated for timeline in timelines),
+            choices[0],
+            request_params_n=len(choices),
+            request_max_num_generation_tokens=max(len(c.output.token_ids) for c in choices),
         )
 
-    def _count_prefill(self, timeline: _Timeline) -> None:
-        counters = self._counters[timeline.replica]
+    def _count_prefill(self, choice: Choice) -> None:
+        counters, stats = self._counters[choice.replica or 0], choice.stats
         for name in ("prompt_tokens", "prefix_cache_queries"):
-            counters[name].inc(timeline.prompt_tokens)
+            counters[name].inc(len(choice.request.prompt))
         for name in ("prompt_tokens_cached", "prefix_cache_hits"):
-            counters[name].inc(timeline.cached)
-        self._observe(timeline, time_to_first_token_seconds=timeline.first_token - timeline.arrived)
+            counters[name].inc(choice.cached_tokens)
+        self._observe(choice, time_to_first_token_seconds=stats.first_token - stats.arrived)
 
-    def _measure_answer(self, timeline: _Timeline, max_tokens: int) -> None:
-        decoding = timeline.last_token - timeline.first_token
+    def _measure_answer(self, choice: Choice) -> None:
+        stats, prompt, output = choice.stats, choice.request.prompt, choice.output.token_ids
+        decoding = stats.last_token - stats.first_token
         self._observe(
-            timeline,
-            e2e_request_latency_seconds=timeline.last_token - timeline.arrived,
-            request_queue_time_seconds=timeline.started - timeline.queued,
-            request_prefill_time_seconds=timeline.first_token - timeline.started,
+            choice,
+            e2e_request_latency_seconds=stats.last_token - stats.arrived,
+            request_queue_time_seconds=stats.started - stats.queued,
+            request_prefill_time_seconds=stats.first_token - stats.started,
             request_decode_time_seconds=decoding,
-            request_inference_time_seconds=timeline.last_token - timeline.started,
-            request_time_per_output_token_seconds=decoding / max(1, timeline.generated - 1),
-            request_prompt_tokens=timeline.prompt_tokens,
-            request_prefill_kv_computed_tokens=timeline.prompt_tokens - timeline.cached,
-            request_generation_tokens=timeline.generated,
-            request_params_max_tokens=max_tokens,
+            request_inference_time_seconds=stats.last_token - stats.started,
+            request_time_per_output_token_seconds=decoding / max(1, len(output) - 1),
+            request_prompt_tokens=len(prompt),
+            request_prefill_kv_computed_tokens=len(prompt) - choice.cached_tokens,
+            request_generation_tokens=len(output),
+            request_params_max_tokens=choice.request.max_tokens,
         )
 
-    def _observe(self, timeline: _Timeline, **values: float) -> None:
+    def _observe(self, choice: Choice, **values: float) -> None:
         for name, value in values.items():
-            self._histograms[timeline.replica][name].observe(value)
+            self._histograms[choice.replica or 0][name].observe(value)

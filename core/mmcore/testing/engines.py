@@ -10,6 +10,7 @@ from itertools import count
 from torch import Tensor
 
 from mmcore.api.frontend import Frontend
+from mmcore.api.request_table import RequestTable
 from mmcore.api.stepping import LocalSteps, RemoteSteps
 from mmcore.engine.core import EngineCore
 from mmcore.engine.scheduler import Scheduler
@@ -22,9 +23,10 @@ from mmcore.step import Runner, RunningStep, StepPlan
 from mmcore.testing.harness import Harness
 from mmcore.testing.probes import Probe, has_chat_template
 from mmcore.testing.verdicts import DECODER, MODEL, Failure
-from mmcore.worker.capture import CapturedGraphs
+from mmcore.worker.encoder import PieceStore
 from mmcore.worker.graphs import DecodeGraphs
 from mmcore.worker.model_runner import ModelRunner
+from mmcore.worker.sampler import Sampler
 
 TOKENS = 8
 _ALTERNATIVES = 10
@@ -106,6 +108,7 @@ class _SharedSteps(LocalSteps):
     def __init__(self, frontend: Frontend, scheduler: Scheduler, runner: Runner) -> None:
         self.frontend, self._runner = frontend, runner
         self.core = EngineCore(scheduler, self)
+        self.requests = RequestTable(frontend.family.tokenizer)
         self.error: BaseException | None = None
 
     def launch(self, plan: StepPlan) -> RunningStep:
@@ -147,6 +150,10 @@ def fresh_engine(
         encoder = _remembering(encoder, built.encoded)
     frontend = Frontend(harness.args, family, info, LocalImageWork(harness.args, family))
     scheduler = Scheduler(capacity, prefix_caching=prefix_caching)
-    stages = CapturedGraphs(decode, encoder)
-    runner = ModelRunner(family, built.model, built.kernels, harness.buffers, stages)
+    kernels = built.kernels
+    pieces, sampler = (
+        PieceStore(encoder, kernels.device, kernels.on_progress),
+        Sampler(kernels, family),
+    )
+    runner = ModelRunner(family, built.model, kernels, harness.buffers, pieces, sampler, decode)
     return Engine(harness, _SharedSteps(frontend, scheduler, runner))

@@ -3,121 +3,74 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
+from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from mmcore.layer_state import CrossState, LayerState, PagedState
 from mmcore.layers import Batch
-from mmcore.step import Chunk, CrossKeys
-from mmcore.worker.cache import KVCache
-from mmcore_kernels import Visibility
+from mmcore.step import CacheOp, Capacity, Chunk
+from mmcore.worker.cache.base import GroupInputs, TokenRows
+from mmcore.worker.cache.cross import CrossInputs
+from mmcore.worker.cache.paged import PagedInputs
+from mmcore.worker.cache.storage import KVCache
+from mmcore.worker.transfers import InputBuffer, upload_written
 from mmcore_kernels.capture_safety import upload
 
-_FIELDS = 9
-_TOKEN, _POSITION, _SLOT, _SEQUENCE, _REGIME, _START, _STOP, _CROSS_START, _CROSS_STOP = range(
-    _FIELDS
-)
+KINDS: dict[type[LayerState], type[GroupInputs]] = {
+    PagedState: PagedInputs,
+    CrossState: CrossInputs,
+}
+_FIELDS = 4
+_TOKEN, _POSITION, _SEQUENCE, _REGIME = range(_FIELDS)
 
 
 class BatchBuffers:
-    """Inputs at fixed addresses, as graphs need. Rows past the live ones write and see nothing."""
+    """A step's inputs, at fixed addresses so that graphs can read them."""
 
-    def __init__(
-        self, cache: KVCache, tokens: int, sequences: int, context: int, cross_blocks: int = 0
-    ) -> None:
+    def __init__(self, cache: KVCache, capacity: Capacity) -> None:
         self.cache = cache
-        pages = -(-context // cache.page_size)
-        cross_pages = cross_blocks * cache.cross_block_rows // cache.page_size
-        shapes = (_FIELDS, tokens), (sequences, pages), (sequences, cross_pages)
-        self._host = [np.zeros(shape, np.int32) for shape in shapes]
-        self._device = [torch.from_numpy(array).to(cache.device) for array in self._host]
-        self.token_ids = self._device[0][_TOKEN]
-        self.takes_cross = cross_pages > 0
+        self.groups = [KINDS[type(group.state)](group, cache, capacity) for group in cache.groups]
+        self._fields = InputBuffer((_FIELDS, capacity.step_tokens), cache.device)
+        self._buffers = [self._fields, *(b for group in self.groups for b in group.buffers)]
+        self.token_ids = self._fields.device[_TOKEN]
+
+    @property
+    def groups_in_use(self) -> tuple[bool, ...]:
+        """By the step that was last filled in. Each combination needs a graph of its own."""
+        return tuple(group.in_use for group in self.groups)
 
     def fill(self, chunks: Sequence[Chunk], padded_rows: int = 0) -> None:
-        fields, table, _ = self._host
-        size, row = self.cache.page_size, 0
-        for index, chunk in enumerate(chunks):
-            table[index, : len(chunk.blocks)] = chunk.blocks
-            start, stop, first = chunk.start, chunk.stop, row
-            row += stop - start
-            if stop - start == 1:
-                slot = chunk.blocks[start // size] * size + start % size
-                fields[:, first] = (
-                    chunk.token_ids[0],
-                    start + chunk.shift,
-                    slot,
-                    index,
-                    chunk.regime,
-                    0,
-                    stop,
-                    0,
-                    0,
-                )
-            else:
-                own, positions = fields[:, first:row], np.arange(start, stop)
-                own[:] = np.array([0, 0, 0, index, chunk.regime, 0, 0, 0, 0])[:, None]
-                own[_TOKEN], own[_STOP] = chunk.token_ids, positions + 1
-                own[_POSITION] = positions + chunk.shift
-                own[_SLOT] = table[index, positions // size] * size + positions % size
-            if chunk.cross:
-                self._fill_cross(index, chunk, chunk.cross, first)
-        if padded_rows > row:
-            fields[:, row:padded_rows] = 0
-            fields[_SLOT, row:padded_rows] = -1
+        columns = [(len(c.token_ids), c.start, c.shift, c.regime) for c in chunks]
+        lengths, starts, shifts, regimes = np.array(columns, np.int64).T
+        firsts, sequences = lengths.cumsum() - lengths, np.arange(len(chunks)).repeat(lengths)
+        live = len(sequences)
+        indices = np.arange(live) + (starts - firsts)[sequences]
+        rows = TokenRows(chunks, firsts, sequences, indices, max(live, padded_rows))
+        fields = self._fields.write(_FIELDS, rows.padded)
+        fields[_TOKEN, :live] = [*chain.from_iterable(chunk.token_ids for chunk in chunks)]
+        fields[_POSITION, :live] = indices + shifts[sequences]
+        fields[_SEQUENCE, :live] = sequences
+        fields[_REGIME, :live] = regimes[sequences]
+        fields[:, live:] = 0
+        for group in self.groups:
+            group.fill(rows)
         if self.cache.device.type != "cpu":
-            self._send(chunks, max(row, padded_rows))
+            upload_written(self._buffers, self.cache.device)
 
-    def _send(self, chunks: Sequence[Chunk], rows: int) -> None:
-        """One copy, of only what this step reads: a page table is as wide as the context."""
-        pages = max(len(chunk.blocks) for chunk in chunks)
-        cross_blocks = max(len(chunk.cross.blocks) if chunk.cross else 0 for chunk in chunks)
-        cross_pages = cross_blocks * self.cache.cross_block_rows // self.cache.page_size
-        used = (_FIELDS, rows), (len(chunks), pages), (len(chunks), cross_pages)
-        parts = [
-            host[:down, :across] for host, (down, across) in zip(self._host, used, strict=True)
-        ]
-        packed = upload(np.concatenate([part.ravel() for part in parts]), self.cache.device)
-        arrived = packed.split([part.size for part in parts])
-        for device, values, (down, across) in zip(self._device, arrived, used, strict=True):
-            if across:
-                device[:down, :across] = values.view(down, across)
+    def batch(self, rows: int, longest_run: int, runs: int = 0) -> tuple[Tensor, Batch]:
+        """Views of the first `rows` rows that were filled in: the token ids, and the rest.
 
-    def _fill_cross(self, index: int, chunk: Chunk, cross: CrossKeys, first: int) -> None:
-        fields, _, table = self._host
-        pages = self.cache.cross_pages(cross.blocks)
-        table[index, : len(pages)] = pages
-        for span, rows in cross.places:
-            start, stop = max(span.start, chunk.start), min(span.stop, chunk.stop)
-            if start < stop:
-                own = fields[:, first + start - chunk.start : first + stop - chunk.start]
-                own[_CROSS_START, own[_CROSS_STOP] == 0] = rows.start  # the first of a group
-                own[_CROSS_STOP] = rows.stop
-
-    def batch(
-        self, rows: int, longest_run: int, *, cross: bool, runs: int = 0
-    ) -> tuple[Tensor, Batch]:
-        """Views of the first `rows` rows: the token ids, and the rest.
-
-        `runs` counts the chunks, unless rows are padded or their number is to change.
+        `runs` counts the chunks. A graph leaves it out, since its replays have other counts.
         """
-        fields, table, cross_table = self._device
-        own = fields[:, :rows].unbind()
-        images = Visibility(
-            cross_table, own[_SEQUENCE], own[_CROSS_START], own[_CROSS_STOP], longest_run, runs
-        )
-        return own[_TOKEN], Batch(
-            positions=own[_POSITION],
-            slots=own[_SLOT],
-            seen=Visibility(
-                table, own[_SEQUENCE], own[_START], own[_STOP], longest_run, runs, causal=runs > 0
-            ),
-            caches=self.cache.layers,
-            regimes=own[_REGIME],
-            cross=images if cross else None,
-        )
+        token_ids, positions, sequences, regimes = self._fields.device[:, :rows].unbind()
+        fields: dict[str, Any] = {}
+        for group in self.groups:
+            fields |= group.batch_fields(sequences, longest_run, runs)
+        caches = self.cache.layers
+        return token_ids, Batch(positions=positions, regimes=regimes, caches=caches, **fields)
 
     def coordinates(self, chunks: Sequence[Chunk]) -> Tensor | None:
         """`Batch.coordinates` for the chunks that were last filled in."""
@@ -125,13 +78,15 @@ class BatchBuffers:
         if not axes:
             return None
         ends = list(accumulate(len(chunk.token_ids) for chunk in chunks))
-        table = np.repeat(self._host[0][_POSITION, : ends[-1], None], axes, axis=1)
+        table = np.repeat(self._fields.host[_POSITION, : ends[-1], None], axes, axis=1)
         for chunk, end in zip(chunks, ends, strict=True):
             if chunk.coordinates:
                 table[end - len(chunk.token_ids) : end] = np.transpose(chunk.coordinates[:axes])
         return upload(table, self.cache.device)
 
-    def cross_slots(self, blocks: Sequence[int], rows: range) -> Tensor:
-        numbers, size = np.arange(rows.start, rows.stop), self.cache.page_size
-        slots = self.cache.cross_pages(blocks)[numbers // size] * size + numbers % size
-        return upload(slots.astype(np.int32), self.cache.device)
+    def dummy_views(
+        self, token_blocks: Sequence[int], image_blocks: Sequence[int] = (), image_rows: int = 0
+    ) -> tuple[list[object], list[CacheOp]]:
+        """`Chunk.cache` for a dummy chunk on those blocks, and the ops that must run before it."""
+        dummies = [group.dummy(token_blocks, image_blocks, image_rows) for group in self.groups]
+        return [view for view, _ in dummies], [op for _, ops in dummies for op in ops]

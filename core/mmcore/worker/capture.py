@@ -14,7 +14,7 @@ from mmcore.plugin import Graphs
 from mmcore.step import Capacity
 from mmcore.worker.batch import BatchBuffers
 from mmcore.worker.encoder_graphs import EncoderGraphs
-from mmcore.worker.faults import stop_if_device_is_lost
+from mmcore.worker.faults import raise_if_device_is_lost
 from mmcore.worker.graphs import DecodeGraphs, batch_sizes
 from mmcore_kernels import CaptureError, Kernels
 
@@ -52,7 +52,7 @@ def capture_graphs(
         try:
             graphs = capture()
         except Exception as error:
-            stop_if_device_is_lost(kernels.device)
+            raise_if_device_is_lost(kernels.device)
             cause = str(error) if isinstance(error, CaptureError) else repr(error)
         if agree(graphs is not None) and graphs is not None:
             return graphs

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Sequence
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -12,6 +13,19 @@ from mmcore.layers import Encoder, Stages
 from mmcore.shared_memory import SharedArray
 from mmcore.step import EncoderJob, Piece
 from mmcore_kernels.capture_safety import upload
+
+
+class EncoderRunner(Protocol):
+    """A `PieceStore`, or one that shares each job out among the ranks."""
+
+    encoded: dict[bytes, Tensor]
+
+    @property
+    def seconds(self) -> float: ...
+
+    def drop(self, keys: Iterable[bytes]) -> None: ...
+
+    def advance(self, job: EncoderJob | None, seconds: float) -> bool: ...
 
 
 class PieceStore:

@@ -1,4 +1,4 @@
-"""Captures the encoder for pieces of fixed shapes, and proves each graph against an eager run."""
+"""Captures the encoder for pieces of fixed shapes, and checks each graph against an eager run."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class EncoderGraphs:
             ]
         for batches in self._batches.values():
             for batch in batches:
-                self._prove(batch)
+                self._verify(batch)
 
     def __call__(self, pieces: Sequence[Tensor]) -> Stages[Sequence[Tensor]]:
         waiting: dict[_Format, list[int]] = defaultdict(list)
@@ -87,7 +87,7 @@ class EncoderGraphs:
         values = torch.randint(256, tuple(shape), generator=self._random, dtype=torch.uint8)
         return values.to(self._kernels.device, dtype)
 
-    def _prove(self, batch: _Batch) -> None:
+    def _verify(self, batch: _Batch) -> None:
         others = self._noise(batch.inputs.shape, batch.inputs.dtype)
         replayed = torch.cat([*batch.encode([*others.unbind()])])
         what = f"for pieces of shape {tuple(others.shape)}, replayed rows"

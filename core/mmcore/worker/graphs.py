@@ -1,4 +1,4 @@
-"""Captures the decode step for each batch size, and proves each graph against an eager run."""
+"""Captures the decode step for each batch size, and checks each graph against an eager run."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mmcore.layers import Decoder
-from mmcore.step import UNENDING, Capacity, Chunk, CrossKeys
+from mmcore.step import Capacity, Chunk, Phase
 from mmcore.worker.batch import BatchBuffers
 from mmcore_kernels import CaptureError, Graph, Kernels
 
@@ -32,7 +32,7 @@ def check_replay(replayed: Tensor, eager: Tensor, what: str) -> None:
 class DecodeGraphs:
     """Raises if any size fails to be captured or to replay as it runs eagerly.
 
-    With cross-attention each size has two graphs, so that a batch without images skips its layers.
+    If some layers hold images, each size has two graphs, so that a batch without any skips them.
     """
 
     def __init__(
@@ -43,57 +43,53 @@ class DecodeGraphs:
         sizes: Sequence[int],
         capacity: Capacity,
     ) -> None:
-        self._decoder, self._buffers, self._sizes, self._capacity = (
-            decoder,
-            buffers,
-            sizes,
-            capacity,
-        )
+        self._decoder, self._buffers = decoder, buffers
+        self._sizes, self._capacity = sizes, capacity
         self._random = random.Random(0)
-        self._graphs: dict[tuple[int, bool], Graph] = {}
+        self._graphs: dict[tuple[int, tuple[bool, ...]], Graph] = {}
         buffers.cache.clear(max(sizes) + 1)
-        for cross in (False, True) if buffers.takes_cross else (False,):
+        for images in (False, True) if capacity.request_image_blocks else (False,):
             for size in reversed(sizes):
-                buffers.fill(self._made_up(1, cross), size)
-                self._graphs[size, cross] = kernels.capture(partial(self._eager, size, cross), size)
+                buffers.fill(self._dummy_chunks(1, images), size)
+                graph = kernels.capture(partial(self._eager, size), size)
+                self._graphs[size, buffers.groups_in_use] = graph
             for smaller, size in zip([0, *sizes], sizes, strict=False):
-                self._prove(size, (smaller + size + 1) // 2, cross)
+                self._verify(size, (smaller + size + 1) // 2, images)
 
     def size_for(self, rows: int) -> int | None:
         index = bisect_left(self._sizes, rows)
         return self._sizes[index] if index < len(self._sizes) else None
 
-    def replay(self, size: int, rows: int, *, cross: bool) -> Tensor:
-        return self._graphs[size, cross].replay(rows)[:rows]
+    def replay(self, size: int, rows: int) -> Tensor:
+        """The logits of the step that was last filled in, padded to `size`."""
+        return self._graphs[size, self._buffers.groups_in_use].replay(rows)[:rows]
 
-    def _eager(self, rows: int, cross: bool) -> Tensor:
-        token_ids, batch = self._buffers.batch(rows, longest_run=1, cross=cross)
+    def _eager(self, rows: int) -> Tensor:
+        token_ids, batch = self._buffers.batch(rows, longest_run=1)
         return self._decoder.logits(self._decoder.forward(self._decoder.embed(token_ids), batch))
 
-    def _made_up(self, rows: int, cross: bool) -> list[Chunk]:
-        """Every other row attends to a made-up image, in a block that no row writes to."""
-        draw, capacity, chunks = self._random.randrange, self._capacity, []
-        image = CrossKeys([max(self._sizes)], [(range(UNENDING), range(capacity.block_size))])
-        if cross:
-            features = torch.randn(
-                capacity.block_size, self._decoder.width, generator=self._noise()
-            )
-            write = self._buffers.cross_slots(image.blocks, range(capacity.block_size))
-            self._decoder.write_cross(features.to(write.device), self._buffers.cache.layers, write)
+    def _dummy_chunks(self, rows: int, images: bool) -> list[Chunk]:
+        """With `images`, every other row has one, in a block that no row writes to."""
+        pick, capacity, buffers = self._random.randrange, self._capacity, self._buffers
+        image = ([max(self._sizes)], capacity.block_size) if images else ([], 0)
+        for op in buffers.dummy_views([0], *image)[1]:
+            noise = torch.Generator().manual_seed(self._random.getrandbits(32))
+            features = torch.randn(capacity.block_size, self._decoder.width, generator=noise)
+            buffers.groups[op.group].run(op, self._decoder, features.to(buffers.cache.device))
+        chunks = []
         for row in range(rows):
-            position = draw(min(capacity.context, capacity.block_size))
-            chunks.append(Chunk(row, position, [draw(self._decoder.output_vocab_size)], [row]))
-            chunks[-1].regime = draw(len(capacity.regime_lengths) + 1)
-            chunks[-1].shift = -draw(position + 1)
-            chunks[-1].cross = image if cross and row % 2 == 0 else None
+            views, _ = buffers.dummy_views([row]) if row % 2 else buffers.dummy_views([row], *image)
+            position = pick(min(capacity.context, capacity.block_size))
+            chunk = Chunk(
+                row, Phase.DECODE, position, [pick(self._decoder.output_vocab_size)], views
+            )
+            chunk.regime, chunk.shift = pick(len(capacity.regime_lengths) + 1), -pick(position + 1)
+            chunks.append(chunk)
         return chunks
 
-    def _noise(self) -> torch.Generator:
-        return torch.Generator().manual_seed(self._random.getrandbits(32))
-
-    def _prove(self, size: int, live: int, cross: bool) -> None:
-        self._buffers.fill(self._made_up(live, cross), size)
-        replayed = self.replay(size, live, cross=cross).clone()
+    def _verify(self, size: int, live: int, images: bool) -> None:
+        self._buffers.fill(self._dummy_chunks(live, images), size)
+        replayed = self.replay(size, live).clone()
         # A GPU picks its kernels by the number of rows, and each rounds in its own way.
-        eager = self._eager(live if replayed.is_cpu else size, cross)[:live]
+        eager = self._eager(live if replayed.is_cpu else size)[:live]
         check_replay(replayed, eager, f"at batch size {size}, replayed logits")

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from mmcore.grammar.constraint import constraint_of
-from mmcore.step import ChunkResult, NotFiniteError, Scores, StepPlan, StepResult
-from mmcore.worker.faults import stop_if_device_is_lost
-from mmcore.worker.sampler import ScoredRows
+from mmcore.step import ChunkResult, NotFiniteError, StepPlan, StepResult, TokenLogprobs
+from mmcore.worker.faults import raise_if_device_is_lost
+from mmcore.worker.logprobs import LogprobTensors
 from mmcore.worker.transfers import download
 
 
@@ -25,11 +25,11 @@ class StuckGrammar(RuntimeError):
 class LaunchedStep:
     plan: StepPlan
     output_vocab_size: int
-    rows: dict[int, int] = field(default_factory=dict)  # of `tokens`, by run_id
+    rows: dict[int, int] = field(default_factory=dict)  # of `tokens`, by run id
     tokens: Tensor | None = None
     checks: list[Tensor] = field(default_factory=list)  # finite unless the model went wrong
-    scores: list[tuple[list[int], ScoredRows]] = field(default_factory=list)  # with their run_ids
-    target_scores: dict[int, list[ScoredRows]] = field(default_factory=dict)
+    logprobs: list[tuple[list[int], LogprobTensors]] = field(default_factory=list)  # by run id
+    prompt_logprobs: dict[int, list[LogprobTensors]] = field(default_factory=dict)
     job_done: bool = False
     paced_tokens: int | None = None
     discard: Callable[[], None] | None = None  # forgets what the step stored, if a check fails
@@ -37,8 +37,8 @@ class LaunchedStep:
 
     def send_to_host(self, device: torch.device) -> None:
         """Queue the step's one read. Reading later would wait for the next step as well."""
-        scored = [part for _, part in self.scores]
-        scored += [part for parts in self.target_scores.values() for part in parts]
+        scored = [part for _, part in self.logprobs]
+        scored += [part for parts in self.prompt_logprobs.values() for part in parts]
         tensors = [] if self.tokens is None else [self.tokens]
         tensors += self.checks
         tensors += [x for part in scored for x in (part.token_ids, part.logprobs, part.ranks)]
@@ -57,7 +57,7 @@ class LaunchedStep:
             try:
                 event.synchronize()
             except RuntimeError:
-                stop_if_device_is_lost(device)
+                raise_if_device_is_lost(device)
                 raise
         tokens = [] if self.tokens is None else self.tokens.tolist()
         faults = {v for check in self.checks for v in check.tolist() if not math.isfinite(v)}
@@ -69,19 +69,19 @@ class LaunchedStep:
             if self.discard:
                 self.discard()
             raise NotFiniteError
-        drawn: dict[int, Scores] = {}
-        for run_ids, part in self.scores:
-            drawn.update(zip(run_ids, part.read(), strict=True))
+        logprobs: dict[int, list[TokenLogprobs]] = {}
+        for run_ids, part in self.logprobs:
+            logprobs |= {run_id: [own] for run_id, own in zip(run_ids, part.read(), strict=True)}
         results = []
         for chunk in self.plan.chunks:
-            result = ChunkResult(scores=drawn.get(chunk.run_id))
+            result = ChunkResult(logprobs=logprobs.get(chunk.run_id, ()))
             if (row := self.rows.get(chunk.run_id)) is not None:
-                result.token_id = tokens[row]
+                result.token_ids = [tokens[row]]
             if chunk.targets:
-                scored = [s for part in self.target_scores[chunk.run_id] for s in part.read()]
+                scored = [s for part in self.prompt_logprobs[chunk.run_id] for s in part.read()]
                 if any(math.isnan(scores[0][1]) for scores in scored):
                     raise NotFiniteError
-                result.target_scores = [
+                result.prompt_logprobs = [
                     scores if target < self.output_vocab_size else None
                     for target, scores in zip(chunk.targets, scored, strict=True)
                 ]

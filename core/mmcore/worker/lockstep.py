@@ -11,7 +11,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import numpy as np
 import torch
@@ -21,24 +21,27 @@ from mmcore.log import logger
 from mmcore.sampling_params import SamplingParams
 from mmcore.step import NotFiniteError, Piece, PlacedImage, RunningStep, SamplingInput, StepPlan
 from mmcore.worker.collectives import RankGroup
+from mmcore.worker.faults import DeviceLost
 from mmcore.worker.model_runner import ModelRunner
 from mmcore.worker.rank_info import OUT_OF_STEP, Heartbeat
-from mmcore.worker.sampler import Sampler
+from mmcore.worker.sampler import TokenSampler
 
 _ROLL_CALL = "roll call"
 _ROLL_CALL_SECONDS = 5.0
-_GREEDY = SamplingInput(SamplingParams(temperature=0), 0, 0, (), 0)
+_GREEDY = SamplingInput(0, SamplingParams(temperature=0), 0, 0, (), 0)
 _NO_PIXELS = np.empty(0, np.uint8)
 
 
 class SharedSampler:
     """Every rank takes rank 0's tokens, which the next step may read before any host has."""
 
-    def __init__(self, sampler: Sampler, group: RankGroup) -> None:
+    def __init__(self, sampler: TokenSampler, group: RankGroup) -> None:
         self._sampler, self._group = sampler, group
 
-    def choose(self, *arguments: Any) -> tuple[Tensor, Tensor]:
-        tokens, top_logits = self._sampler.choose(*arguments)
+    def choose(
+        self, logits: Tensor, inputs: Sequence[SamplingInput], in_flight: Sequence[Tensor | None]
+    ) -> tuple[Tensor, Tensor]:
+        tokens, top_logits = self._sampler.choose(logits, inputs, in_flight)
         self._group.broadcast(tokens)
         return tokens, top_logits
 
@@ -52,6 +55,8 @@ class Leader:
             self._group.announce(self._for_followers(plan))
         try:
             return self._runner.launch(plan)
+        except DeviceLost:  # this rank ends, so there is nothing to agree on
+            raise
         except (Exception, SystemExit) as error:
             with _or_leave(f"failed ({error!r}), and the others did not", _ROLL_CALL_SECONDS):
                 self._group.announce(_ROLL_CALL)
@@ -60,14 +65,14 @@ class Leader:
 
     def _for_followers(self, plan: StepPlan) -> StepPlan:
         """Without what only sampling needs, and without pixels, which are scattered."""
-        job, write = plan.job, plan.cross_write
+        job = plan.job
         job = job and replace(job, pieces=_without_pixels(job.pieces))
         chunks = [
             replace(c, sampling=c.sampling and _GREEDY, images=[*map(_bare, c.images)])
             for c in plan.chunks
         ]
-        write = write and replace(write, image=_bare(write.image))
-        return replace(plan, chunks=chunks, job=job, cross_write=write)
+        ops = [replace(op, image=op.image and _bare(op.image)) for op in plan.cache_ops]
+        return replace(plan, chunks=chunks, job=job, cache_ops=ops)
 
 
 @torch.inference_mode()
@@ -84,6 +89,8 @@ def follow(runner: ModelRunner, group: RankGroup, heartbeat: Heartbeat) -> NoRet
             continue
         try:
             launched = runner.launch(plan)
+        except DeviceLost:  # this rank ends, so there is nothing to agree on
+            raise
         except (Exception, SystemExit) as error:
             with _or_leave(f"failed ({error!r}), and rank 0 did not", _ROLL_CALL_SECONDS):
                 if group.announce() != _ROLL_CALL:

@@ -14,14 +14,14 @@ from torch import Tensor
 
 from mmcore.family import Family
 from mmcore.layers import Model
-from mmcore.step import IN_FLIGHT, Chunk, EncoderJob, PlacedImage, StepPlan
+from mmcore.step import IN_FLIGHT, Chunk, EncoderJob, Phase, PlacedImage, StepPlan
 from mmcore.worker.batch import BatchBuffers
-from mmcore.worker.batched_sampler import BatchedSampler
-from mmcore.worker.capture import CapturedGraphs
-from mmcore.worker.encoder import PieceStore
-from mmcore.worker.faults import is_out_of_memory, stop_if_device_is_lost
+from mmcore.worker.encoder import EncoderRunner
+from mmcore.worker.faults import is_out_of_memory, raise_if_device_is_lost
+from mmcore.worker.graphs import DecodeGraphs
 from mmcore.worker.launched import LaunchedStep
-from mmcore.worker.sampler import Sampler, ScoredRows, reads_history, score
+from mmcore.worker.logprobs import LogprobTensors, compute_logprobs
+from mmcore.worker.sampler import TokenSampler, reads_history
 from mmcore.worker.transfers import indices, put, take
 from mmcore_kernels import Kernels
 
@@ -40,17 +40,16 @@ class ModelRunner:
         model: Model,
         kernels: Kernels,
         buffers: BatchBuffers,
-        graphs: CapturedGraphs | None = None,
+        pieces: EncoderRunner,
+        sampler: TokenSampler,
+        graphs: DecodeGraphs | None = None,
     ) -> None:
-        graphs = graphs or CapturedGraphs()
-        encoder = graphs.encoder or model.encoder
-        self.pieces = PieceStore(encoder, kernels.device, kernels.on_progress)
+        self.pieces, self._sampler = pieces, sampler
         self._kernels = kernels
         self._family, self._model, self._decoder = family, model, model.decoder
-        self._buffers, self._graphs = buffers, graphs.decode
+        self._buffers, self._graphs = buffers, graphs
         self._asynchronous = kernels.device.type != "cpu"
-        self.sampler = (BatchedSampler if self._asynchronous else Sampler)(kernels, family)
-        # The last step's tokens, on the device, and their rows by run_id.
+        # The last step's tokens, on the device, and their rows by run id.
         self._previous: tuple[Tensor | None, dict[int, int]] = None, {}
         self._decode_seconds = 0.0
 
@@ -59,7 +58,7 @@ class ModelRunner:
         try:
             return self._launch(plan)
         except Exception as error:
-            stop_if_device_is_lost(self._kernels.device)
+            raise_if_device_is_lost(self._kernels.device)
             if not is_out_of_memory(error):
                 raise
             why = str(error) or "out of memory"
@@ -69,14 +68,15 @@ class ModelRunner:
     def _launch(self, plan: StepPlan) -> LaunchedStep:
         step, began = LaunchedStep(plan, self._decoder.output_vocab_size), time.perf_counter()
         self.pieces.drop(plan.dropped)
-        if write := plan.cross_write:
-            slots = self._buffers.cross_slots(write.blocks, write.rows)
-            self._decoder.write_cross(self._merged(write.image), self._buffers.cache.layers, slots)
+        for op in plan.cache_ops:
+            features = self._merged(op.image) if op.image else None
+            self._buffers.groups[op.group].run(op, self._decoder, features)
+            del features  # so that the decoder can use its memory
         if plan.chunks:
             self._run_decoder(step)
         seconds = max(_SLICE_SECONDS, _SLICE_DECODE_STEPS * self._decode_seconds)
         spent, tokens = time.perf_counter() - began, sum(len(c.token_ids) for c in plan.chunks)
-        if tokens > len(plan.chunks) and not self._asynchronous:
+        if any(chunk.phase is Phase.PREFILL for chunk in plan.chunks) and not self._asynchronous:
             step.paced_tokens = int(tokens * seconds / spent)
             seconds -= spent
         step.job_done = self.pieces.advance(plan.job, math.inf if plan.finish_job else seconds)
@@ -94,15 +94,13 @@ class ModelRunner:
 
     def _run_decoder(self, step: LaunchedStep) -> None:
         chunks, began = step.plan.chunks, time.perf_counter()
-        decoding = all(
-            len(c.token_ids) == 1 and c.sampling and not (c.images or c.coordinates) for c in chunks
-        )
-        size = self._graphs.size_for(len(chunks)) if self._graphs and decoding else None
-        self._buffers.fill(chunks, size or 0)
+        decoding = all(chunk.phase is Phase.DECODE for chunk in chunks)
         ends = list(accumulate(len(chunk.token_ids) for chunk in chunks))
+        size = self._graphs.size_for(ends[-1]) if self._graphs and decoding else None
+        self._buffers.fill(chunks, size or 0)
         in_flight = self._feed_tokens_in_flight(chunks, ends)
         if self._graphs and size:
-            logits = self._graphs.replay(size, len(chunks), cross=any(c.cross for c in chunks))
+            logits = self._graphs.replay(size, ends[-1])
         else:
             logits = self._run_eagerly(step, ends)
         self._sample(step, logits, in_flight)
@@ -110,7 +108,7 @@ class ModelRunner:
             self._decode_seconds = time.perf_counter() - began
 
     def _feed_tokens_in_flight(self, chunks: list[Chunk], ends: list[int]) -> dict[int, Tensor]:
-        """Returns, by run_id, those that the sampler must know."""
+        """Returns, by run id, those that the sampler must know."""
         tokens, rows = self._previous
         fed = [
             (c, end) for c, end in zip(chunks, ends, strict=True) if c.token_ids[-1] == IN_FLIGHT
@@ -124,8 +122,8 @@ class ModelRunner:
 
     def _run_eagerly(self, step: LaunchedStep, ends: list[int]) -> Tensor:
         chunks = step.plan.chunks
-        longest_run, cross = max(len(c.token_ids) for c in chunks), any(c.cross for c in chunks)
-        token_ids, batch = self._buffers.batch(ends[-1], longest_run, cross=cross, runs=len(chunks))
+        longest_run = max(len(chunk.token_ids) for chunk in chunks)
+        token_ids, batch = self._buffers.batch(ends[-1], longest_run, runs=len(chunks))
         rows = [slice(end - len(c.token_ids), end) for c, end in zip(chunks, ends, strict=True)]
         hidden = self._decoder.embed(token_ids)
         inner = [
@@ -140,7 +138,7 @@ class ModelRunner:
         step.checks.append(hidden.sum()[None])  # guards the prefix cache
         for chunk, own in zip(chunks, rows, strict=True):
             if chunk.targets:
-                step.target_scores[chunk.run_id] = self._score_targets(chunk, hidden[own])
+                step.prompt_logprobs[chunk.run_id] = self._prompt_logprobs(chunk, hidden[own])
         return self._decoder.logits(
             take(hidden, [e - 1 for c, e in zip(chunks, ends, strict=True) if c.sampling])
         )
@@ -162,23 +160,26 @@ class ModelRunner:
             return None
         return indices(rows, hidden.device), merged[:, width:]
 
-    def _score_targets(self, chunk: Chunk, hidden: Tensor) -> list[ScoredRows]:
+    def _prompt_logprobs(self, chunk: Chunk, hidden: Tensor) -> list[LogprobTensors]:
         targets = indices(chunk.targets, hidden.device)
         targets.clamp_(max=self._decoder.output_vocab_size - 1)
         parts = zip(
             hidden[: len(targets)].split(_SCORED_ROWS), targets.split(_SCORED_ROWS), strict=True
         )
-        return [score(self._decoder.logits(rows), ids, chunk.alternatives) for rows, ids in parts]
+        return [
+            compute_logprobs(self._decoder.logits(rows), ids, chunk.alternatives)
+            for rows, ids in parts
+        ]
 
     def _sample(self, step: LaunchedStep, logits: Tensor, in_flight: dict[int, Tensor]) -> None:
-        drawing = [
+        sampled = [
             (c.run_id, c.sampling, in_flight.get(c.run_id)) for c in step.plan.chunks if c.sampling
         ]
-        if not drawing:
+        if not sampled:
             return
-        run_ids, samplings, pending = zip(*drawing, strict=True)
+        run_ids, samplings, pending = zip(*sampled, strict=True)
         _expect(logits, "logits", (len(samplings), self._decoder.output_vocab_size))
-        tokens, top_logits = self.sampler.choose(logits, samplings, pending)
+        tokens, top_logits = self._sampler.choose(logits, samplings, pending)
         step.checks.append(top_logits)
         step.tokens = tokens
         scored: dict[int, list[int]] = {}  # rows, by how many alternatives they ask for
@@ -189,8 +190,8 @@ class ModelRunner:
         for alternatives, rows in scored.items():
             for start in range(0, len(rows), _SCORED_ROWS):
                 own = rows[start : start + _SCORED_ROWS]
-                scores = score(take(logits, own), take(tokens, own), alternatives)
-                step.scores.append(([run_ids[row] for row in own], scores))
+                logprobs = compute_logprobs(take(logits, own), take(tokens, own), alternatives)
+                step.logprobs.append(([run_ids[row] for row in own], logprobs))
 
 
 def _expect(tensor: Tensor, method: str, shape: tuple[int, int]) -> None:

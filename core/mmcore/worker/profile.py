@@ -14,23 +14,25 @@ from mmcore.family import Family
 from mmcore.layers import Model
 from mmcore.sampling_params import SamplingParams
 from mmcore.step import (
-    UNENDING,
+    Capacity,
     Chunk,
-    CrossKeys,
-    CrossWrite,
     EncoderJob,
+    Phase,
     Piece,
     PlacedImage,
     SamplingInput,
     StepPlan,
+    image_blocks,
 )
 from mmcore.worker import host
 from mmcore.worker.batch import BatchBuffers
-from mmcore.worker.cache import KVCache, cross_pages_per_block
+from mmcore.worker.cache.storage import KVCache, cache_groups
 from mmcore.worker.capture import encoder_batch_sizes
 from mmcore.worker.dummies import cheap_piece, dummy_images
+from mmcore.worker.encoder import PieceStore
 from mmcore.worker.graphs import batch_sizes
 from mmcore.worker.model_runner import ModelRunner
+from mmcore.worker.sampler import Sampler
 from mmcore_kernels import Kernels
 
 # A CPU is saturated by one piece; a GPU wants many at once.
@@ -39,6 +41,8 @@ _GPU_PIECE_BUDGET = 16384
 _CPU_ENCODER_SECONDS = 3.0
 _CPU_ENCODER_SLICES = 4
 _DRIVER_BYTES_PER_GRAPH = 8 << 20  # an allowance: torch does not see what the driver holds
+_GREEDY = SamplingInput(0, SamplingParams(temperature=0), 0, 0, [0], 1)
+_COSTLIEST = replace(_GREEDY, params=SamplingParams(top_p=0.9, repetition_penalty=1.1, logprobs=5))
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ class Profile:
     piece_budget: int = 0
     image_rows: int = 0  # the most encoded rows that one image has
     row_bytes: int = 0
-    image_blocks: int = 0  # the most blocks that one image needs for cross-attention
+    image_blocks: int = 0  # the most blocks that one image takes in the cache
     pixel_bytes_per_patch: float = 0
 
 
@@ -62,25 +66,31 @@ def profile(
     *,
     eager: bool = False,
 ) -> Profile:
-    images, layout = dummy_images(family) if family.takes_images else [], model.decoder.kv_layout
-    blocks = -(-tokens // kernels.page_size)
-    cross_rows = max((image.plan.cross_rows for image in images), default=0)
-    image_blocks = cross_rows and -(
-        -cross_rows // (cross_pages_per_block(layout) * kernels.page_size)
+    images, states = dummy_images(family) if family.takes_images else [], model.decoder._states
+    groups, blocks = cache_groups(states, kernels.page_size), -(-tokens // kernels.page_size)
+    for_image = max((image_blocks(groups, [image.plan]) for image in images), default=0)
+    scratch = Capacity(
+        context=tokens,
+        blocks=blocks + 1 + for_image,  # the prefill's, one for all the decodes, and the image's
+        block_size=kernels.page_size,
+        step_tokens=tokens,
+        sequences=sequences,
+        groups=groups,
+        request_image_blocks=for_image,
     )
-    cache = KVCache(kernels, layout, dtype, blocks + 1 + image_blocks)
+    cache = KVCache(kernels, states, dtype, scratch.blocks)
     cache.clear(cache.blocks)  # touched now, so that it is not counted as activations
-    runner = ModelRunner(
-        family, model, kernels, BatchBuffers(cache, tokens, sequences, tokens, image_blocks)
-    )
-    params = SamplingParams(top_p=0.9, repetition_penalty=1.1, logprobs=5)
+    buffers = BatchBuffers(cache, scratch)
+    pieces = PieceStore(model.encoder, kernels.device, kernels.on_progress)
+    runner = ModelRunner(family, model, kernels, buffers, pieces, Sampler(kernels, family))
     length = tokens - sequences + 1
-    prefill = Chunk(0, 0, [0] * length, range(blocks), sampling=SamplingInput(params, 0, 0, [0], 1))
+    views, _ = buffers.dummy_views(range(blocks))
+    prefill = Chunk(0, Phase.PREFILL, 0, [0] * length, views, sampling=_COSTLIEST)
     prefill.targets = [0] * min(length, 64)
     # A CPU samples row by row, so there one costly row is the worst case.
     on_cpu = kernels.device.type == "cpu"
-    sampling = SamplingInput(SamplingParams(temperature=0) if on_cpu else params, 0, 0, [0], 1)
-    decodes = [Chunk(i, 0, [0], [blocks], sampling=sampling) for i in range(sequences)]
+    sampling, (views, _) = _GREEDY if on_cpu else _COSTLIEST, buffers.dummy_views([blocks])
+    decodes = [Chunk(i, Phase.DECODE, 0, [0], views, sampling=sampling) for i in range(sequences)]
     plan = StepPlan([prefill, *decodes[1:]])
     # Graphs have a pool of their own, which eager steps cannot borrow from.
     pooled = kernels.can_capture and not (eager or on_cpu)
@@ -104,12 +114,11 @@ def profile(
         like = encoded[sample.key]
         for piece in largest.pieces:  # only their shapes matter to the merge
             encoded.setdefault(piece.key, like.new_zeros(piece.rows, *like.shape[1:]))
-        if cross_rows:
-            own, rows = range(blocks + 1, cache.blocks), range(largest.plan.cross_rows)
-            plan.cross_write = CrossWrite(0, largest, own, rows)
-            prefill.cross = CrossKeys(own, [(range(UNENDING), rows)])
-        else:
-            prefill.images = [replace(largest, start=-largest.span.start)]
+        own = range(blocks + 1, cache.blocks)
+        prefill.cache, ops = buffers.dummy_views(range(blocks), own, largest.plan.cross_rows)
+        plan.cache_ops = [replace(op, image=largest) for op in ops]
+        first = replace(largest, start=-largest.span.start)
+        prefill.images = [first] if first.has_features_in(0, length) else []
         runner.launch(plan)
 
     if pooled:
@@ -120,7 +129,7 @@ def profile(
         activations += 2 * costliest.rows * row_bytes  # a result and its copy, perhaps not reached
     per_patch = max(piece.pixels.nbytes / piece.cost for piece in largest.pieces)
     return Profile(
-        activations, cache.block_bytes, budget, _rows(largest), row_bytes, image_blocks, per_patch
+        activations, cache.block_bytes, budget, _rows(largest), row_bytes, for_image, per_patch
     )
 
 
@@ -140,10 +149,9 @@ def _decode_graph_bytes(
     sizes = batch_sizes(declared.decode_batch_sizes, len(decodes))
     if not (declared.decode and sizes):
         return 0
-    greedy = SamplingInput(SamplingParams(temperature=0), 0, 0, [0], 1)
-    plan = StepPlan([replace(chunk, sampling=greedy) for chunk in decodes[: sizes[-1]]])
+    plan = StepPlan([replace(chunk, sampling=_GREEDY) for chunk in decodes[: sizes[-1]]])
     kept = sum(size * decoder.output_vocab_size * 4 + _DRIVER_BYTES_PER_GRAPH for size in sizes)
-    variants = 2 if "cross" in decoder.kv_layout.kinds else 1
+    variants = 2 if any(state.holds_images for state in decoder._states) else 1
     return _peak_growth(kernels.device, lambda: runner.launch(plan)) + variants * kept
 
 

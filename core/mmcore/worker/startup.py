@@ -17,16 +17,18 @@ from mmcore.layers import Model, Weights
 from mmcore.log import logger
 from mmcore.step import Capacity, WorkerInfo
 from mmcore.worker.batch import BatchBuffers
-from mmcore.worker.cache import KVCache
+from mmcore.worker.cache.storage import KVCache, cache_groups
 from mmcore.worker.capture import capture_graphs
 from mmcore.worker.collectives import RankGroup
 from mmcore.worker.device import Device, open_device
+from mmcore.worker.encoder import EncoderRunner, PieceStore
 from mmcore.worker.encoder_parallel import ParallelPieceStore
 from mmcore.worker.lockstep import SharedSampler
 from mmcore.worker.memory import plan_memory, readable, wanted_context
 from mmcore.worker.model_runner import ModelRunner
 from mmcore.worker.profile import Profile, profile
 from mmcore.worker.rank_info import CAPTURE, LOADING, PROFILING, Heartbeat, RankInfo
+from mmcore.worker.sampler import Sampler, TokenSampler
 
 # A CPU reaches its peak speed on short chunks, which hold running streams up for less time.
 _STEP_TOKENS = {"cpu": 512, "cuda": 8192}
@@ -77,14 +79,8 @@ def start_worker(
     else:
         capacity, measured = _measure_capacity(args, family, model, device, dtype, context)
         per_patch = measured.pixel_bytes_per_patch
-    cache = KVCache(kernels, model.decoder.kv_layout, dtype, capacity.blocks)
-    capacity = replace(capacity, cross_block_rows=cache.cross_block_rows)
     buffers = BatchBuffers(
-        cache,
-        capacity.step_tokens,
-        capacity.sequences,
-        capacity.context,
-        capacity.request_cross_blocks,
+        KVCache(kernels, model.decoder._states, dtype, capacity.blocks), capacity
     )
 
     device.of_all_ranks(None)  # so that a slow loader is not taken for a hang in capture
@@ -99,10 +95,13 @@ def start_worker(
         eager=args.enforce_eager,
         agree=lambda fine: all(device.of_all_ranks(fine)),
     )
-    runner = ModelRunner(family, model, kernels, buffers, graphs)
+    local = PieceStore(graphs.encoder or model.encoder, kernels.device, kernels.on_progress)
+    pieces: EncoderRunner = local
+    sampler: TokenSampler = Sampler(kernels, family)
     if group:
-        runner.pieces = ParallelPieceStore(runner.pieces, group, own.piece_budget, kernels.device)  # type: ignore[assignment]
-        runner.sampler = SharedSampler(runner.sampler, group)  # type: ignore[assignment]
+        pieces = ParallelPieceStore(local, group, own.piece_budget, kernels.device)
+        sampler = SharedSampler(sampler, group)
+    runner = ModelRunner(family, model, kernels, buffers, pieces, sampler, graphs.decode)
     info = WorkerInfo(
         capacity=capacity,
         backend=kernels.name,
@@ -174,7 +173,8 @@ def _measure_capacity(
         piece_budget=measured.piece_budget * device.rank_info.size,
         piece_rows=memory.piece_rows,
         regime_lengths=tuple(family.claim.decoder.regime_lengths),
-        request_cross_blocks=min(args.image_limit * measured.image_blocks, memory.blocks),
+        groups=cache_groups(model.decoder._states, page),
+        request_image_blocks=min(args.image_limit * measured.image_blocks, memory.blocks),
         idle_blocks=_CPU_CACHED_TOKENS // page if kind == "cpu" else None,
     )
     return capacity, measured

@@ -6,10 +6,35 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from mmcore_kernels.capture_safety import upload
+
+
+class InputBuffer:
+    """An int32 table at a fixed address on the device. On a CPU, `host` is the same memory."""
+
+    def __init__(self, shape: tuple[int, int], device: torch.device) -> None:
+        self.host = np.zeros(shape, np.int32)
+        self.device = torch.from_numpy(self.host).to(device)
+        self.written = self.host[:0, :0]
+
+    def write(self, rows: int, columns: int) -> NDArray[np.int32]:
+        """The corner that this step uses, for the caller to fill in."""
+        self.written = self.host[:rows, :columns]
+        return self.written
+
+
+def upload_written(buffers: Sequence[InputBuffer], device: torch.device) -> None:
+    """One copy, of only what this step reads: a block table is as wide as the context."""
+    buffers = [buffer for buffer in buffers if buffer.written.size]
+    packed = upload(np.concatenate([buffer.written.ravel() for buffer in buffers]), device)
+    for buffer, values in zip(
+        buffers, packed.split([b.written.size for b in buffers]), strict=True
+    ):
+        rows, columns = buffer.written.shape
+        buffer.device[:rows, :columns] = values.view(rows, columns)
 
 
 def indices(values: ArrayLike, device: torch.device) -> Tensor:

@@ -125,8 +125,8 @@ def test_ranks_stay_in_step_through_aborts_sampling_and_a_failing_request(
     sampling = {"temperature": 0.8, "seed": 5, "repetition_penalty": 1.3}
     expected = [result.outputs[0].token_ids for result in llm.chat(chats, greedy(30, **sampling))]
     environment = sabotage("""
-from mmcore.processes import assembly
-before(assembly.EngineCore, "step", lambda core: setattr(core, "_overlap", True))
+from mmcore.processes import local_engine
+before(local_engine.EngineCore, "step", lambda core: setattr(core, "_overlap", True))
 before(Decoder, "embed", lambda self, ids: len(ids) > 99 and 1 / (383 not in ids.tolist()))
 """)
 

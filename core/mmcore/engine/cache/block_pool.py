@@ -1,9 +1,11 @@
-"""KV blocks: who uses each, and which prefix it holds."""
+"""The cache's blocks: how many requests use each, and which prefix it holds."""
 
 from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Sequence
+
+BlockKey = tuple[int, bytes]  # a cache group, and the hash of the prefix up to the block's end
 
 
 class BlockPool:
@@ -15,16 +17,19 @@ class BlockPool:
         self._untouched = 0  # blocks from here on have never been used, and cost a CPU no memory
         self._empty: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()  # cached, least recently used first
-        self._users: dict[int, int] = {}
-        self._by_hash: dict[bytes, int] = {}
-        self._hash_of: dict[int, bytes] = {}
+        self._ref_counts: dict[int, int] = {}
+        self._by_key: dict[BlockKey, int] = {}
+        self._key_of: dict[int, BlockKey] = {}
 
     @property
     def available(self) -> int:
-        return self.size - len(self._users)
+        return self.size - len(self._ref_counts)
 
-    def find(self, block_hash: bytes) -> int | None:
-        return self._by_hash.get(block_hash)
+    def find(self, key: BlockKey) -> int | None:
+        return self._by_key.get(key)
+
+    def block_of(self, key: BlockKey) -> int:
+        return self._by_key[key]
 
     def is_idle(self, block: int) -> bool:
         return block in self._idle
@@ -32,7 +37,7 @@ class BlockPool:
     def share(self, blocks: Sequence[int]) -> None:
         for block in blocks:
             self._idle.pop(block, None)
-            self._users[block] = self._users.get(block, 0) + 1
+            self._ref_counts[block] = self._ref_counts.get(block, 0) + 1
 
     def allocate(self) -> int:
         if self._empty:
@@ -41,24 +46,24 @@ class BlockPool:
             block, self._untouched = self._untouched, self._untouched + 1
         else:
             block, _ = self._idle.popitem(last=False)
-            self.forget(block)
-        self._users[block] = 1
+            self._evict(block)
+        self._ref_counts[block] = 1
         return block
 
-    def publish(self, block: int, block_hash: bytes) -> None:
-        if block_hash not in self._by_hash:
-            self._by_hash[block_hash], self._hash_of[block] = block, block_hash
+    def publish(self, block: int, key: BlockKey) -> None:
+        if key not in self._by_key:
+            self._by_key[key], self._key_of[block] = block, key
 
-    def forget(self, block: int) -> None:
-        if block in self._hash_of:
-            del self._by_hash[self._hash_of.pop(block)]
+    def _evict(self, block: int) -> None:
+        if block in self._key_of:
+            del self._by_key[self._key_of.pop(block)]
 
     def release(self, blocks: Sequence[int]) -> None:
         for block in reversed(blocks):  # so that a prefix is evicted from its end
-            self._users[block] -= 1
-            if not self._users[block]:
-                del self._users[block]
-                if block in self._hash_of:
+            self._ref_counts[block] -= 1
+            if not self._ref_counts[block]:
+                del self._ref_counts[block]
+                if block in self._key_of:
                     self._idle[block] = None
                 else:
                     self._empty.append(block)

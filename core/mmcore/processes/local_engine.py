@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from mmcore.worker.startup import Worker
 
 
-def core_for(args: EngineArgs, worker: Worker) -> EngineCore:
+def build_engine_core(args: EngineArgs, worker: Worker) -> EngineCore:
     from mmcore.worker.lockstep import Leader  # imports torch, which a front process need not
 
     scheduler = Scheduler(worker.info.capacity, prefix_caching=args.enable_prefix_caching)

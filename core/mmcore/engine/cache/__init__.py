@@ -1,0 +1,1 @@
+"""The cache manager, and one class for each kind of layer state."""

@@ -1,0 +1,73 @@
+"""What the cache manager asks of each kind of layer state."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+
+from mmcore.engine.cache.block_pool import BlockPool
+from mmcore.engine.request_state import RequestState
+from mmcore.step import CacheGroup, CacheOp
+
+
+class GroupCache(ABC):
+    """The blocks that one request holds for one cache group. Positions count tokens.
+
+    The calls come in the order of the methods below. After `free`, a preempted request starts again
+    from `longest_hit`. A kind overrides only what it needs.
+    """
+
+    def __init__(self, group: CacheGroup, pool: BlockPool, request: RequestState) -> None:
+        self.group, self.pool, self.request = group, pool, request
+
+    # Admission
+
+    def longest_hit(self, limit: int) -> int:
+        """The furthest position, up to `limit`, from which the prefix cache lets this kind go on.
+
+        Both are multiples of the block size.
+        """
+        return limit
+
+    def cached_blocks(self, hit: int) -> list[int]:
+        """The blocks of the prefix cache that it needs in order to go on from `hit`."""
+        return []
+
+    @abstractmethod
+    def blocks_needed(self, hit: int) -> int:
+        """The new blocks that the whole prefill needs, so that it never has to wait for one."""
+
+    @abstractmethod
+    def admit(self, hit: int, cached: list[int], new: list[int]) -> None:
+        """Take over the blocks that were asked for above."""
+
+    # Planning
+
+    def grow(self) -> bool:
+        """Allocate what the next decode step needs. Returns False if the pool has run out."""
+        return True
+
+    def chunk_end(self, stop: int, ops: list[CacheOp]) -> int:
+        """The furthest position, up to `stop`, at which the next prefill chunk may end.
+
+        It may add to `ops`, which the worker runs before this step's chunks.
+        """
+        return stop
+
+    @abstractmethod
+    def view(self, start: int, stop: int) -> object:
+        """What the worker needs to run this chunk, as plain data; None if it needs nothing."""
+
+    # Results
+
+    def commit_op(self, op: CacheOp) -> None:  # noqa: B027
+        """The step with one of its own ops has succeeded."""
+
+    def commit(self, *, publish: bool) -> None:  # noqa: B027
+        """`request.computed` has advanced. With `publish`, offer blocks to the prefix cache."""
+
+    def roll_back(self) -> None:  # noqa: B027
+        """Forget every chunk and op that has been planned and not committed."""
+
+    @abstractmethod
+    def free(self) -> None:
+        """Return every block to the pool."""

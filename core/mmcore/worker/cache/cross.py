@@ -1,0 +1,79 @@
+"""Cross-attention's inputs: where an image's keys go, and which of them each token sees."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from mmcore.layers import Decoder
+from mmcore.step import UNENDING, CacheGroup, CacheOp, Capacity, CrossKeys, CrossWrite
+from mmcore.worker.cache.base import GroupInputs, TokenRows
+from mmcore.worker.cache.storage import KVCache
+from mmcore.worker.transfers import InputBuffer
+from mmcore_kernels import Visibility
+from mmcore_kernels.capture_safety import upload
+
+
+class CrossInputs(GroupInputs):
+    """A chunk's view is its request's `CrossKeys`, or None if it attends to no image."""
+
+    def __init__(self, group: CacheGroup, cache: KVCache, capacity: Capacity) -> None:
+        super().__init__(group, cache, capacity)
+        pages_per_block = group.block_rows // cache.page_size
+        # From a block's number to its pages, in any one layer of the group.
+        self._offsets = (
+            np.arange(pages_per_block, dtype=np.int32) * len(group.layers) * cache.blocks
+        )
+        pages = capacity.request_image_blocks * pages_per_block
+        self._table = InputBuffer((capacity.sequences, pages), cache.device)
+        self._ranges = InputBuffer((2, capacity.step_tokens), cache.device)
+        self.buffers = self._table, self._ranges
+
+    def fill(self, rows: TokenRows) -> None:
+        views: list[CrossKeys | None] = [chunk.cache[self.group.index] for chunk in rows.chunks]
+        self.in_use = any(views)
+        blocks = max(len(keys.blocks) if keys else 0 for keys in views)
+        table = self._table.write(len(views), blocks * len(self._offsets))
+        ranges = self._ranges.write(2, rows.padded)
+        ranges[:] = 0
+        for chunk, keys, first, row in zip(rows.chunks, views, rows.firsts, table, strict=True):
+            if keys is None:
+                continue
+            pages = self._pages(keys.blocks)
+            row[: len(pages)] = pages
+            for span, image_rows in keys.places:
+                start, stop = max(span.start, chunk.start), min(span.stop, chunk.stop)
+                if start < stop:
+                    offset = first - chunk.start
+                    starts, stops = ranges[:, start + offset : stop + offset]
+                    starts[stops == 0] = image_rows.start  # adjacent images form one range
+                    stops[:] = image_rows.stop
+
+    def batch_fields(self, sequences: Tensor, longest_run: int, runs: int) -> dict[str, Any]:
+        if not self.in_use:
+            return {}
+        starts, stops = self._ranges.device[:, : len(sequences)].unbind()
+        return {
+            "cross": Visibility(self._table.device, sequences, starts, stops, longest_run, runs)
+        }
+
+    def dummy(
+        self, token_blocks: Sequence[int], image_blocks: Sequence[int], image_rows: int
+    ) -> tuple[object, list[CacheOp]]:
+        if not image_rows:
+            return None, []
+        write = CrossWrite(0, self.group.index, None, image_blocks, range(image_rows))
+        return CrossKeys(image_blocks, [(range(UNENDING), write.rows)]), [write]
+
+    def run(self, op: CacheOp, decoder: Decoder, features: Tensor | None) -> None:
+        assert isinstance(op, CrossWrite) and features is not None
+        rows, size = np.arange(op.rows.start, op.rows.stop), self.cache.page_size
+        slots = (self._pages(op.blocks)[rows // size] * size + rows % size).astype(np.int32)
+        decoder.write_cross(features, self.cache.layers, upload(slots, self.cache.device))
+
+    def _pages(self, blocks: Sequence[int]) -> NDArray[np.int32]:
+        return (np.array(blocks, np.int32)[:, None] + self._offsets).ravel()

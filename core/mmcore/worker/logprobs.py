@@ -1,0 +1,35 @@
+"""Computes logprobs on the device, and reads them on the host."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from mmcore.step import TokenLogprobs
+
+
+@dataclass
+class LogprobTensors:
+    token_ids: Tensor  # [rows, 1 + alternatives]
+    logprobs: Tensor
+    ranks: Tensor  # [rows], of the first column
+
+    def read(self) -> list[TokenLogprobs]:
+        rows = zip(
+            self.token_ids.tolist(), self.logprobs.tolist(), self.ranks.tolist(), strict=True
+        )
+        return [
+            list(zip(ids, logprobs, [rank, *range(1, len(ids))], strict=True))
+            for ids, logprobs, rank in rows
+        ]
+
+
+def compute_logprobs(logits: Tensor, token_ids: Tensor, alternatives: int) -> LogprobTensors:
+    """The model's own logprobs, before any penalty or temperature."""
+    logprobs = logits.log_softmax(dim=-1)
+    top = logprobs.topk(min(alternatives, logits.shape[-1])).indices
+    columns = torch.cat([token_ids[:, None], top], dim=1)
+    values = logprobs.gather(1, columns)
+    return LogprobTensors(columns, values, (logprobs > values[:, :1]).sum(dim=-1) + 1)
