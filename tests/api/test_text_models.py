@@ -56,6 +56,25 @@ def test_greedy_tokens_and_logprobs_equal_transformers(tmp_path, monkeypatch, va
     assert logprobs_of(result.outputs[0]) == pytest.approx(logprobs, abs=2e-4)
 
 
+def test_a_window_lets_long_answers_share_a_cache_that_could_hold_only_one_whole(tmp_path):
+    folder = write_text_model(tmp_path, **VARIANTS["sliding window"])
+    reference = AutoModelForCausalLM.from_pretrained(folder)
+    prompts = torch.randint(50, 384, (3, 70), generator=torch.Generator().manual_seed(0))
+    llm = LLM(folder, dtype="float32", num_gpu_blocks_override=12, device="cpu")
+
+    results = llm.generate(prompts.tolist(), greedy(200, logprobs=0))
+    history = [*results[-1].prompt_token_ids, *results[-1].outputs[0].token_ids]
+    results += llm.generate([history], greedy(20, logprobs=0))
+
+    assert llm.llm_engine._steps.core.scheduler.preemptions == 0
+    assert results[-1].num_cached_tokens == 256
+    for result in results:
+        [answer], inputs = result.outputs, {"input_ids": torch.tensor([result.prompt_token_ids])}
+        ids, logprobs = transformers_answer(reference, inputs, len(answer.token_ids))
+        assert answer.token_ids == ids
+        assert logprobs_of(answer) == pytest.approx(logprobs, abs=2e-4)
+
+
 def test_prompt_logprobs_and_alternatives_equal_transformers(text_model):
     prompt = list(range(50, 200))
     logits = AutoModelForCausalLM.from_pretrained(text_model)(torch.tensor([prompt])).logits

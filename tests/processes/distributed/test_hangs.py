@@ -146,6 +146,29 @@ def test_a_request_that_fails_on_one_rank_only_is_found_by_restarting(text_model
         assert "Rank 1 failed (ZeroDivisionError" in server.log
 
 
+@pytest.mark.parametrize(
+    ("ranks", "lost"), [(1, 0), pytest.param(2, 0, marks=slow), pytest.param(2, 1, marks=slow)]
+)
+def test_a_rank_whose_device_is_lost_exits_and_no_request_is_blamed(
+    text_model, sabotage, tmp_path, ranks, lost
+):
+    flag = tmp_path / "lose the device"
+    code = f"""
+from mmcore.worker.faults import DeviceLost
+def lose(*_):
+    if os.path.exists({str(flag)!r}) and ({ranks} == 1 or rank() == {lost}):
+        os.remove({str(flag)!r})
+        raise DeviceLost("an illegal memory access")
+before(Decoder, "forward", lose)
+"""
+    with serving(text_model, "-tp", str(ranks), env=sabotage(code)) as server:
+        flag.touch()
+
+        assert server.post("/v1/completions", prompt=[60] * 5).status_code == 200
+        assert "exited with status 1" in server.log and "illegal memory access" in server.log
+        assert server.http.get("/version").json()["restarts"] == 1
+
+
 def test_doctor_shows_the_machine_and_tests_the_ranks(sabotage):
     run = mmcore("doctor", env=sabotage())
 
