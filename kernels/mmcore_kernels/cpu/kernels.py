@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from mmcore_kernels.cpu import calls, panels
 from mmcore_kernels.cpu.calls import ACTIVATIONS, DTYPES
 from mmcore_kernels.cpu.library import Library
-from mmcore_kernels.cpu.memory import Arena, Pool, as_tensor, map_block
+from mmcore_kernels.cpu.memory import Arena, Pool, as_tensor, map_block, trim_heap
 from mmcore_kernels.cpu.panels import PANEL, Int8Panels, padded
 from mmcore_kernels.cpu.recording import Recording
 from mmcore_kernels.interface import (
@@ -28,6 +28,9 @@ from mmcore_kernels.interface import (
 from mmcore_kernels.stored import StoredMatrix
 
 _LARGEST_HEAD = 512
+# Packing's temporary copies leave holes in the heap, which add up. Trimming after every matrix
+# would slow loading down, because the holes that are reused would be faulted in again each time.
+_PACKS_PER_TRIM = 32
 
 
 def _check(x: Tensor, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> None:
@@ -59,6 +62,7 @@ class CpuKernels(Kernels):
         self.description = f"cpu (native kernels, {library.instruction_set})"
         self._library = library
         self._weights = Arena()
+        self._packed = 0
         self._pool = Pool()
         self._graph_pool = Pool()  # graphs never run at the same time, so they share it
         self._graph_memory: set[int] = set()
@@ -104,6 +108,9 @@ class CpuKernels(Kernels):
     def _pack(
         self, weight: StoredMatrix, bias: Tensor | None, gated: bool, scheme: QuantScheme | None
     ) -> Matrix:
+        self._packed += 1
+        if self._packed % _PACKS_PER_TRIM == 0:
+            trim_heap()
         if scheme is None:
             return panels.pack(self._weights, weight.dense(), bias, gated)
         fine = scheme == "int8_fine"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import math
 import mmap
 from collections import defaultdict
@@ -15,6 +16,7 @@ from torch import Tensor
 
 Block = NDArray[np.uint8]
 
+_LIBC = ctypes.CDLL(None)
 _HUGE_PAGE = 2 << 20
 _ARENA_BYTES = 256 << 20
 
@@ -31,6 +33,12 @@ def map_block(size: int, *, huge_pages: bool = False) -> Block:
     block = np.frombuffer(mapping, dtype=np.uint8)
     start = -block.ctypes.data % slack
     return block[start : start + size]
+
+
+def trim_heap() -> None:
+    """Return the C heap's free pages to the system. Only glibc has this call, or needs it."""
+    if hasattr(_LIBC, "malloc_trim"):
+        _LIBC.malloc_trim(ctypes.c_size_t(0))
 
 
 def as_tensor(block: Block, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
