@@ -58,11 +58,11 @@ class CaptureSafety(TorchDispatchMode):
         result = func(*args, **kwargs)
         if self._kind != "cpu":
             self._refuse(func, _blocking_copy(func, named, inputs, tensors_in(result)))
-        self.passed(func, args, kwargs, result)
+        self.after_operation(func, args, kwargs, result)
         return result
 
-    def passed(self, func: Any, args: tuple[Any, ...], kwargs: Any, result: Any) -> None:
-        """Told of each safe operation, once it has run."""
+    def after_operation(self, func: Any, args: tuple[Any, ...], kwargs: Any, result: Any) -> None:
+        """A hook for subclasses, called after each operation that was found safe."""
 
     def _refuse(self, func: Any, fault: str | None) -> None:
         if fault:
@@ -72,7 +72,7 @@ class CaptureSafety(TorchDispatchMode):
 class ReplaySafety(CaptureSafety):
     """Also refuses `upload`: a graph would go on reading the pinned buffer after it is freed."""
 
-    def passed(self, func: Any, args: tuple[Any, ...], kwargs: Any, result: Any) -> None:
+    def after_operation(self, func: Any, args: tuple[Any, ...], kwargs: Any, result: Any) -> None:
         if func.overloadpacket in (aten.pin_memory, aten._pin_memory):
             self._refuse(func, "uploads from the host on every run")
 

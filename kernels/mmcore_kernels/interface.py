@@ -61,7 +61,10 @@ class Visibility:
 
 @dataclass(frozen=True)
 class Packing:
-    """Sequences that lie end to end and attend to themselves, with places in a scratch cache."""
+    """A varlen batch: sequences that lie end to end, and each attend only to themselves.
+
+    `slots` and `pages` place their keys in a scratch cache, for back ends that need one.
+    """
 
     seen: Visibility
     slots: Tensor

@@ -56,7 +56,7 @@ def compiling(monkeypatch):
 
         monkeypatch.setattr(jit, "driver", SimpleNamespace(active=driver))
         monkeypatch.setattr(jit.JITFunction, "run", compile_only)
-        card = Card(divmod(architecture, 10), processors=108)
+        card = Card(divmod(architecture, 10), sm_count=108)
         return CudaKernels(torch.device("cpu"), card=card), compiled
 
     return start

@@ -6,13 +6,16 @@ from torch import Tensor
 
 
 class Ranks:
-    """One rank by itself. A group of several overrides the collectives."""
+    """A tensor-parallel group of one rank. A larger group overrides the collectives."""
 
     rank = 0
     size = 1
 
     def share(self, total: int, unit: int = 1) -> range:
-        """This rank's part of `total` units, in rows. With too few to go round, ranks share one."""
+        """This rank's rows, of `total` units (such as heads) that have `unit` rows each.
+
+        If there are fewer units than ranks, each is replicated on several ranks.
+        """
         start = total * self.rank // self.size
         return range(start * unit, max(start + 1, total * (self.rank + 1) // self.size) * unit)
 

@@ -12,7 +12,7 @@ from mmcore.checkpoint.text_config import TextConfig
 from mmcore.checkpoint.weights import Weights
 from mmcore.errors import StartupError
 from mmcore.layer_state import CrossState, PagedState
-from mmcore.layers.basic import Linear, RMSNorm, SummedLinear, read_stacked
+from mmcore.layers.basic import Linear, RMSNorm, RowParallelLinear, read_stacked
 from mmcore_kernels import Visibility
 
 Angles = tuple[Tensor, Tensor]  # cosines and sines, [rows, pairs]
@@ -73,7 +73,7 @@ def load_qkv(
 
 def _load_output(weights: Weights, config: TextConfig, bias: bool) -> Linear:
     own = weights.ranks.share(config.heads, config.head_dim)
-    return SummedLinear(
+    return RowParallelLinear(
         weights.at("o_proj"), config.heads * config.head_dim, config.width, own, bias
     )
 

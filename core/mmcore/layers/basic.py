@@ -100,8 +100,8 @@ class Linear:
         )
 
 
-class SummedLinear(Linear):
-    """Each rank multiplies its own columns, and all end up with the sum."""
+class RowParallelLinear(Linear):
+    """Each rank multiplies its `own` range of the inputs, and an all-reduce sums the results."""
 
     def __init__(self, weights: Weights, inputs: int, outputs: int, own: range, bias: bool) -> None:
         self._ranks = weights.ranks
@@ -114,9 +114,8 @@ class SummedLinear(Linear):
     ) -> Tensor:
         if self._ranks.size == 1:
             return super().__call__(x, as_float=as_float, add_to=add_to)
-        total = super().__call__(
-            x, as_float=x.is_cpu
-        )  # between GPUs, half the bytes count for more
+        # GPUs exchange the model's dtype, since halving the traffic is worth the rounding there.
+        total = super().__call__(x, as_float=x.is_cpu)
         self._ranks.all_reduce(total)
         if add_to is not None:
             return add_to.add_(total)
@@ -188,5 +187,5 @@ class GatedMLP(MLP):
         )
         super().__init__(
             Linear(weights, *stacked, activation=activation, gated=True),
-            SummedLinear(weights.at("down_proj"), hidden, width, own, bias),
+            RowParallelLinear(weights.at("down_proj"), hidden, width, own, bias),
         )

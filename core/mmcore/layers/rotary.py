@@ -33,7 +33,7 @@ class Rotary:
             frequencies, self._amplitude = _yarn(frequencies, theta, scaling)
         elif kind in ("longrope", "su"):
             factors = torch.tensor([scaling["short_factor"], scaling["long_factor"]])
-            frequencies = frequencies / factors  # a row for each regime
+            frequencies = frequencies / factors  # one row for short requests, and one for long
             stretch = math.log(
                 max(scaling["factor"], 1), scaling["original_max_position_embeddings"]
             )

@@ -29,7 +29,7 @@ def has_own_head(embedding: Weights, head: Weights, size: int, width: int) -> bo
 
 
 class Vocabulary:
-    """`embed` needs it loaded with `embeds`, and `logits` with `scores`."""
+    """vLLM's VocabParallelEmbedding if `embeds`, its ParallelLMHead if `scores`, both if tied."""
 
     def __init__(
         self, weights: Weights, size: int, width: int, *, embeds: bool, scores: bool

@@ -47,7 +47,7 @@ def _dense_rows(x: Tensor) -> Tensor:
     return x if _has_dense_rows(x) else x.contiguous()
 
 
-def _dense(x: Tensor, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+def _checked_contiguous(x: Tensor, name: str, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     _check(x, name, shape, dtype)
     return x if x.is_contiguous() else x.contiguous()
 
@@ -151,7 +151,7 @@ class CpuKernels(Kernels):
 
     def embed(self, ids: Tensor, matrix: Matrix) -> Tensor:
         rows, data = ids.shape[0], matrix.data
-        ids = _dense(ids, "ids", (rows,), torch.int32)
+        ids = _checked_contiguous(ids, "ids", (rows,), torch.int32)
         if rows and not 0 <= ids.numpy().min() <= ids.numpy().max() < matrix.outputs:
             raise ValueError(f"A token id is outside the embedding's {matrix.outputs} rows.")
         out = self._empty((rows, matrix.inputs), torch.float32)
@@ -173,9 +173,9 @@ class CpuKernels(Kernels):
     ) -> Tensor:
         rows, width = x.shape
         x = _dense_rows(x)
-        weight = _dense(weight, "A norm's weight", (width,), torch.float32)
+        weight = _checked_contiguous(weight, "A norm's weight", (width,), torch.float32)
         if bias is not None:
-            bias = _dense(bias, "A norm's bias", (width,), torch.float32)
+            bias = _checked_contiguous(bias, "A norm's bias", (width,), torch.float32)
         out = self._empty((rows, width), dtype)
         call = calls.NORM.pack(
             *(rows, DTYPES[x.dtype], x.data_ptr(), x.stride(0), width, weight.data_ptr()),
@@ -188,8 +188,8 @@ class CpuKernels(Kernels):
     def rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> None:
         rows, heads, head_dim = x.shape
         pairs = min(cos.shape[-1], head_dim // 2)
-        cos = _dense(cos, "cos", (rows, pairs), torch.float32)
-        sin = _dense(sin, "sin", (rows, pairs), torch.float32)
+        cos = _checked_contiguous(cos, "cos", (rows, pairs), torch.float32)
+        sin = _checked_contiguous(sin, "sin", (rows, pairs), torch.float32)
         dense = _dense_rows(x)
         call = calls.ROTATE.pack(
             *(rows, DTYPES[x.dtype], dense.data_ptr(), dense.stride(0), heads, head_dim),
@@ -211,7 +211,7 @@ class CpuKernels(Kernels):
         _check(cache, "The cache", (len(cache), heads, 2, padded(head_dim), PANEL), keys.dtype)
         _check(values, "values", (rows, heads, head_dim), keys.dtype)
         keys, values = _dense_rows(keys), _dense_rows(values)
-        slots = _dense(slots, "slots", (rows,), torch.int32)
+        slots = _checked_contiguous(slots, "slots", (rows,), torch.int32)
         call = calls.WRITE_KV.pack(
             *(rows, DTYPES[keys.dtype], keys.data_ptr(), values.data_ptr()),
             *(keys.stride(0), values.stride(0), heads, head_dim),
@@ -230,7 +230,7 @@ class CpuKernels(Kernels):
         queries, table = _dense_rows(queries), _dense_rows(seen.page_table)
         _check(table, "The page table", tuple(table.shape), torch.int32)
         ranges = [
-            _dense(x, "A visibility range", (rows,), torch.int32)
+            _checked_contiguous(x, "A visibility range", (rows,), torch.int32)
             for x in (seen.sequences, seen.key_starts, seen.key_stops)
         ]
         out = self._empty((rows, heads * head_dim), queries.dtype)

@@ -22,7 +22,7 @@ _ARENA_BYTES = 256 << 20
 
 
 def map_block(size: int, *, huge_pages: bool = False) -> Block:
-    """Zeroed memory. Huge pages spare a streaming read most of its TLB misses."""
+    """Zeroed memory. Huge pages avoid most TLB misses when weights are streamed."""
     slack = _HUGE_PAGE if huge_pages else 1
     try:
         mapping = mmap.mmap(-1, size + slack, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -59,29 +59,29 @@ class Arena:
         return as_tensor(block, shape, dtype)
 
 
-class _Lease(np.ndarray[Any, np.dtype[np.uint8]]):
-    """A view of a block that hands it back once no tensor refers to it."""
+class _PooledView(np.ndarray[Any, np.dtype[np.uint8]]):
+    """A view of a block, which returns the block to its pool once no tensor refers to it."""
 
     block: Block
-    shelf: list[Block]
+    free_list: list[Block]
 
     def __del__(self) -> None:
-        self.shelf.append(self.block)
+        self.free_list.append(self.block)
 
 
 class Pool:
     """Activations. The C allocator would unmap large ones, and fault them in again every layer."""
 
     def __init__(self) -> None:
-        self._shelves: defaultdict[int, list[Block]] = defaultdict(list)
+        self._free_lists: defaultdict[int, list[Block]] = defaultdict(list)
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         needed = math.prod(shape) * dtype.itemsize
         if not needed:
             return torch.empty(shape, dtype=dtype)
         size = max(4096, 1 << (needed - 1).bit_length())
-        shelf = self._shelves[size]
-        block = shelf.pop() if shelf else map_block(size, huge_pages=size >= _HUGE_PAGE)
-        lease = block.view(_Lease)
-        lease.block, lease.shelf = block, shelf
-        return as_tensor(lease, shape, dtype)
+        free_list = self._free_lists[size]
+        block = free_list.pop() if free_list else map_block(size, huge_pages=size >= _HUGE_PAGE)
+        view = block.view(_PooledView)
+        view.block, view.free_list = block, free_list
+        return as_tensor(view, shape, dtype)

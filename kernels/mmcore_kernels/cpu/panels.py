@@ -1,4 +1,4 @@
-"""Lays weights out as the panels of src/panel.h and src/panel_int8.h."""
+"""Lays weights out in panels, blocks of 32 outputs, for src/panel.h and src/panel_int8.h."""
 
 from __future__ import annotations
 
@@ -15,13 +15,13 @@ from mmcore_kernels.cpu.memory import Arena
 from mmcore_kernels.interface import Matrix
 
 PANEL = 32
-_MIXED = 64  # see src/quantise.h
+_HADAMARD_SIZE = 64  # columns that one Hadamard transform mixes; `kMixed` in src/quantise.h
 _LARGEST_GROUP = 1024
 
 
 @dataclass(frozen=True)
 class Int8Panels(Matrix):
-    gains: Tensor  # for the input's columns
+    gains: Tensor  # multiply the input's columns before they are quantised
     group: int  # columns that share a scale
 
 
@@ -35,7 +35,7 @@ def pack(arena: Arena, weight: Tensor, bias: Tensor | None, gated: bool) -> Matr
     if inputs % PANEL:
         ordered = functional.pad(ordered, (0, -inputs % PANEL))
     data = arena.zeros((len(ordered) // PANEL, padded(inputs), PANEL), weight.dtype)
-    unit = torch.int32 if weight.dtype == torch.bfloat16 else weight.dtype  # moves in pairs
+    unit = torch.int32 if weight.dtype == torch.bfloat16 else weight.dtype  # bfloat16 in pairs
     columns = ordered.contiguous().view(unit).unflatten(0, (-1, PANEL)).transpose(1, 2)
     data.view(unit).view(columns.shape).copy_(columns)
     return Matrix(data, _ordered_bias(bias, gated), inputs, outputs, gated)
@@ -45,8 +45,8 @@ def pack_int8(
     library: Library, arena: Arena, weight: Tensor, bias: Tensor | None, gated: bool, fine: bool
 ) -> Int8Panels:
     outputs, inputs = weight.shape[0] // (2 if gated else 1), weight.shape[1]
-    groups = -(-inputs // (_MIXED if fine else _LARGEST_GROUP))
-    group = padded(-(-inputs // groups), _MIXED)
+    groups = -(-inputs // (_HADAMARD_SIZE if fine else _LARGEST_GROUP))
+    group = padded(-(-inputs // groups), _HADAMARD_SIZE)
     gains = functional.pad(_column_gains(weight), (0, -inputs % group), value=1)
     values, scales = _quantise(library, _in_panel_order(weight, gated), 1 / gains, group)
     panels, groups = len(values) // PANEL, scales.shape[1]
@@ -56,19 +56,20 @@ def pack_int8(
     stored = data[..., 2 * PANEL :].view(torch.int32).unflatten(2, (-1, PANEL))
     stored.copy_(fours.view(panels, PANEL, groups, -1).permute(0, 2, 3, 1))
     bias = _ordered_bias(bias, gated)
-    return Int8Panels(data, bias, inputs, outputs, gated, gains / _MIXED, group)
+    return Int8Panels(data, bias, inputs, outputs, gated, gains / _HADAMARD_SIZE, group)
 
 
 def _column_gains(weight: Tensor) -> Tensor:
-    """Moves part of each column's size from the weights to the inputs, with a scrambled sign.
+    """A factor for each column, by which weights are divided and inputs multiplied.
 
-    Training gives small weights to large inputs, so this evens both out with no calibration. The
-    signs keep the mixing from gathering a row's mean in one place.
+    As in SmoothQuant, this evens out the columns' sizes. It needs no calibration, because training
+    gives small weights to large inputs. The signs are random, so that the Hadamard transform does
+    not gather a row's mean in one value.
     """
     squares = torch.stack([rows.float().square().sum(0) for rows in weight.split(1024)]).sum(0)
     sizes = (squares / squares.mean()).nan_to_num(1).clamp(min=1e-4) ** 0.25
-    signs = random.Random(0).choices((-1.0, 1.0), k=_MIXED)
-    return sizes * torch.tensor(signs).repeat(-(-len(sizes) // _MIXED))[: len(sizes)]
+    signs = random.Random(0).choices((-1.0, 1.0), k=_HADAMARD_SIZE)
+    return sizes * torch.tensor(signs).repeat(-(-len(sizes) // _HADAMARD_SIZE))[: len(sizes)]
 
 
 def _quantise(library: Library, x: Tensor, gains: Tensor, group: int) -> tuple[Tensor, Tensor]:

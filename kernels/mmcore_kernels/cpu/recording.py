@@ -15,7 +15,7 @@ from mmcore_kernels.cpu.library import Library
 
 @dataclass(frozen=True)
 class _TorchCall:
-    """A torch operation between kernel calls. Later calls read its first results' memory."""
+    """A torch operation between kernel calls. A replay writes to the recorded results' memory."""
 
     operation: Callable[..., Any]
     args: tuple[Any, ...]
@@ -54,7 +54,7 @@ class Recording(CaptureSafety):
         """Call `function` at this point of every replay, between native calls; but not now."""
         self._parts.append(function)
 
-    def passed(self, func: Any, args: tuple[Any, ...], kwargs: Any, result: Any) -> None:
+    def after_operation(self, func: Any, args: tuple[Any, ...], kwargs: Any, result: Any) -> None:
         inputs, outputs = {_memory(x) for x in tensors_in((args, kwargs))}, tensors_in(result)
         if func._schema.is_mutable:
             self._parts.append(_TorchCall(func, args, kwargs, []))

@@ -1,4 +1,4 @@
-"""Launches the Triton attention. Grids depend on the batch's size, never on its keys."""
+"""Launches the Triton attention. Grids depend on the batch's size, never on context lengths."""
 
 from __future__ import annotations
 
@@ -18,13 +18,13 @@ _LARGEST_HEAD = 256
 _SMALLEST_DOT = 16
 # Even a full batch is split, so that one long sequence does not finish alone.
 _FEWEST_SPLITS, _MOST_SPLITS = 4, 32
-_PROGRAMS_PER_PROCESSOR = 4
+_PROGRAMS_PER_SM = 4
 
 
 def paged_attention(
     card: Card, queries: Tensor, cache: Tensor, seen: Visibility, scale: float, window: int
 ) -> Tensor:
-    """Sequences with one query are split over their keys, and the others over their queries."""
+    """A sequence with one query is split over its keys (flash-decoding); others are tiled."""
     keys, values = cache.flatten(0, 1).unbind(1)
     launch = _Launch(card, queries, keys, values, seen, scale, window, cache.shape[1])
     if seen.longest_run <= 1:
@@ -138,7 +138,7 @@ class _Launch:
         heads, head_dim, packs = self._heads, self._head_dim, self._heads // config["PACK"]
         count, mixed = (len(self.out), 0) if bounds is None else (len(bounds) - 1, 1)
         work = self._seen.sequences if bounds is None else bounds  # read only if mixed
-        to_fill_card = -(-self._card.processors * _PROGRAMS_PER_PROCESSOR // (count * packs))
+        to_fill_card = -(-self._card.sm_count * _PROGRAMS_PER_SM // (count * packs))
         splits = (
             1 if self._card.interpreted else min(max(to_fill_card, _FEWEST_SPLITS), _MOST_SPLITS)
         )

@@ -50,7 +50,7 @@ def attend(
     key_stops,
     table_stride,
     window,
-    mixed,
+    mixed,  # 1 if the batch also has sequences with several queries
     scale,  # times log2(e)
     QUERY_STRIDE: tl.constexpr,
     KEY_STRIDE: tl.constexpr,
@@ -113,7 +113,7 @@ def attend(
         pages = table + tl.load(sequences + first).to(tl.int64) * table_stride
     kv_head = tl.program_id(1) * PACK // GROUP * HEAD
     # Finite, so that a query which has seen nothing yet gets weights of 0 rather than NaN.
-    peak = tl.full((BLOCK_M,), -1e30, tl.float32)
+    row_max = tl.full((BLOCK_M,), -1e30, tl.float32)
     weight_sum = tl.zeros((BLOCK_M,), tl.float32)
 
     for edges in tl.static_range(1 if SPLIT else 2):
@@ -154,11 +154,11 @@ def attend(
             if SPLIT or edges:
                 scores = tl.where(visible, scores, float("-inf"))
 
-            new_peak = tl.maximum(peak, tl.max(scores, 1))
-            decay = tl.exp2(peak - new_peak)
-            weights = tl.exp2(scores - new_peak[:, None])
+            new_max = tl.maximum(row_max, tl.max(scores, 1))
+            decay = tl.exp2(row_max - new_max)
+            weights = tl.exp2(scores - new_max[:, None])
             weight_sum = weight_sum * decay + tl.sum(weights, 1)
-            peak = new_peak
+            row_max = new_max
 
             value_rows = values + slots * VALUE_STRIDE + kv_head
             value = _load_channels(value_rows, wanted, 0, MAIN, HEAD)
@@ -170,7 +170,7 @@ def attend(
                 total_tail = tl.dot(rounded, value_tail, total_tail, input_precision="ieee")
 
     if SPLIT:
-        tl.store(log_sums + parts, peak + tl.log2(weight_sum), live)
+        tl.store(log_sums + parts, row_max + tl.log2(weight_sum), live)
         out_rows = out + parts * HEAD
     else:
         out_rows = out + (rows.to(tl.int64) * HEADS + heads) * HEAD

@@ -1,4 +1,4 @@
-"""What launch configurations depend on."""
+"""The properties of a GPU that launch configurations depend on."""
 
 from __future__ import annotations
 
@@ -10,13 +10,14 @@ import torch
 @dataclass(frozen=True)
 class Card:
     capability: tuple[int, int]
-    processors: int
-    interpreted: bool = False  # the interpreter's cost is per block, so it gets very large ones
+    sm_count: int
+    # Under Triton's interpreter, whose cost is per block, so that it is given very large blocks.
+    interpreted: bool = False
 
     @staticmethod
     def of(device: torch.device) -> Card:
         if device.type == "cpu":
-            return Card((8, 0), processors=1, interpreted=True)
+            return Card((8, 0), sm_count=1, interpreted=True)
         found = torch.cuda.get_device_properties(device)
         return Card((found.major, found.minor), found.multi_processor_count)
 

@@ -85,7 +85,7 @@ class TorchKernels(ReferenceKernels):
         self._kernel = SDPBackend.EFFICIENT_ATTENTION if on_gpu else SDPBackend.FLASH_ATTENTION
 
     def write_kv(self, cache: Tensor, keys: Tensor, values: Tensor, slots: Tensor) -> None:
-        """Dropping rows would wait for the device, so a skipped row repeats another's write."""
+        """A row with a negative slot repeats another's write: filtering it out would sync."""
         if not len(slots):
             return
         stored = cache.flatten(0, 1)

@@ -16,8 +16,12 @@ PAGE_SIZE = 256  # flash-attn refuses pages that are not a multiple of this
 Varlen = Callable[..., Tensor]
 
 
-def takes(*tensors: Tensor) -> bool:
-    """It loads 16 bytes at a time unchecked, and pads other head sizes by copying the cache."""
+def supports(*tensors: Tensor) -> bool:
+    """Whether flash-attn can read these tensors as they lie.
+
+    It loads 16 bytes at a time without checking alignment, and it would copy the whole cache to
+    pad a head size that is no multiple of 8.
+    """
     return all(
         x.dtype in (torch.float16, torch.bfloat16)
         and x.shape[-1] <= 256
@@ -38,7 +42,7 @@ def _keys_of_runs(seen: Visibility) -> tuple[Tensor, Tensor]:
 def causal_attention(
     varlen: Varlen, queries: Tensor, cache: Tensor, seen: Visibility, scale: float, window: int
 ) -> Tensor:
-    """It zeroes values and masks scores past a sequence's end, so stale slots do no harm."""
+    """flash-attn ignores the slots past a sequence's end, so stale keys there do no harm."""
     key_bounds, table = _keys_of_runs(seen)
     return varlen(
         queries,

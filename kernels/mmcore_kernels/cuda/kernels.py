@@ -137,7 +137,7 @@ class CudaKernels(ReferenceKernels):
         if not len(queries) or not seen.page_table.numel():
             return torch.zeros_like(queries).flatten(1)
         prefill = seen.causal and seen.runs and seen.longest_run > 1
-        if self._flash and prefill and flash.takes(queries, cache):
+        if self._flash and prefill and flash.supports(queries, cache):
             return flash.causal_attention(self._flash, queries, cache, seen, scale, window)
         return attention.paged_attention(self._card, queries, cache, seen, scale, window)
 
@@ -147,6 +147,6 @@ class CudaKernels(ReferenceKernels):
         self.on_progress()
         if not len(queries):
             return queries.flatten(1)
-        if self._flash and packing.unmasked and flash.takes(queries, keys, values):
+        if self._flash and packing.unmasked and flash.supports(queries, keys, values):
             return flash.two_way_attention(self._flash, queries, keys, values, packing.seen, scale)
         return attention.packed_attention(self._card, queries, keys, values, packing.seen, scale)

@@ -1,4 +1,7 @@
-"""Finds each sequence's run of queries, on the device and in shapes that the host knows."""
+"""Finds the runs of a batch. A run is the adjacent query rows that belong to one sequence.
+
+The work stays on the device, and no result's shape depends on values, so the host never waits.
+"""
 
 from __future__ import annotations
 
@@ -15,6 +18,8 @@ Derivation = TypeVar("Derivation", bound=Callable[..., object])
 
 
 def once_for_all_layers(derive: Derivation) -> Derivation:
+    """Caches a function's result on the step's `Visibility`, which every layer is given."""
+
     @wraps(derive)
     def remembered(seen: Visibility, *arguments: object) -> object:
         key = (derive, *arguments)
@@ -27,7 +32,10 @@ def once_for_all_layers(derive: Derivation) -> Derivation:
 
 @once_for_all_layers
 def run_bounds(seen: Visibility) -> Tensor:
-    """Each run's first row, then the number of rows. Without the hint, the last may be empty."""
+    """Each run's first row, and then the number of rows: flash-attn's `cu_seqlens_q`.
+
+    If `seen.runs` is not given, the last runs may be empty.
+    """
     sequences = seen.sequences
     runs = seen.runs or min(len(sequences), len(seen.page_table))
     run_of_row = (sequences.diff(prepend=sequences[:1]) != 0).cumsum(0)
