@@ -30,7 +30,8 @@ _HEADER = struct.Struct("<QQ")  # the pickle's size, and how many shared buffers
 _SIZE = struct.Struct("<Q")
 _DESCRIPTOR = struct.Struct("i")
 _AS_DESCRIPTOR, _AS_BYTES = b"d", b"b"
-_POLL_SECONDS = 0.1
+_LEAST_POLLS = 20  # in a timeout
+_LONGEST_POLL_SECONDS = 1.0
 _SET_PARENT_DEATH_SIGNAL = 1
 
 
@@ -133,9 +134,12 @@ class Channel:
         """Counts short waits, not the clock, so that a suspended machine times nothing out."""
         poller, waited = select.poll(), 0.0
         poller.register(self._socket, direction)
-        while not poller.poll(None if timeout is None else _POLL_SECONDS * 1000):
-            waited += _POLL_SECONDS
-            if timeout is not None and waited >= timeout:
+        if timeout is None:
+            poller.poll()
+            return
+        seconds = min(timeout / _LEAST_POLLS, _LONGEST_POLL_SECONDS)
+        while not poller.poll(seconds * 1000):
+            if (waited := waited + seconds) >= timeout:
                 raise TimeoutError
 
 

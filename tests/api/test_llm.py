@@ -214,9 +214,9 @@ def test_the_async_engine_streams_aborts_and_shuts_down(vision_model, llm):
 def test_llm_needs_none_of_the_servers_libraries(vision_model):
     script = f"""
 import sys
-sys.modules.update(dict.fromkeys(["fastapi", "uvicorn", "starlette", "pydantic"]))
+sys.modules.update(dict.fromkeys(["fastapi", "uvicorn", "starlette", "pydantic", "pybase64"]))
 from mmcore import LLM
-print(len(LLM({vision_model!r}).chat([{{"role": "user", "content": "hi"}}])))"""
+print(len(LLM({vision_model!r}).chat({[user(picture(), "hi")]!r})))"""
 
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "1\n"
 

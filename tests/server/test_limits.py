@@ -4,6 +4,7 @@ import json
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from http.client import HTTPConnection
 
 import httpx
 import pytest
@@ -213,3 +214,29 @@ def test_a_bad_download_gets_400_with_the_reason(strict, reply, why):
         response = strict.chat([user(image_part(url))])
 
     assert (response.status_code, why in response.text) == (400, True)
+
+
+@pytest.mark.parametrize("leaving", ["client", "server"])
+def test_a_download_ends_with_its_request(vision_model, leaving):
+    asked, hung_up = threading.Event(), threading.Event()
+
+    def answer(request):
+        asked.set()
+        request.rfile.read(1)  # returns when the other end closes
+        hung_up.set()
+        return 404, {}, b""
+
+    flags = ["--allowed-media-domains", "127.0.0.1", "--media-fetch-timeout", "600"]
+    flags += ["--drain-timeout", "1"]
+    with loopback_server(answer) as url, serving(vision_model, *flags) as server:
+        client = HTTPConnection(server.url.removeprefix("http://"))
+        body = json.dumps({"messages": [user(image_part(url))]})
+        client.request("POST", "/v1/chat/completions", body)
+        assert asked.wait(30)
+
+        if leaving == "server":
+            server.process.terminate()
+            assert server.process.wait(30) == 0
+        client.close()
+
+        assert hung_up.wait(30)

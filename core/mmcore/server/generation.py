@@ -25,6 +25,7 @@ from mmcore.server.transport import EventStream, Json, json_response
 
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 _SCORES_ON_THE_LOOP = 64  # more would hold other streams up, so they are rendered in a thread
+_TOKENS_ON_THE_LOOP = 8192  # likewise, for encoding a whole answer
 
 
 def finite(logprob: float) -> float:
@@ -70,7 +71,7 @@ class Generation(ABC):
         }
         self._jobs: list[tuple[Prompt, list[Request]]] = []
         self._cached: dict[int, int] = {}
-        self._generated = 0
+        self._generated = self._scores = 0
 
     @abstractmethod
     def choice(self, prompt_index: int, output: RequestOutput, part: CompletionOutput) -> Json:
@@ -113,7 +114,12 @@ class Generation(ABC):
     async def respond(self) -> Response:
         if self._body.stream:
             return EventStream(self.events())
-        return await self._client.in_thread(json_response, await self.whole())
+        whole = await self.whole()
+        # Each choice may repeat its prompt.
+        tokens = self._generated + sum(len(p.token_ids) * len(own) for p, own in self._jobs)
+        if tokens > _TOKENS_ON_THE_LOOP or self._scores > _SCORES_ON_THE_LOOP:
+            return await self._client.in_thread(json_response, whole)
+        return json_response(whole)
 
     async def whole(self) -> Json:
         """Run a request that does not stream, and return its answer."""
@@ -153,6 +159,7 @@ class Generation(ABC):
 
         scored = sum(len(part.logprobs or ()) for part in output.outputs)
         scored += len(output.prompt_logprobs or ()) if with_extras else 0
+        self._scores += scored
         return await self._client.in_thread(render) if scored > _SCORES_ON_THE_LOOP else render()
 
     async def _outputs(self) -> AsyncGenerator[tuple[int, RequestOutput], None]:
