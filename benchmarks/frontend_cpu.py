@@ -1,6 +1,6 @@
-"""The processor time that a server's front process spends on a Pixtral photo, against peers.
+"""The processor time that a server's frontend process spends on a Pixtral photo, against peers.
 
-The model has the published image settings and tiny widths, so the front does its real work while
+The model has the published image settings and tiny widths, so the frontend does its real work while
 the engine does little. Children, such as the engine and the image workers, are not counted.
 """
 
@@ -50,14 +50,14 @@ def milliseconds_per_photo(server: Server, photos: int) -> float:
     crops = (random_crop(PHOTOS[index % len(PHOTOS)], PHOTO_SIZE) for index in range(photos))
     urls = [data_url(crop, "jpeg", quality=90) for crop in crops]
     with server.turn(), httpx.Client(base_url=server.url, timeout=600, trust_env=False) as client:
-        before = server.front_seconds()
+        before = server.frontend_seconds()
         for url in urls:
             content = [{"type": "image_url", "image_url": {"url": url}}, DESCRIBE]
             body = {"messages": [{"role": "user", "content": content}], "max_tokens": 1}
             reply = client.post("/v1/chat/completions", json=body).raise_for_status().json()
             if (tokens := reply["usage"]["prompt_tokens"]) < _PHOTO_TOKENS:
                 raise RuntimeError(f"{server.name} made only {tokens} tokens of a photo.")
-        return (server.front_seconds() - before) * 1000 / photos
+        return (server.frontend_seconds() - before) * 1000 / photos
 
 
 def measure(form: str, commands: dict[str, str], rounds: int, photos: int) -> Figures:

@@ -69,16 +69,16 @@ class Server:
             time.sleep(0.5)  # lets it finish dropping a cancelled stream
             self._signal(signal.SIGSTOP)
 
-    def front_seconds(self) -> float:
+    def frontend_seconds(self) -> float:
         """Processor time of the process that listens: all its threads, but not its children."""
         port = httpx.URL(self.url).port
-        front = next(
+        frontend = next(
             process
             for process in self._tree()
             if any(c.status == "LISTEN" and c.laddr.port == port for c in process.net_connections())
         )
         clock = ctypes.c_int()  # psutil's times move in steps of 10 ms
-        if error := ctypes.CDLL(None).clock_getcpuclockid(front.pid, ctypes.byref(clock)):
+        if error := ctypes.CDLL(None).clock_getcpuclockid(frontend.pid, ctypes.byref(clock)):
             raise OSError(error, os.strerror(error))
         return time.clock_gettime(clock.value)
 

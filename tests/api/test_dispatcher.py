@@ -10,7 +10,7 @@ from mmcore import EngineError, InvalidRequest, SamplingParams
 from mmcore.api.dispatcher import Dispatcher
 from mmcore.api.request_table import RequestTable
 from mmcore.engine.request import EngineOutput, Request
-from mmcore.processes.messages import Load, Report, Work
+from mmcore.processes.messages import EngineCounters, EngineLoad, Report
 from mmcore.processes.replica_pool import Crash
 
 LETTERS = SimpleNamespace(decode=lambda ids, skip: bytes(ids).decode())
@@ -37,7 +37,7 @@ def submit(dispatcher, name, *ids, **params):
 
 def report(dispatcher, request_id, text, reason=None):
     output = EngineOutput(request_id, [*text.encode()], finish_reason=reason)
-    dispatcher.on_report(Report([[output]], (), Load(), Work()))
+    dispatcher.on_report(Report([[output]], (), EngineLoad(), EngineCounters()))
 
 
 def test_tokens_past_a_stop_string_are_dropped_and_the_engine_is_told():

@@ -23,7 +23,7 @@ jobs = st.fixed_dictionaries(
         "arrives": st.integers(0, 12),
         "aborts_after": st.one_of(st.none(), st.none(), st.integers(0, 12)),
         "poison": st.sampled_from([None] * 16 + [POISON, ["poison"], GLUTTON, ["glutton"]]),
-        "group": st.sampled_from([None, 0, 0, 1]),
+        "caller_id": st.sampled_from([None, 0, 0, 1]),
         "isolated_tokens": st.sampled_from([0, 0, 0, 2, 4]),
     }
 )
@@ -64,7 +64,7 @@ def test_every_request_finishes_right_and_everything_is_released(
             stop_token_ids=job["stops"],
             seed=number % 2,
             cross=cross,
-            group=job["group"],
+            caller_id=job["caller_id"],
             isolated_tokens=job["isolated_tokens"],
             params=SamplingParams(prompt_logprobs=job["scored"]),
         )
@@ -234,7 +234,7 @@ def test_a_request_that_never_fits_in_memory_does_not_hold_the_others_to_a_crawl
 
 def test_one_callers_answers_leave_room_for_another_caller():
     rig = Rig(sequences=4)
-    rig.run(*(request(number, 2, group=0) for number in range(20)), request(20, 3))
+    rig.run(*(request(number, 2, caller_id=0) for number in range(20)), request(20, 3))
 
     assert [3] in [chunk.token_ids for chunk in rig.worker.plans[0].chunks]
 

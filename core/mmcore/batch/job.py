@@ -69,7 +69,7 @@ def _run_unfinished(job: Job, engine: EngineArgs, work_list: WorkList, output: O
         return
     if output.rows:
         print(f"Resuming, with {left:,} of {total:,} {job.unit}s to go.", file=sys.stderr)
-    heap.share_between_threads()
+    heap.use_one_arena()
     client = EngineClient(engine)
     try:
         with tqdm(

@@ -23,7 +23,7 @@ class EngineCore:
         self._overlap = overlap
         self._plans: deque[StepPlan] = deque()  # not committed yet
         self._launched: deque[RunningStep] = deque()
-        self._suspects: list[list[int]] = []  # groups from a failed step, each to be run apart
+        self._suspects: list[list[int]] = []  # subsets of a failed step, each to be run apart
         self._isolated: dict[int, int] = {}  # tokens that each request has yet to produce alone
 
     @property
@@ -37,14 +37,14 @@ class EngineCore:
             self._isolated[request.id] = request.isolated_tokens
 
     def step(self) -> list[EngineOutput]:
-        group = self._next_group()
-        plan = self.scheduler.plan(group)
-        if group and not plan:
-            self._isolated.pop(group[0], None)
+        subset = self._next_subset()
+        plan = self.scheduler.plan(subset)
+        if subset and not plan:
+            self._isolated.pop(subset[0], None)
         try:
             if plan:
-                self._launch(plan, group)
-            left_in_flight = 1 if plan and self._overlap and group is None else 0
+                self._launch(plan, subset)
+            left_in_flight = 1 if plan and self._overlap and subset is None else 0
             if len(self._plans) <= left_in_flight:
                 return []
             result = self._launched[0].result()
@@ -52,17 +52,18 @@ class EngineCore:
             self._roll_back()
             raise
         except (Exception, SystemExit) as error:
-            return self._recover(group, error)
+            return self._recover(subset, error)
         except BaseException:  # such as Ctrl-C, after which the engine must still be usable
             self._roll_back()
             raise
         self._launched.popleft()
         outputs = self.scheduler.commit(self._plans.popleft(), result)
-        if outputs and group and group[0] in self._isolated:
-            self._isolated[group[0]] -= len(outputs[0].token_ids)
+        if outputs and subset and subset[0] in self._isolated:
+            self._isolated[subset[0]] -= len(outputs[0].token_ids)
         return outputs
 
-    def _next_group(self) -> list[int] | None:
+    def _next_subset(self) -> list[int] | None:
+        """The suspects that the next step is confined to; None lets every request run."""
         if self._suspects:
             return self._suspects.pop()
         for request_id, tokens in list(self._isolated.items()):
@@ -71,38 +72,38 @@ class EngineCore:
             del self._isolated[request_id]
         return None
 
-    def _launch(self, plan: StepPlan, group: list[int] | None) -> None:
+    def _launch(self, plan: StepPlan, subset: list[int] | None) -> None:
         self._plans.append(plan)
         if self.before_launch:
-            self.before_launch(self._involved(group), group is not None and len(group) == 1)
+            self.before_launch(self._involved(subset), subset is not None and len(subset) == 1)
         self._launched.append(self._runner.launch(plan))
 
-    def _involved(self, group: list[int] | None) -> list[int]:
-        """Others may share an image with a group, but they have their own turn."""
-        return [r for r in self.scheduler.involved_in(self._plans) if group is None or r in group]
+    def _involved(self, subset: list[int] | None) -> list[int]:
+        """Others may share an image with a subset, but they have their own turn."""
+        return [r for r in self.scheduler.involved_in(self._plans) if subset is None or r in subset]
 
     def _roll_back(self) -> None:
         self.scheduler.roll_back(self._plans)
         self._plans.clear()
         self._launched.clear()
 
-    def _recover(self, group: list[int] | None, error: BaseException) -> list[EngineOutput]:
+    def _recover(self, subset: list[int] | None, error: BaseException) -> list[EngineOutput]:
         """Shrink the step if memory ran out. Otherwise halve it until the culprit fails alone."""
-        involved = self._involved(group)
+        involved = self._involved(subset)
         failed = self._plans[0 if len(self._launched) == len(self._plans) else -1]
         self._roll_back()
         if isinstance(error, MemoryError) and self.scheduler.step_budget.shrink_below(failed):
             logger.warning("A step ran out of memory; retrying with a smaller one.")
-            self._suspects += [group] if group else []
+            self._suspects += [subset] if subset else []
             return []
-        if involved and group is not None and len(group) == 1:
+        if involved and subset is not None and len(subset) == 1:
             logger.error("A request failed while running alone.", exc_info=error)
             self.scheduler.step_budget.reset()  # it was the request, not a lack of memory
             cause = (
                 error if isinstance(error, NotFiniteError) else f"{type(error).__name__}: {error}"
             )
-            return [self.scheduler.fail(group[0], f"The model failed on this request: {cause}")]
-        if group is None:
+            return [self.scheduler.fail(subset[0], f"The model failed on this request: {cause}")]
+        if subset is None:
             logger.warning("A step failed (%r); retrying its requests apart.", error)
         half = len(involved) // 2
         self._suspects += [part for part in (involved[half:], involved[:half]) if part]

@@ -15,16 +15,16 @@ class WaitingQueue:
         self._slots = slots
         self._share = max(1, slots * 3 // 4)
         self._queue: OrderedDict[int, RequestState] = OrderedDict()
-        self._active: Counter[int] = Counter()  # by group: queued or running
-        self._held: dict[int, OrderedDict[int, RequestState]] = {}  # by group: beyond its share
+        self._active: Counter[int] = Counter()  # by caller: queued or running
+        self._held: dict[int, OrderedDict[int, RequestState]] = {}  # by caller: beyond its share
 
     def add(self, state: RequestState) -> None:
         request = state.request
-        if request.group is not None:
-            if self._active[request.group] >= self._share and not request.isolated_tokens:
-                self._held.setdefault(request.group, OrderedDict())[request.id] = state
+        if request.caller_id is not None:
+            if self._active[request.caller_id] >= self._share and not request.isolated_tokens:
+                self._held.setdefault(request.caller_id, OrderedDict())[request.id] = state
                 return
-            self._active[request.group] += 1
+            self._active[request.caller_id] += 1
         self._queue[request.id] = state
 
     def put_first(self, state: RequestState) -> None:
@@ -42,16 +42,16 @@ class WaitingQueue:
 
     def forget(self, state: RequestState) -> None:
         """The request has ended, wherever it was."""
-        group = state.request.group
+        caller_id = state.request.caller_id
         self._queue.pop(state.request.id, None)
-        if group is None:
+        if caller_id is None:
             return
-        held = self._held.get(group, OrderedDict())
+        held = self._held.get(caller_id, OrderedDict())
         if held.pop(state.request.id, None) is None:
-            self._active[group] -= 1
-            if held and self._active[group] < self._share:
+            self._active[caller_id] -= 1
+            if held and self._active[caller_id] < self._share:
                 self.add(held.popitem(last=False)[1])
         if not held:
-            self._held.pop(group, None)
-        if not self._active[group]:
-            del self._active[group]
+            self._held.pop(caller_id, None)
+        if not self._active[caller_id]:
+            del self._active[caller_id]

@@ -61,7 +61,7 @@ class Admission:
         prompt: Prompt,
         params: SamplingParams,
         reservations: Reservations | None = None,
-        group: int | None = None,
+        caller_id: int | None = None,
     ) -> list[Request]:
         """One request for each of the `n` answers, from a prompt and params that passed `check`.
 
@@ -74,7 +74,7 @@ class Admission:
         images = [
             self._images.place(image, reservations or Reservations()) for image in prompt.images
         ]
-        group = next(self._ids) if group is None else group
+        caller_id = next(self._ids) if caller_id is None else caller_id
         images, room = with_spans(images), self._room(prompt)
         seed = self._seeds.getrandbits(63) if params.seed is None else params.seed
         return [
@@ -87,7 +87,7 @@ class Admission:
                 max_tokens=min(params.max_tokens or room, room),
                 stop_token_ids=self._stop_token_ids(params),
                 cache_salt=prompt.cache_salt,
-                group=group,
+                caller_id=caller_id,
             )
             for index in range(params.n)
         ]

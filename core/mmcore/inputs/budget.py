@@ -20,13 +20,13 @@ class Budget:
         self.size, self.used = size, 0
         self._changed = threading.Condition()
 
-    def take(self, amount: int, seconds: float = 0) -> bool:
+    def acquire(self, amount: int, seconds: float = 0) -> bool:
         with self._changed:
             fits = self._changed.wait_for(lambda: self.used + amount <= self.size, seconds)
             self.used += amount if fits else 0
             return fits
 
-    def give(self, amount: int) -> None:
+    def release(self, amount: int) -> None:
         with self._changed:
             self.used -= amount
             self._changed.notify_all()
@@ -41,22 +41,22 @@ class Reservations:
         self._closed = False
         self._lock = threading.Lock()
 
-    def take_or_refuse(self, budget: Budget, amount: int, why: str) -> None:
-        if not budget.take(amount):
+    def reserve_or_refuse(self, budget: Budget, amount: int, why: str) -> None:
+        if not budget.acquire(amount):
             raise Overloaded(why)
-        self._note(budget, amount)
+        self._record(budget, amount)
 
     def wait_for(self, budget: Budget, amount: int) -> None:
-        self._note(budget, self._await(budget, amount))
+        self._record(budget, self._wait_and_acquire(budget, amount))
 
     @contextmanager
     def using(self, budget: Budget, amount: int) -> Iterator[None]:
         """For work that cannot be interrupted, and so holds its share even after `close`."""
-        amount = self._await(budget, amount)
+        amount = self._wait_and_acquire(budget, amount)
         try:
             yield
         finally:
-            budget.give(amount)
+            budget.release(amount)
 
     @contextmanager
     def on_close(self, cancel: Callable[[], object]) -> Iterator[None]:
@@ -78,23 +78,23 @@ class Reservations:
         with self._lock:
             self._closed = True
             for budget, amount in self._taken.items():
-                budget.give(amount)
+                budget.release(amount)
             self._taken.clear()
             cancels = list(self._on_close)
         for cancel in cancels:
             cancel()
 
-    def _await(self, budget: Budget, amount: int) -> int:
+    def _wait_and_acquire(self, budget: Budget, amount: int) -> int:
         """A request too large for the budget runs with most of it, and leaves the rest."""
         amount = min(amount, budget.size * 7 // 8)
         self.check()
-        while not budget.take(amount, seconds=0.25):
+        while not budget.acquire(amount, seconds=0.25):
             self.check()
         return amount
 
-    def _note(self, budget: Budget, amount: int) -> None:
+    def _record(self, budget: Budget, amount: int) -> None:
         with self._lock:
             if self._closed:
-                budget.give(amount)
+                budget.release(amount)
                 raise Abandoned
             self._taken[budget] = self._taken.get(budget, 0) + amount

@@ -8,12 +8,12 @@ _LIBRARY = ctypes.CDLL(None)
 _MOST_ARENAS = -8  # M_ARENA_MAX
 
 
-def share_between_threads() -> None:
+def use_one_arena() -> None:
     """Otherwise each thread keeps as much as its largest request took. Call before any starts."""
     if hasattr(_LIBRARY, "mallopt"):
         _LIBRARY.mallopt(_MOST_ARENAS, 1)
 
 
-def give_back() -> None:
+def trim() -> None:
     if hasattr(_LIBRARY, "malloc_trim"):
         _LIBRARY.malloc_trim(ctypes.c_size_t(0))

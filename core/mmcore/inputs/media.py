@@ -108,7 +108,7 @@ class MediaLoader:
     def _count(self, more: int, so_far: int, reservations: Reservations) -> None:
         if so_far + more > self._largest:
             raise _Refused(self._too_large)
-        reservations.take_or_refuse(self._fetched, more, "Too many image files are being held.")
+        reservations.reserve_or_refuse(self._fetched, more, "Too many image files are being held.")
 
     async def _download_all(
         self, urls: Mapping[str, str], reservations: Reservations

@@ -137,7 +137,7 @@ class PromptBuilder:
                 yield
         finally:
             if characters > _LONG_TEXT:
-                heap.give_back()
+                heap.trim()
 
     def _plan_images(
         self,

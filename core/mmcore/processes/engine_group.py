@@ -1,4 +1,4 @@
-"""The front's handle on one engine's ranks. It holds their deadlines, and says who missed one."""
+"""The frontend's handle on one engine's ranks. It holds their deadlines, and names a late one."""
 
 from __future__ import annotations
 
@@ -14,13 +14,13 @@ from mmcore.child_process import describe_exit, send_setup
 from mmcore.processes.launching import Launch
 from mmcore.processes.messages import (
     Command,
+    EngineCounters,
+    EngineLoad,
     Failed,
     HeartbeatMessage,
-    Load,
     Ready,
     Report,
     Setup,
-    Work,
 )
 from mmcore.step import WorkerInfo
 from mmcore.worker.rank_info import OUT_OF_STEP, SERVING
@@ -42,16 +42,16 @@ class EngineLost(Exception):
 class EngineGroup:
     def __init__(self, launch: Launch, setup: Setup) -> None:
         self._launch, self._ranks, self._setup = launch, launch.ranks, setup
-        self.load, self.work = Load(), Work()  # as last reported
-        self._beats = [HeartbeatMessage() for _ in self._ranks]
-        self._heard = [time.monotonic() for _ in self._ranks]
+        self.load, self.counters = EngineLoad(), EngineCounters()  # as last reported
+        self._heartbeats = [HeartbeatMessage() for _ in self._ranks]
+        self._last_seen = [time.monotonic() for _ in self._ranks]
         self._advanced, self._stalled_seconds = False, 0.0
         self._lost: EngineLost | None = None
-        self._ending = threading.RLock()
+        self._stopping = threading.RLock()
         self._outbox: SimpleQueue[Sequence[Command] | None] = SimpleQueue()
         for rank in self._ranks:
             send_setup(rank.channel, replace(setup, rank_info=rank.rank_info))
-        threading.Thread(target=self._transmit, name="mmcore-transmit", daemon=True).start()
+        threading.Thread(target=self._send_loop, name="mmcore-transmit", daemon=True).start()
         for follower in range(1, len(self._ranks)):
             threading.Thread(target=self._watch, args=(follower,), daemon=True).start()
 
@@ -65,7 +65,7 @@ class EngineGroup:
 
     def receive(self) -> Report:
         report: Report = self._next_from_leader()
-        self.load, self.work = report.load, report.work
+        self.load, self.counters = report.load, report.counters
         return report
 
     def send(self, commands: Sequence[Command]) -> None:
@@ -77,78 +77,78 @@ class EngineGroup:
         return self._ranks[0].process.last_step()
 
     def stop(self) -> None:
-        self._end(EngineLost("The engine was stopped.", SERVING))
+        self._stop_ranks(EngineLost("The engine was stopped.", SERVING))
 
     def _next_from_leader(self) -> Any:
-        while isinstance(message := self._hear(0), HeartbeatMessage):
+        while isinstance(message := self._receive_from(0), HeartbeatMessage):
             moving, self._advanced = self._advanced or message.idle, False
             self._stalled_seconds = (
                 0 if moving else self._stalled_seconds + self._setup.beat_seconds
             )
-            if self._stalled_seconds > self._patience(0):
-                raise self._end(self._stall())
+            if self._stalled_seconds > self._timeout(0):
+                raise self._stop_ranks(self._timeout_error())
         self._stalled_seconds = 0
         return message
 
     def _watch(self, follower: int) -> None:
         with suppress(EngineLost):
             while True:
-                self._hear(follower)
+                self._receive_from(follower)
 
-    def _hear(self, index: int) -> Any:
-        starting = self._beats[index].stage != SERVING
+    def _receive_from(self, index: int) -> Any:
+        starting = self._heartbeats[index].stage != SERVING
         try:
             message = self._ranks[index].channel.receive(
-                self._patience(index) + starting * _LIBRARY_SECONDS
+                self._timeout(index) + starting * _LIBRARY_SECONDS
             )
         except EOFError:
-            with self._ending:
-                raise self._lost or self._end(self._death(index)) from None
+            with self._stopping:
+                raise self._lost or self._stop_ranks(self._exit_error(index)) from None
         except TimeoutError:
-            raise self._end(self._stall()) from None
-        self._heard[index] = time.monotonic()
+            raise self._stop_ranks(self._timeout_error()) from None
+        self._last_seen[index] = time.monotonic()
         if isinstance(message, Failed):
             where = f"Rank {index}, in {message.stage}: " if len(self._ranks) > 1 else ""
-            raise self._end(EngineLost(where + message.why, message.stage, reported=True))
+            raise self._stop_ranks(EngineLost(where + message.why, message.stage, reported=True))
         if isinstance(message, HeartbeatMessage):
-            self._beats[index] = message
+            self._heartbeats[index] = message
             self._advanced |= message.advanced
         return message
 
-    def _patience(self, index: int) -> float:
-        starting = self._beats[index].stage != SERVING
+    def _timeout(self, index: int) -> float:
+        starting = self._heartbeats[index].stage != SERVING
         return max(self._setup.args.step_timeout, _LEAST_START_SECONDS if starting else 0)
 
     def _name(self, index: int) -> str:
         return f"Rank {index}" if len(self._ranks) > 1 else "The engine process"
 
-    def _death(self, index: int) -> EngineLost:
+    def _exit_error(self, index: int) -> EngineLost:
         """A rank that left because of the others is not the cause, if another has died too."""
         status = self._ranks[index].process.kill(_GRACE_SECONDS)
         if status == OUT_OF_STEP:
             for other, rank in enumerate(self._ranks):
                 if rank.channel.is_closed() and rank.process.kill(_GRACE_SECONDS) != OUT_OF_STEP:
                     index, status = other, rank.process.kill()
-        stage = self._beats[index].stage
+        stage = self._heartbeats[index].stage
         how = "fell out of step with the others" if status == OUT_OF_STEP else describe_exit(status)
         return EngineLost(
             f"{self._name(index)} {how}{'' if stage == SERVING else f', in {stage}'}.", stage
         )
 
-    def _stall(self) -> EngineLost:
-        seconds, states = self._patience(0), []
-        for index, beat in enumerate(self._beats):
+    def _timeout_error(self) -> EngineLost:
+        seconds, states = self._timeout(0), []
+        for index, beat in enumerate(self._heartbeats):
             state = "is waiting" if beat.waiting or beat.idle else "is stuck"
-            if time.monotonic() - self._heard[index] > seconds / 2:
+            if time.monotonic() - self._last_seen[index] > seconds / 2:
                 state = "is frozen"
             states.append(f"{self._name(index)} {state} in {beat.stage}.")
         return EngineLost(
-            f"No progress for {seconds:g} s. {' '.join(states)}", self._beats[0].stage
+            f"No progress for {seconds:g} s. {' '.join(states)}", self._heartbeats[0].stage
         )
 
-    def _end(self, lost: EngineLost) -> EngineLost:
+    def _stop_ranks(self, lost: EngineLost) -> EngineLost:
         """The first cause stands."""
-        with self._ending:
+        with self._stopping:
             if self._lost is None:
                 self._lost = lost
                 self._outbox.put(None)
@@ -158,7 +158,7 @@ class EngineGroup:
                 self._launch.clean_up()
             return self._lost
 
-    def _transmit(self) -> None:
+    def _send_loop(self) -> None:
         with suppress(EOFError):
             while (commands := self._outbox.get()) is not None:
                 self._ranks[0].channel.send(commands)

@@ -35,7 +35,7 @@ class EngineProcess:
         self._heartbeat = Heartbeat()
 
     def run(self) -> None:
-        for work in (self._listen, self._beat):
+        for work in (self._receive_commands, self._send_heartbeats):
             threading.Thread(target=_until_disconnected, args=(work,), daemon=True).start()
         if self._setup.rank_info.rank:
             logger.setLevel(max(logger.level, logging.WARNING))
@@ -70,11 +70,11 @@ class EngineProcess:
             self._inbox, self._heartbeat
         )
 
-    def _listen(self) -> None:
+    def _receive_commands(self) -> None:
         while True:
             self._inbox.put(self._channel.receive())
 
-    def _beat(self) -> None:
+    def _send_heartbeats(self) -> None:
         heartbeat, modules = self._heartbeat, 0
         while True:
             time.sleep(self._setup.beat_seconds)
@@ -86,7 +86,7 @@ class EngineProcess:
 
 
 def _until_disconnected(work: Callable[[], object]) -> None:
-    """Whatever ends a thread ends the process, so that the front notices and replaces it."""
+    """Whatever ends a thread ends the process, so that the frontend notices and replaces it."""
     try:
         with suppress(EOFError):
             work()

@@ -18,7 +18,7 @@ from mmcore.shared_memory import share
 
 
 def _reply(work: LocalImageWork, files: dict[bytes, bytes], call: ImageCall) -> Any:
-    """`files` has the bytes of earlier calls, by digest. The front says which to keep."""
+    """`files` has the bytes of earlier calls, by digest. The frontend says which to keep."""
     file = replace(call.file, data=files.setdefault(call.file.digest, call.file.data))
     for digest in call.forget:
         del files[digest]

@@ -126,7 +126,7 @@ class ImageWorkers:
         seconds = max(self._args.step_timeout, _LEAST_SECONDS) + pixels / _PIXELS_PER_SECOND
         attempts = 2  # a worker may have been killed for reasons of its own
         while attempts:
-            worker = self._borrow(source.digest)
+            worker = self._acquire(source.digest)
             try:
                 reply = worker.call(method, (source, *rest), seconds)
             except _LostWhileIdle:
@@ -146,10 +146,10 @@ class ImageWorkers:
                     raise reply
                 return reply
             finally:
-                self._give_back(worker)
+                self._release(worker)
         raise EngineError(f"{title(source, *rest[:1])} could not be prepared: {why}.")
 
-    def _borrow(self, digest: bytes = b"") -> _Worker:
+    def _acquire(self, digest: bytes = b"") -> _Worker:
         """The one that has that file if it is idle, or else the one that was used last."""
         with self._changed:
             while not (self._idle or self._may_start_another() or self._stopped):
@@ -169,7 +169,7 @@ class ImageWorkers:
         all_slow = all(time.monotonic() - since > _SLOW_SECONDS for since in self._busy.values())
         return len(self._busy) < self._usual + (_SPARES if all_slow else 0)
 
-    def _give_back(self, worker: _Worker) -> None:
+    def _release(self, worker: _Worker) -> None:
         with self._changed:
             del self._busy[worker]
             if worker.process.alive:

@@ -1,4 +1,4 @@
-"""Puts a scheduler in front of a worker, in this process."""
+"""Builds an EngineCore, with its scheduler, around a worker in this process."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 def build_engine_core(args: EngineArgs, worker: Worker) -> EngineCore:
-    from mmcore.worker.lockstep import Leader  # imports torch, which a front process need not
+    from mmcore.worker.lockstep import Leader  # imports torch, which a frontend process need not
 
     scheduler = Scheduler(worker.info.capacity, prefix_caching=args.enable_prefix_caching)
     runner = Leader(worker.runner, worker.group) if worker.group else worker.runner

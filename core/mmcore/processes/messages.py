@@ -1,4 +1,4 @@
-"""What a front and its engine processes tell each other, besides requests and tokens."""
+"""What a frontend and its engine processes tell each other, besides requests and tokens."""
 
 from __future__ import annotations
 
@@ -56,7 +56,7 @@ class AddRequest(NamedTuple):
 Command = AddRequest | int  # a number is the id of a request to drop
 
 
-class Load(NamedTuple):
+class EngineLoad(NamedTuple):
     """What an engine is using."""
 
     running: int = 0  # requests in its latest step
@@ -64,7 +64,7 @@ class Load(NamedTuple):
     piece_rows: int = 0
 
 
-class Work(NamedTuple):
+class EngineCounters(NamedTuple):
     """What an engine has done since it started."""
 
     preemptions: int = 0
@@ -78,8 +78,8 @@ class Report(NamedTuple):
 
     steps: list[list[EngineOutput]]
     started: Collection[int]  # requests whose first step is about to run
-    load: Load
-    work: Work
+    load: EngineLoad
+    counters: EngineCounters
 
 
 class StepRecord:

@@ -1,7 +1,7 @@
 """Starts an engine's ranks on a Ray cluster.
 
 Ray only places them. On each place an actor starts the usual engine process, whose line to the
-front is a TCP connection; torch.distributed connects the ranks.
+frontend is a TCP connection; torch.distributed connects the ranks.
 """
 
 from __future__ import annotations
@@ -45,8 +45,8 @@ class _Host:
         with socket.create_server((address, 0)) as probe:
             return address, [*map(str, ray.get_gpu_ids())], probe.getsockname()[1]
 
-    def start(self, front: tuple[str, int], token: bytes, environment: dict[str, str]) -> None:
-        connection = _tuned(socket.create_connection(front, _CALL_SECONDS))
+    def start(self, frontend: tuple[str, int], token: bytes, environment: dict[str, str]) -> None:
+        connection = _tuned(socket.create_connection(frontend, _CALL_SECONDS))
         connection.sendall(token)
         if interface := _interface_of(ray.util.get_node_ip_address()):
             for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):

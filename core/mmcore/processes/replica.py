@@ -14,7 +14,7 @@ from mmcore.family import Source
 from mmcore.log import logger
 from mmcore.processes.engine_group import EngineGroup, EngineLost
 from mmcore.processes.launching import Launcher, launch_locally
-from mmcore.processes.messages import Command, Load, Setup, Work
+from mmcore.processes.messages import Command, EngineCounters, EngineLoad, Setup
 from mmcore.step import WorkerInfo
 from mmcore.worker import rank_info as stages
 
@@ -41,25 +41,25 @@ class Replica:
         self.restarts = 0
         self.environment: dict[str, str] = {}
         self._args, self._source = args, source
-        self._earlier_work = Work()  # of the groups that were lost
+        self._earlier_counters = EngineCounters()  # of the groups that were lost
         self._lock = threading.RLock()
 
     @property
-    def load(self) -> Load:
-        return self.group.load if self.serving and self.group else Load()
+    def load(self) -> EngineLoad:
+        return self.group.load if self.serving and self.group else EngineLoad()
 
     @property
-    def work(self) -> Work:
+    def counters(self) -> EngineCounters:
         with self._lock:
-            latest = self.group.work if self.group else Work()
-            return Work(*map(operator.add, self._earlier_work, latest))
+            latest = self.group.counters if self.group else EngineCounters()
+            return EngineCounters(*map(operator.add, self._earlier_counters, latest))
 
     def start(self) -> EngineGroup:
         """Blocks until it is ready. What had to be turned off stays off for later starts."""
         while True:
             launch = _launcher(self._args)(self._args, self.number, self.environment)
             with self._lock:
-                self._earlier_work = self.work
+                self._earlier_counters = self.counters
                 self.group = group = EngineGroup(
                     launch, Setup(self._args, self._source, self.worker)
                 )

@@ -1,4 +1,4 @@
-"""Rank 0's loop: takes the front's commands, runs steps, and reports."""
+"""Rank 0's loop: takes the frontend's commands, runs steps, and reports."""
 
 from __future__ import annotations
 
@@ -12,7 +12,14 @@ from mmcore.child_process import Channel
 from mmcore.engine.request import EngineOutput
 from mmcore.log import current_request
 from mmcore.processes.local_engine import build_engine_core
-from mmcore.processes.messages import AddRequest, Command, Load, Report, StepRecord, Work
+from mmcore.processes.messages import (
+    AddRequest,
+    Command,
+    EngineCounters,
+    EngineLoad,
+    Report,
+    StepRecord,
+)
 from mmcore.worker.rank_info import Heartbeat
 
 if TYPE_CHECKING:
@@ -36,7 +43,7 @@ class StepLoop:
         self._log_ids: dict[int, str] = {}
         self._unstarted: set[int] = set()
         self._in_step = 0
-        self._reported = Load(), Work()
+        self._reported = EngineLoad(), EngineCounters()
         self._shares_cores = not worker.info.asynchronous
         self._unsent: list[list[EngineOutput]] = []
         self._last_sent = 0.0
@@ -98,8 +105,8 @@ class StepLoop:
         running = min(self._in_step, len(scheduler))
         seconds = self._encoder.seconds - self._start_up_seconds
         figures = (
-            Load(running, blocks.size - blocks.available, pieces.pinned_rows),
-            Work(scheduler.preemptions, pieces.queries, pieces.hits, seconds),
+            EngineLoad(running, blocks.size - blocks.available, pieces.pinned_rows),
+            EngineCounters(scheduler.preemptions, pieces.queries, pieces.hits, seconds),
         )
         if steps or started or figures != self._reported:
             self._reported, self._last_sent = figures, time.monotonic()

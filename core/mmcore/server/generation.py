@@ -102,8 +102,8 @@ class Generation(ABC):
                 f"or leave {name} out.",
                 name,
             )
-        group = self._jobs[0][1][0].group if self._jobs else None
-        requests = frontend.admission.build_requests(prompt, params, self._reservations, group)
+        caller_id = self._jobs[0][1][0].caller_id if self._jobs else None
+        requests = frontend.admission.build_requests(prompt, params, self._reservations, caller_id)
         self._jobs.append((replace(prompt, images=()), requests))  # the files are no longer needed
 
     def token_text(self, token_id: int) -> str:

@@ -48,7 +48,7 @@ class AuthMiddleware:
 
     def _trim_heap(self) -> None:
         self._trim_is_due = False
-        asyncio.get_running_loop().run_in_executor(None, heap.give_back)
+        asyncio.get_running_loop().run_in_executor(None, heap.trim)
 
     def _has_key(self, scope: Scope) -> bool:
         offered = _offered_keys(scope)
@@ -97,7 +97,7 @@ class Limits:
         try:
             while part := await asyncio.wait_for(anext(stream, b""), _BODY_SILENCE_SECONDS):
                 self._check_size(size := size + len(part))
-                reservations.take_or_refuse(
+                reservations.reserve_or_refuse(
                     self._bodies, len(part), "Too many large requests are open."
                 )
                 parts.append(part)
@@ -110,7 +110,7 @@ class Limits:
 
     def join_queue(self, reservations: Reservations, prompts: int = 1) -> None:
         why = f"The queue is full, with {self.queue.used} prompts under way."
-        reservations.take_or_refuse(self.queue, prompts, why)
+        reservations.reserve_or_refuse(self.queue, prompts, why)
 
     def check_request(self, prompts: int, n: int, stops: Sequence[str]) -> None:
         args = self._args

@@ -1,4 +1,4 @@
-"""/metrics. All figures are kept in the front process, so they outlive any engine."""
+"""/metrics. All figures are kept in the frontend process, so they outlive any engine."""
 
 from __future__ import annotations
 
@@ -65,17 +65,27 @@ class Metrics(Collector):
         return (replica.worker.capacity if replica.worker else self._capacity).blocks
 
     def _read(self, replica: Replica) -> dict[str, tuple[float, str]]:
-        load, work, held = replica.load, replica.work, self._requests.count_on(replica.number)
-        running = min(load.running, held)  # the front is the first to know of a stop string
+        load, counters, held = (
+            replica.load,
+            replica.counters,
+            self._requests.count_on(replica.number),
+        )
+        running = min(load.running, held)  # the frontend is the first to know of a stop string
         usage = load.kv_blocks / self._blocks(replica) if held else 0
         return {
             "vllm:num_requests_running": (running, "Requests in the latest step."),
             "vllm:num_requests_waiting": (held - running, "Requests that wait for their turn."),
             "vllm:kv_cache_usage_perc": (usage, "The share of the KV cache in use, from 0 to 1."),
-            "vllm:num_preemptions_total": (work.preemptions, "Requests that gave their blocks up."),
-            "mmcore:encoder_seconds_total": (work.encoder_seconds, "Time in the vision encoder."),
-            "mmcore:piece_cache_queries_total": (work.piece_queries, "Image pieces needed."),
-            "mmcore:piece_cache_hits_total": (work.piece_hits, "Those not encoded again."),
+            "vllm:num_preemptions_total": (
+                counters.preemptions,
+                "Requests that gave their blocks up.",
+            ),
+            "mmcore:encoder_seconds_total": (
+                counters.encoder_seconds,
+                "Time in the vision encoder.",
+            ),
+            "mmcore:piece_cache_queries_total": (counters.piece_queries, "Image pieces needed."),
+            "mmcore:piece_cache_hits_total": (counters.piece_hits, "Those not encoded again."),
             "mmcore:engine_restarts_total": (replica.restarts, "Restarts of the engine."),
             "mmcore:engine_up": (replica.serving, "1 while the engine is serving."),
         }

@@ -25,7 +25,7 @@ _KEEP_ALIVE_SECONDS = 75  # longer than clients keep idle connections, so they c
 
 def serve(engine: EngineArgs, args: ServerArgs) -> None:
     origins = read_origins(args.allowed_origins or ())
-    heap.share_between_threads()
+    heap.use_one_arena()
     # uvicorn takes SIGTERM over while it serves, drains, and then raises it again.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with _bind(args.host, args.port) as listener:  # first, so that a taken port is reported at once

@@ -9,7 +9,6 @@ from contextlib import aclosing
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
-from pydantic_core import from_json
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -96,21 +95,13 @@ def parse_body(raw: bytes, shape: type[B], max_depth: int) -> B:
         message = f"The body has more than {_MOST_JSON_VALUES:,} JSON values. Split the request."
         raise ApiError(413, message, "request_too_large")
     try:
-        data = _parse_json(raw)
+        data = json.loads(raw)
     except (ValueError, RecursionError) as error:
         raise InvalidRequest(f"The body is not valid JSON: {error}") from None
     if not isinstance(data, dict):
         raise InvalidRequest("The body must be a JSON object.")
     check_depth(data, max_depth, "The body")
     return validated(data, shape)
-
-
-def _parse_json(raw: bytes) -> Any:
-    """pydantic reads a photo several times faster. `json` reads more, and explains the rest."""
-    try:
-        return from_json(raw, cache_strings="keys")
-    except ValueError:
-        return json.loads(raw)
 
 
 def validated(data: Json, shape: type[B]) -> B:

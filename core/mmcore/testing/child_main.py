@@ -13,7 +13,7 @@ from mmcore.errors import StartupError
 from mmcore.log import logger
 from mmcore.testing import counts, graphs, invariance, purity, reference, weights
 from mmcore.testing.harness import Harness
-from mmcore.testing.verdicts import MODEL, Failure, HookTracker, Skipped, Verdict
+from mmcore.testing.verdicts import MODEL, CheckResult, Failure, HookTracker, Skipped
 
 # Each returns what it has shown, or raises Failure or Skipped.
 _CHECKS: dict[str, Callable[[Harness], str]] = {
@@ -34,19 +34,19 @@ _CHECKS: dict[str, Callable[[Harness], str]] = {
 }
 
 
-def verdicts(harness: Harness, names: Iterable[str]) -> Iterator[Verdict]:
+def verdicts(harness: Harness, names: Iterable[str]) -> Iterator[CheckResult]:
     first_to_fail: dict[str, str] = {}
     for name in names:
         try:
             with torch.inference_mode(), harness.track(MODEL, f"the {name} check"):
-                verdict = Verdict(name, "passed", _CHECKS[name](harness))
+                verdict = CheckResult(name, "passed", _CHECKS[name](harness))
         except Skipped as why:
-            verdict = Verdict(name, "skipped", str(why))
+            verdict = CheckResult(name, "skipped", str(why))
         except Failure as failure:
             first = first_to_fail.setdefault(str(failure), name)
-            verdict = Verdict(name, "failed", str(failure))
+            verdict = CheckResult(name, "failed", str(failure))
             if first != name:
-                verdict = Verdict(name, "skipped", f"it needs what failed under {first}")
+                verdict = CheckResult(name, "skipped", f"it needs what failed under {first}")
         yield verdict
 
 

@@ -44,7 +44,7 @@ def _decode(harness: Harness, declared: Graphs) -> str:
             decode = DecodeGraphs(
                 built.kernels, built.model.decoder, harness.buffers, sizes[:count], capacity
             )
-    # Start-up's proof uses made-up rows at early positions, so real requests may show more.
+    # Start-up's check uses dummy rows at early positions, so real requests may show more.
     how = "with the decode step replayed"
     for probe in probes[:3]:
         compare(harness, fresh_engine(harness, decode=decode), [probe], how, _DECODE)
@@ -86,7 +86,7 @@ def _capture_encoder(harness: Harness, encoder: Encoder, example: Pixels, sizes:
         case = f"{size} piece(s) of shape {example.shape} and dtype {example.dtype}"
         with harness.track(_ENCODE, case, SLOW):
             replaying = EncoderGraphs(kernels, encoder, [example], [size])
-        if real and size == sizes[0]:  # noise, as in the proof, always has the same statistics
+        if real and size == sizes[0]:  # noise, as at start-up, always has the same statistics
             picture, piece = real[0]
             [eager] = harness.encode([piece], case)
             [replayed, *_] = harness.encode([piece] * size, case, replaying)

@@ -25,7 +25,7 @@ from mmcore.worker.startup import Worker, start_worker
 from mmcore_kernels import Kernels
 from mmcore_kernels.capture_safety import upload
 
-SLOW = 20  # the patience for loading a model, or for running one that reports no progress
+SLOW = 20  # step timeouts allowed for loading a model, or for one that reports no progress
 _SEQUENCES = 8
 
 
@@ -118,7 +118,7 @@ class Harness:
         if self._started is None:
             try:
                 if self.args.load_format != "dummy":
-                    with self.track(MODEL, "the checkpoint's weights", patience=None):
+                    with self.track(MODEL, "the checkpoint's weights", timeouts=None):
                         family.checkpoint.weight_files(family.claim.weights_file)
                 with self.track(MODEL, "start-up, with the dummy images if any", SLOW):
                     self._started = start_worker(self.args, family)

@@ -7,13 +7,13 @@ from collections.abc import Iterator, Sequence
 from mmcore.args import EngineArgs
 from mmcore.child_process import describe_exit, send_setup, start_child
 from mmcore.errors import StartupError
-from mmcore.testing.verdicts import CHECKS, Attempt, Failure, Verdict
+from mmcore.testing.verdicts import CHECKS, Attempt, CheckResult, Failure
 
 _EXIT_SECONDS = 10
-_STARTING = Attempt("mmcore_claim", "the checkpoint", patience=None)
+_STARTING = Attempt("mmcore_claim", "the checkpoint", timeouts=None)
 
 
-def run_checks(args: EngineArgs, names: Sequence[str] | None = None) -> Iterator[Verdict]:
+def run_checks(args: EngineArgs, names: Sequence[str] | None = None) -> Iterator[CheckResult]:
     names = [names] if isinstance(names, str) else names
     if unknown := [name for name in names or () if name not in CHECKS]:
         raise StartupError(f"There is no check {unknown[0]!r}. Choose from {', '.join(CHECKS)}.")
@@ -24,18 +24,18 @@ def run_checks(args: EngineArgs, names: Sequence[str] | None = None) -> Iterator
             yield verdict
             if verdict.status == "failed" and verdict.check == "claim":
                 why = "no plugin has claimed the checkpoint and loaded its tokenizer"
-                yield from (Verdict(name, "skipped", why) for name in waiting)
+                yield from (CheckResult(name, "skipped", why) for name in waiting)
                 return
 
 
-def _in_a_child(args: EngineArgs, names: list[str]) -> Iterator[Verdict]:
+def _in_a_child(args: EngineArgs, names: list[str]) -> Iterator[CheckResult]:
     """Yields at least one verdict."""
     process, channel = start_child("mmcore.testing.child_main")
     attempt, grace = _STARTING, 0
     try:
         send_setup(channel, (args, tuple(names)))
         while names:
-            seconds = attempt.patience and attempt.patience * args.step_timeout
+            seconds = attempt.timeouts and attempt.timeouts * args.step_timeout
             try:
                 message = channel.receive(seconds)
             except TimeoutError:
@@ -59,4 +59,4 @@ def _in_a_child(args: EngineArgs, names: list[str]) -> Iterator[Verdict]:
     finally:
         process.kill(grace)
         channel.close()
-    yield Verdict(names[0], "failed", str(Failure(attempt.hook, what, attempt.case)))
+    yield CheckResult(names[0], "failed", str(Failure(attempt.hook, what, attempt.case)))

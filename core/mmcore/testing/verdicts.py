@@ -41,7 +41,7 @@ _LIBRARIES = re.compile(r"[/\\](torch|numpy|PIL|pluggy|contextlib\.py|functools\
 
 
 @dataclass(frozen=True)
-class Verdict:
+class CheckResult:
     check: str
     status: Literal["passed", "failed", "skipped"]
     text: str
@@ -58,7 +58,7 @@ class Attempt:
 
     hook: str
     case: str
-    patience: int | None = 1  # in step timeouts; None for a download
+    timeouts: int | None = 1  # multiples of --step-timeout; None for a download
 
 
 class Skipped(Exception):
@@ -97,9 +97,9 @@ class HookTracker:
 
     @contextmanager
     def __call__(
-        self, hook: str, case: str, patience: int | None = 1, *, may_refuse: bool = False
+        self, hook: str, case: str, timeouts: int | None = 1, *, may_refuse: bool = False
     ) -> Iterator[None]:
-        self._report(Attempt(hook, case, patience))
+        self._report(Attempt(hook, case, timeouts))
         try:
             yield
         except (Failure, Skipped):

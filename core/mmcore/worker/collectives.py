@@ -1,4 +1,4 @@
-"""A group of ranks on torch.distributed. The front process holds every deadline."""
+"""A group of ranks on torch.distributed. The frontend process holds every deadline."""
 
 from __future__ import annotations
 
@@ -54,13 +54,13 @@ class RankGroup(Ranks):
     def broadcast(self, x: Tensor, source: int = 0) -> None:
         self._on_tensors(distributed.broadcast, x, source)
 
-    def exchange(self, own: T) -> list[T]:
+    def all_gather_object(self, own: T) -> list[T]:
         """Every rank's object."""
         everyone: list[Any] = [None] * self.size
         self._waiting(distributed.all_gather_object, everyone, own)
         return everyone
 
-    def announce(self, message: Any = None) -> Any:
+    def broadcast_object(self, message: Any = None) -> Any:
         """Rank 0's object."""
         box = [message]
         self._waiting(distributed.broadcast_object_list, box, 0)
@@ -97,5 +97,7 @@ class RankGroup(Ranks):
             x = pattern * (self.rank + 1)
             self.all_reduce(x)
             right &= self._waiting(torch.equal, x, pattern * sum(range(self.size + 1)))
-        if wrong := [str(rank) for rank, fine in enumerate(self.exchange(right)) if not fine]:
+        if wrong := [
+            str(rank) for rank, fine in enumerate(self.all_gather_object(right)) if not fine
+        ]:
             raise StartupError(f"An all-reduce gave wrong sums on rank {', '.join(wrong)}.")

@@ -30,20 +30,20 @@ class Device:
     def kind(self) -> str:
         return self.kernels.device.type
 
-    def of_all_ranks(self, own: T) -> list[T]:
-        return self.group.exchange(own) if self.group else [own]
+    def all_gather(self, own: T) -> list[T]:
+        return self.group.all_gather_object(own) if self.group else [own]
 
     def usable_memory(self, share: float) -> int:
         """The least that any rank may still take. They measure at the same moment."""
-        self.of_all_ranks(None)
+        self.all_gather(None)
         if self.kind == "cpu":
             return min(
-                self.of_all_ranks(int(host.available_memory() * share / self.rank_info.neighbours))
+                self.all_gather(int(host.available_memory() * share / self.rank_info.neighbours))
             )
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
         return min(
-            self.of_all_ranks(int(min(free * 0.95, total * share - torch.cuda.memory_reserved())))
+            self.all_gather(int(min(free * 0.95, total * share - torch.cuda.memory_reserved())))
         )
 
 
@@ -67,7 +67,7 @@ def open_device(
         rank_info,
         RankGroup(rank_info, kernels, heartbeat) if rank_info.size > 1 else None,
     )
-    if len(set(choices := opened.of_all_ranks(f"{dtype} in pages of {kernels.page_size}"))) > 1:
+    if len(set(choices := opened.all_gather(f"{dtype} in pages of {kernels.page_size}"))) > 1:
         raise StartupError(
             f"The ranks chose differently: {'; '.join(choices)}. Set --dtype and "
             f"--attention-backend to what all their devices support."

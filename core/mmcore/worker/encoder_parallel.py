@@ -1,4 +1,4 @@
-"""Every rank has the vision tower. A job's pieces are dealt out, and the results shared."""
+"""Every rank has the vision tower. A job's pieces are split among them, and the results shared."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class ParallelPieceStore:
         # Only a piece's owner sees it fail, but all must leave the step together.
         own = (self.encoded[key] for key, rank in self._owners.items() if rank == self._group.rank)
         like = None if self._batches else next(((r.shape[1:], r.dtype) for r in own), None)
-        states = self._group.exchange((not self._batches, failure and repr(failure), like))
+        states = self._group.all_gather_object((not self._batches, failure and repr(failure), like))
         for rank, (_, why, _) in enumerate(states):
             if why:
                 raise failure or RuntimeError(f"The encoder failed on rank {rank}: {why}")

@@ -1,7 +1,8 @@
 """Rank 0 announces each plan, and the other ranks only execute it.
 
-A step that raises can be rolled back only if it stopped at the same collective on every rank. A
-roll call finds that out; otherwise the process ends, and the front restarts the group.
+A step that raises can be rolled back only if it stopped at the same collective on every rank. The
+ranks compare their counts in a roll call. If those differ, the process ends and the frontend
+restarts the group.
 """
 
 from __future__ import annotations
@@ -51,15 +52,17 @@ class Leader:
         self._runner, self._group = runner, group
 
     def launch(self, plan: StepPlan) -> RunningStep:
-        with _or_leave("could not reach the other ranks"):
-            self._group.announce(self._for_followers(plan))
+        with _exit_on_failure("could not reach the other ranks"):
+            self._group.broadcast_object(self._for_followers(plan))
         try:
             return self._runner.launch(plan)
         except DeviceLost:  # this rank ends, so there is nothing to agree on
             raise
         except (Exception, SystemExit) as error:
-            with _or_leave(f"failed ({error!r}), and the others did not", _ROLL_CALL_SECONDS):
-                self._group.announce(_ROLL_CALL)
+            with _exit_on_failure(
+                f"failed ({error!r}), and the others did not", _ROLL_CALL_SECONDS
+            ):
+                self._group.broadcast_object(_ROLL_CALL)
                 _answer_roll_call(self._group)
             raise
 
@@ -68,10 +71,14 @@ class Leader:
         job = plan.job
         job = job and replace(job, pieces=_without_pixels(job.pieces))
         chunks = [
-            replace(c, sampling=c.sampling and _GREEDY, images=[*map(_bare, c.images)])
+            replace(
+                c, sampling=c.sampling and _GREEDY, images=[*map(_image_without_pixels, c.images)]
+            )
             for c in plan.chunks
         ]
-        ops = [replace(op, image=op.image and _bare(op.image)) for op in plan.cache_ops]
+        ops = [
+            replace(op, image=op.image and _image_without_pixels(op.image)) for op in plan.cache_ops
+        ]
         return replace(plan, chunks=chunks, job=job, cache_ops=ops)
 
 
@@ -80,11 +87,11 @@ def follow(runner: ModelRunner, group: RankGroup, heartbeat: Heartbeat) -> NoRet
     previous: RunningStep | None = None
     while True:
         heartbeat.idle = True
-        with _or_leave("lost rank 0"):
-            plan = group.announce()
+        with _exit_on_failure("lost rank 0"):
+            plan = group.broadcast_object()
         heartbeat.idle = False
         if plan == _ROLL_CALL:
-            with _or_leave("is out of step", _ROLL_CALL_SECONDS):
+            with _exit_on_failure("is out of step", _ROLL_CALL_SECONDS):
                 _answer_roll_call(group)
             continue
         try:
@@ -92,8 +99,8 @@ def follow(runner: ModelRunner, group: RankGroup, heartbeat: Heartbeat) -> NoRet
         except DeviceLost:  # this rank ends, so there is nothing to agree on
             raise
         except (Exception, SystemExit) as error:
-            with _or_leave(f"failed ({error!r}), and rank 0 did not", _ROLL_CALL_SECONDS):
-                if group.announce() != _ROLL_CALL:
+            with _exit_on_failure(f"failed ({error!r}), and rank 0 did not", _ROLL_CALL_SECONDS):
+                if group.broadcast_object() != _ROLL_CALL:
                     raise
                 _answer_roll_call(group)
             continue
@@ -106,23 +113,23 @@ def follow(runner: ModelRunner, group: RankGroup, heartbeat: Heartbeat) -> NoRet
 
 
 def _answer_roll_call(group: RankGroup) -> None:
-    if len(set(counts := group.exchange(group.collectives))) > 1:
+    if len(set(counts := group.all_gather_object(group.collectives))) > 1:
         raise RuntimeError(f"the ranks have run {counts} collectives")
 
 
 @contextmanager
-def _or_leave(why: str, seconds: float | None = None) -> Iterator[None]:
-    def leave() -> None:
+def _exit_on_failure(why: str, seconds: float | None = None) -> Iterator[None]:
+    def exit_now() -> None:
         logger.error("Rank %d %s, so the group must restart.", torch.distributed.get_rank(), why)
         os._exit(OUT_OF_STEP)
 
-    timer = threading.Timer(seconds, leave) if seconds else None
+    timer = threading.Timer(seconds, exit_now) if seconds else None
     if timer:
         timer.start()
     try:
         yield
     except BaseException:
-        leave()
+        exit_now()
     if timer:
         timer.cancel()
 
@@ -131,5 +138,5 @@ def _without_pixels(pieces: Sequence[Piece]) -> list[Piece]:
     return [replace(piece, pixels=_NO_PIXELS) for piece in pieces]
 
 
-def _bare(image: PlacedImage) -> PlacedImage:
+def _image_without_pixels(image: PlacedImage) -> PlacedImage:
     return replace(image, pieces=_without_pixels(image.pieces))

@@ -177,13 +177,13 @@ class ModelRunner:
         ]
         if not sampled:
             return
-        run_ids, samplings, pending = zip(*sampled, strict=True)
-        _expect(logits, "logits", (len(samplings), self._decoder.output_vocab_size))
-        tokens, top_logits = self._sampler.choose(logits, samplings, pending)
+        run_ids, inputs, pending = zip(*sampled, strict=True)
+        _expect(logits, "logits", (len(inputs), self._decoder.output_vocab_size))
+        tokens, top_logits = self._sampler.choose(logits, inputs, pending)
         step.checks.append(top_logits)
         step.tokens = tokens
         scored: dict[int, list[int]] = {}  # rows, by how many alternatives they ask for
-        for row, (run_id, sampling) in enumerate(zip(run_ids, samplings, strict=True)):
+        for row, (run_id, sampling) in enumerate(zip(run_ids, inputs, strict=True)):
             step.rows[run_id] = row
             if sampling.params.logprobs is not None:
                 scored.setdefault(sampling.params.logprobs, []).append(row)

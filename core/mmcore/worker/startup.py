@@ -83,7 +83,7 @@ def start_worker(
         KVCache(kernels, model.decoder._states, dtype, capacity.blocks), capacity
     )
 
-    device.of_all_ranks(None)  # so that a slow loader is not taken for a hang in capture
+    device.all_gather(None)  # so that a slow loader is not taken for a hang in capture
     heartbeat.enter(CAPTURE)
     own = replace(capacity, piece_budget=capacity.piece_budget // device.rank_info.size)
     graphs = capture_graphs(
@@ -93,7 +93,7 @@ def start_worker(
         buffers,
         own,
         eager=args.enforce_eager,
-        agree=lambda fine: all(device.of_all_ranks(fine)),
+        agree=lambda fine: all(device.all_gather(fine)),
     )
     local = PieceStore(graphs.encoder or model.encoder, kernels.device, kernels.on_progress)
     pieces: EncoderRunner = local
@@ -162,7 +162,7 @@ def _measure_capacity(
                 ) from None
             tokens //= 2
             logger.warning("The largest step ran out of memory; trying %d tokens a step.", tokens)
-    measured = max(device.of_all_ranks(measured), key=lambda one: one.activation_bytes)
+    measured = max(device.all_gather(measured), key=lambda one: one.activation_bytes)
     memory = plan_memory(args, measured, usable, context, page, kind == "cpu")
     capacity = Capacity(
         context=memory.context,

@@ -25,9 +25,9 @@ def test_workers_lost_while_idle_cost_no_request(vision_model, count, fault):
     args, before = EngineArgs(model=vision_model, step_timeout=1), psutil.Process().children()
     workers, call = ImageWorkers(args, open_family(args)), (encoded(picture()), 1, ImageOptions())
     try:
-        for worker in [workers._borrow() for _ in range(count)]:
+        for worker in [workers._acquire() for _ in range(count)]:
             worker.call("inspect", call, 60)
-            workers._give_back(worker)
+            workers._release(worker)
         for child in {*psutil.Process().children()} - {*before}:
             child.send_signal(fault)
 
@@ -96,13 +96,13 @@ def test_shared_pixels_outlive_an_engine_and_end_with_their_requests(vision_mode
     expected = [result.outputs[0].token_ids for result in llm.chat(chats, greedy())]
 
     with serving(vision_model, "--dtype", "float32") as server:
-        front = psutil.Process(server.process.pid)
-        [engine] = engines_among(front.children())
+        frontend = psutil.Process(server.process.pid)
+        [engine] = engines_among(frontend.children())
         engine.suspend()
         replies = [in_background(server.chat, chat) for chat in chats]
         wait_until(lambda: server.http.get("/load").json()["replicas"] == [len(chats)])
         engine.kill()
 
         assert [r.result().json()["choices"][0]["token_ids"] for r in replies] == expected
-        wait_until(lambda: not any(shared_pixels(child.pid) for child in front.children()))
-        assert shared_pixels(front.pid) == len(chats)  # in its cache of recent files
+        wait_until(lambda: not any(shared_pixels(child.pid) for child in frontend.children()))
+        assert shared_pixels(frontend.pid) == len(chats)  # in its cache of recent files

@@ -107,7 +107,7 @@ def test_memory_levels_off_over_2000_new_images(start_faulty):
             assert set(clients.map(ask, range(first, first + 400))) == {200}
             tree = [psutil.Process(server.process.pid), *children(server)]
             readings.append(sum(process.memory_info().rss for process in tree) / 2**20)
-        # Shared pixels are in no resident set. Only the front's 256 recent files may keep theirs.
+        # Shared pixels are in no resident set. Only the 256 recent files may keep theirs.
         wait_until(lambda: sum(shared_pixels(process.pid) for process in tree) <= 256)
 
     # The caches are full after 820 images. Keeping the last 800's pixels would take 23 MiB, their
