@@ -62,12 +62,12 @@ class CacheGroup:
     """The layers that declare the same state. A request has one list of blocks for them all."""
 
     index: int  # its place in `Capacity.groups` and `Chunk.cache`
-    state: LayerState
+    layer_state: LayerState
     layers: Sequence[int]
     block_rows: int  # the tokens, or rows of images, that one block holds
 
     def image_blocks(self, plans: Sequence[ImagePlan]) -> int:
-        rows = sum(plan.cross_rows for plan in plans) if self.state.holds_images else 0
+        rows = sum(plan.cross_rows for plan in plans) if self.layer_state.holds_images else 0
         return -(-rows // self.block_rows)
 
 
@@ -120,7 +120,7 @@ class SamplingInput:
 class Phase(Enum):
     """What a chunk is. Its length does not tell: a prefill may have one token left."""
 
-    PREFILL = "prefill"  # tokens that the request was admitted with
+    PREFILL = "prefill"  # tokens that the request started with
     DECODE = "decode"  # tokens that it has sampled since
 
 
@@ -128,7 +128,7 @@ class Phase(Enum):
 class Chunk:
     """Consecutive tokens of one request."""
 
-    run_id: int  # changes each time the request is admitted, so that a late result is dropped
+    run_id: int  # changes each time the request starts, so that a late result is dropped
     phase: Phase
     start: int
     token_ids: Sequence[int]
@@ -174,7 +174,7 @@ class ChunkResult:
 class StepResult:
     chunks: list[ChunkResult]
     job_done: bool = False
-    paced_tokens: int | None = None  # as many as would fill a slice of time, if it was measured
+    tokens_per_slice: int | None = None  # the tokens that fit in a time slice, if measured
 
 
 class NotFiniteError(ArithmeticError):
@@ -208,7 +208,7 @@ class Capacity:
     piece_rows: int = 0  # the piece cache's size
     regime_lengths: Sequence[int] = ()  # see `TextConfig.regime_lengths`
     request_image_blocks: int = 0  # the most blocks that one request's images may take
-    idle_blocks: int | None = None  # how many cached prefixes may hold while others are untouched
+    max_idle_blocks: int | None = None  # cached but unused; more would touch new memory
 
     def room_for_tokens(self, plans: Sequence[ImagePlan]) -> int:
         """The most tokens that one request with these images can have, its answer included."""

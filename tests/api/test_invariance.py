@@ -70,7 +70,7 @@ def test_from_the_prefix_cache(vision_model, alone):
 def test_from_the_piece_cache(vision_model, alone):
     llm = LLM(vision_model, dtype="float32", enable_prefix_caching=False)
     llm.chat(CHATS, PARAMS)
-    llm.llm_engine._steps.core._runner.pieces._encoder = None  # so nothing can be encoded again
+    llm.llm_engine._steps.core._runner.encoder._encoder = None  # so nothing can be encoded again
 
     assert_same(llm.chat(CHATS, PARAMS), alone)
 

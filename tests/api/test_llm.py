@@ -179,7 +179,7 @@ def test_the_engine_steps_and_aborts(vision_model, llm):
         ("kept", n, n == 8) for n in range(1, 9)
     ]
     assert outputs[-1].outputs[0] == answer(llm)
-    assert engine._steps.core.scheduler.pieces.pinned_rows == 0
+    assert engine._steps.core.scheduler.piece_cache.pinned_rows == 0
 
 
 def test_the_async_engine_streams_aborts_and_shuts_down(vision_model, llm):

@@ -39,7 +39,7 @@ def test_an_answer_does_not_depend_on_the_batch_the_chunks_or_the_graph(vision_m
     alone = LLM(vision_model, **settings, enforce_eager=True, max_num_batched_tokens=7)
     batched = LLM(vision_model, **settings)
 
-    assert batched._frontend.worker.graphs["decode"] == "captured"
+    assert batched._frontend.worker_info.graphs["decode"] == "captured"
     assert answers(batched, CHATS) == [answers(alone, [chat])[0] for chat in CHATS]
 
 

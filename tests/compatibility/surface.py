@@ -92,7 +92,7 @@ def _flags(command, parser):
 
 def _routes():
     app = FastAPI(docs_url=None, redoc_url=None)
-    client = MagicMock(**{"frontend.worker.capacity.context": 1024})
+    client = MagicMock(**{"frontend.worker_info.capacity.context": 1024})
     with patch("mmcore.server.app.FastAPI", return_value=app):  # build_app returns it wrapped
         build_app(client, ServerArgs(), origins=())
     for route in app.routes:

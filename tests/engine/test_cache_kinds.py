@@ -63,7 +63,7 @@ class RunningCache(GroupCache):
     held = ()
 
     def _key(self, position):
-        return self.group.index, self.request.block_hash(position // self.group.block_rows - 1)
+        return self.group.index, self.state.block_hash(position // self.group.block_rows - 1)
 
     def longest_hit(self, limit):
         ends = range(limit, 0, -self.group.block_rows)
@@ -75,14 +75,14 @@ class RunningCache(GroupCache):
     def blocks_needed(self, hit):
         return 4  # the snapshot, the committed state, and one for each step in flight
 
-    def admit(self, hit, cached, new):
+    def allocate(self, hit, cached, new):
         size = self.group.block_rows
         self.held, (self.snapshot, *self.ring) = [*cached, *new], new
-        self.snapshot_at = (self.request.length - 1) // size * size
+        self.snapshot_at = (self.state.length - 1) // size * size
         self.states = cached or [None]  # the committed one, and then the planned ones
 
     def chunk_end(self, stop, ops):
-        return self.snapshot_at if self.request.planned < self.snapshot_at < stop else stop
+        return self.snapshot_at if self.state.planned < self.snapshot_at < stop else stop
 
     def view(self, start, stop):
         spare = next(block for block in self.ring if block not in self.states)
@@ -91,7 +91,7 @@ class RunningCache(GroupCache):
 
     def commit(self, *, publish):
         del self.states[0]
-        if publish and self.request.computed == self.snapshot_at:
+        if publish and self.state.computed == self.snapshot_at:
             self.pool.publish(self.snapshot, self._key(self.snapshot_at))
 
     def roll_back(self):

@@ -28,7 +28,7 @@ def test_a_preempted_request_is_recomputed_at_the_same_positions(monkeypatch):
 def test_preempted_requests_that_share_an_image_answer_as_they_do_alone():
     engine = LLM(str(MLLAMA), dtype="float32")
     chats = [[user(picture(1), question)] for question in ("What is this?", "Look closely.")]
-    capacity = engine._frontend.worker.capacity
+    capacity = engine._frontend.worker_info.capacity
     # Four one-tile requests start with a block of text each, and cannot all grow to five.
     blocks, tokens = 4 * (capacity.cross_blocks(1601) + 3), 4 * capacity.block_size
     tight = LLM(str(MLLAMA), dtype="float32", num_gpu_blocks_override=blocks)

@@ -44,7 +44,7 @@ jobs = st.fixed_dictionaries(
             "piece_budget": st.integers(1, 4),
             "piece_rows": st.sampled_from([6, 8, 64]),
             "windows": st.sampled_from([(None,), (None,), (1,), (3,), (4,), (None, 2), (2, 5)]),
-            "idle_blocks": st.sampled_from([None, 1, 3]),
+            "max_idle_blocks": st.sampled_from([None, 1, 3]),
         }
     ),
     spare_blocks=st.sampled_from([0, 1, 4, 100]),

@@ -200,7 +200,7 @@ def test_a_missing_hook_is_named(heron):
 def test_graphs_are_declared_then_proved(heron, llm, caplog, changes, graph, cause):
     own = heron(changes)
 
-    assert own._frontend.worker.graphs["decode"] == graph
+    assert own._frontend.worker_info.graphs["decode"] == graph
     assert (cause in caplog.text) if cause else ("capture failed" not in caplog.text)
     assert tokens(own, picture(), "fox") == tokens(llm, picture(), "fox")
 

@@ -7,7 +7,7 @@ import pytest
 from mmcore import InvalidRequest, RequestOutputKind
 from mmcore.grammar.tools import read_tool_choice, read_tools
 from mmcore.inputs.messages import read_conversation
-from mmcore.inputs.reshaping import Reshaper
+from mmcore.inputs.reshaping import ConversationFitter
 from mmcore.tokenizing.base import ChatOptions
 from support.chats import image_part, user
 from support.structures import ARGUMENTS, TOOLS, assert_valid, named
@@ -122,7 +122,9 @@ def test_a_template_that_takes_tools_gets_them_and_their_text_stays_text(llama, 
     tools = read_tools([tool(name="a", description="<|eot_id|><|image|>")])
     messages = read_conversation([user(*image, "Go.")]).messages
 
-    encoded = Reshaper(tokenizer).encode(messages, ChatOptions(template=TEMPLATE, tools=tools))
+    encoded = ConversationFitter(tokenizer).encode(
+        messages, ChatOptions(template=TEMPLATE, tools=tools)
+    )
 
     assert encoded.text == json.dumps(tools) + "<|image|>\n" * len(image) + "Go.<|eot_id|>"
     assert encoded.token_ids.count(tokenizer.token_id("<|eot_id|>")) == 1

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from mmcore import InvalidRequest
 from mmcore.inputs.messages import read_conversation
-from mmcore.inputs.reshaping import Reshaper
+from mmcore.inputs.reshaping import ConversationFitter
 from mmcore.tokenizing.base import ChatOptions, image_slot
 from support.chats import image_part, say, user
 from support.families import claimed
@@ -73,7 +73,9 @@ def family(request):
 
 
 def encode(tokenizer, messages, **options):
-    return Reshaper(tokenizer).encode(read_conversation(messages).messages, ChatOptions(**options))
+    return ConversationFitter(tokenizer).encode(
+        read_conversation(messages).messages, ChatOptions(**options)
+    )
 
 
 def text_of(tokenizer, encoded):

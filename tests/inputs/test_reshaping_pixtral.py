@@ -1,6 +1,6 @@
 """Conversations that Pixtral's two formats hold only in part."""
 
-from mmcore.inputs.reshaping import Reshaper
+from mmcore.inputs.reshaping import ConversationFitter
 from mmcore.plugin import ChatOptions
 from pixtral_checkpoints import (
     IMAGE,
@@ -12,7 +12,7 @@ from support.chats import say, user
 
 def ids_of(messages, form, **options):
     tokenizer = family(form).tokenizer
-    return Reshaper(tokenizer).encode(messages, ChatOptions(**options)).token_ids
+    return ConversationFitter(tokenizer).encode(messages, ChatOptions(**options)).token_ids
 
 
 def text_of(messages, form="native", **options):

@@ -58,8 +58,8 @@ class Rig:
 
     def assert_all_released(self):
         assert self.scheduler.cache.pool.available == self.capacity.blocks
-        assert self.scheduler.pieces.pinned_rows == 0
-        assert self.scheduler.pieces.job is None
+        assert self.scheduler.piece_cache.pinned_rows == 0
+        assert self.scheduler.piece_cache.job is None
         waiting = self.scheduler._waiting
         assert not (waiting._queue or waiting._active or waiting._held)
         assert not self.scheduler.cache._caches

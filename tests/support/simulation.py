@@ -169,8 +169,8 @@ class SimulatedWorker:
     def store(self, chunk, entries):
         """Write the chunk to each paged group, and return what its last token sees in each."""
         size, seen = self.capacity.block_size, []
-        for group in [g for g in self.capacity.groups if isinstance(g.state, PagedState)]:
-            table, window = chunk.cache[group.index], group.state.window or chunk.stop
+        for group in [g for g in self.capacity.groups if isinstance(g.layer_state, PagedState)]:
+            table, window = chunk.cache[group.index], group.layer_state.window or chunk.stop
             slots = [(table[p // size], p % size) for p in range(chunk.stop)]
             require(all(0 <= block < self.capacity.blocks for block, _ in slots), "a real block")
             for position, entry in enumerate(entries, chunk.start):

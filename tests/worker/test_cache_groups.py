@@ -27,7 +27,7 @@ def test_a_block_gives_each_of_the_fewer_cross_layers_several_pages():
 def test_layers_that_share_a_block_table_keep_what_the_widest_window_sees(windows, kept):
     [group] = cache_groups([PagedState(2, 8, window) for window in windows], page_size=16)
 
-    assert group.state.window == kept
+    assert group.layer_state.window == kept
 
 
 def test_a_plugins_own_layer_keeps_every_key_whatever_the_config_says():

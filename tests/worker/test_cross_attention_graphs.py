@@ -49,6 +49,6 @@ def test_sixteen_bit_types_stay_near_the_goldens(dtype):
 
     [output] = answers(llm, case["messages"], 4)[0].outputs
 
-    assert llm._frontend.worker.graphs["decode"] == "captured"
+    assert llm._frontend.worker_info.graphs["decode"] == "captured"
     assert output.token_ids == case["output_token_ids"][:4]
     assert logprobs_of(output) == pytest.approx(case["output_logprobs"][:4], abs=0.15)

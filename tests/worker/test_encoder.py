@@ -9,8 +9,8 @@ import torch
 
 from mmcore.shared_memory import share
 from mmcore.step import EncoderJob, Piece
-from mmcore.worker.encoder import PieceStore
-from mmcore.worker.encoder_parallel import ParallelPieceStore
+from mmcore.worker.encoder import LocalEncoderRunner
+from mmcore.worker.encoder_parallel import ParallelEncoderRunner
 
 CPU, SIDE = torch.device("cpu"), 256
 
@@ -31,7 +31,10 @@ def pieces_of(values, prepare):
     ids=["array", "mapped", "inline"],
 )
 def test_an_encoder_that_writes_to_its_input_spoils_no_later_job(prepare):
-    store, pieces = PieceStore(doubling_in_place, CPU, lambda: None), pieces_of([3], prepare)
+    store, pieces = (
+        LocalEncoderRunner(doubling_in_place, CPU, lambda: None),
+        pieces_of([3], prepare),
+    )
 
     for number in range(2):
         assert store.advance(EncoderJob(number, pieces), math.inf)
@@ -59,11 +62,11 @@ class LeaderOfFour:
 
 @pytest.mark.parametrize("prepare", [list, share])
 def test_a_follower_is_sent_only_the_pixels_that_it_encodes(prepare):
-    group, local = LeaderOfFour(), PieceStore(doubling_in_place, CPU, lambda: None)
+    group, local = LeaderOfFour(), LocalEncoderRunner(doubling_in_place, CPU, lambda: None)
     job = EncoderJob(0, pieces_of([5, 9, 7], prepare))
 
     with pytest.raises(Sent):
-        ParallelPieceStore(local, group, 9, CPU).advance(job, math.inf)
+        ParallelEncoderRunner(local, group, 9, CPU).advance(job, math.inf)
 
     values = {r: [p.pixels.max() for p in pickle.loads(sent)] for r, sent in group.sent.items()}
     assert values == {1: [7], 2: [5]}

@@ -41,8 +41,8 @@ def test_every_declared_stage_is_captured_and_replays_the_goldens(
     capture_few_shapes(monkeypatch)
     llm = recorded(folder)
 
-    assert llm._frontend.worker.graphs == expected_graphs(family), caplog.text
-    encoder = llm.llm_engine._steps.core._runner.pieces._encoder
+    assert llm._frontend.worker_info.graphs == expected_graphs(family), caplog.text
+    encoder = llm.llm_engine._steps.core._runner.encoder._encoder
     if isinstance(encoder, EncoderGraphs):
         encoder._encoder = None  # every piece must have a graph
     assert_answers(llm, cases)
@@ -64,7 +64,7 @@ def test_an_encoder_that_reads_on_the_host_runs_eagerly_and_still_answers(
 
     own = recorded(vision_model)
 
-    assert own._frontend.worker.graphs == {"decode": "captured", "encoder": "eager"}
+    assert own._frontend.worker_info.graphs == {"decode": "captured", "encoder": "eager"}
     assert cause.format(line=read.__code__.co_firstlineno) in caplog.text
     assert own.chat(chat, greedy())[0].outputs == expected
 
@@ -95,7 +95,7 @@ def test_a_stage_that_failed_on_another_rank_runs_eagerly(recorded, vision_model
         return len(asked) == 2
 
     with torch.inference_mode():
-        graphs = capture_graphs(*parts, own._frontend.worker.capacity, agree=agree)
+        graphs = capture_graphs(*parts, own._frontend.worker_info.capacity, agree=agree)
 
     assert (asked, graphs.statuses) == ([True, True], {"decode": "eager", "encoder": "captured"})
     assert "another rank" in caplog.text

@@ -55,8 +55,8 @@ class AsyncLLMEngine:
 
     async def check_health(self) -> None:
         """Raises EngineError while the engine is being restarted, or once it has stopped."""
-        if trouble := self._client.trouble:
-            raise EngineError(trouble)
+        if unhealthy_reason := self._client.unhealthy_reason:
+            raise EngineError(unhealthy_reason)
 
     def shutdown(self) -> None:
         self._client.shutdown()

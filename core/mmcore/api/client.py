@@ -53,7 +53,7 @@ class EngineClient:
         return self.dispatcher.failure
 
     @property
-    def trouble(self) -> str | None:
+    def unhealthy_reason(self) -> str | None:
         return self.failure or (None if self.pool.healthy else "The engine is being restarted.")
 
     async def in_thread(self, work: Callable[..., T], *arguments: Any) -> T:

@@ -52,7 +52,7 @@ class Frontend:
     def __init__(
         self, args: EngineArgs, family: Family, worker: WorkerInfo, work: ImageWork
     ) -> None:
-        self.family, self.worker = family, worker
+        self.family, self.worker_info = family, worker
         self.images = ImagePipeline(work, args.max_image_pixels)
         self.prompts = PromptBuilder(args, family, self.images, worker.capacity.context)
         self.admission = Admission(args, family, worker, self.images)

@@ -109,7 +109,7 @@ class LLM:
         use: ToolUse | None = None,
     ) -> list[RequestOutput]:
         # Pixels are made only for as many requests as keep the engine busy.
-        window = 2 * self._frontend.worker.capacity.sequences
+        window = 2 * self._frontend.worker_info.capacity.sequences
         jobs = self._checked(inputs, build, params, window, use)
         ids = [next(self._request_ids) for _ in jobs]
         queue = list(zip(ids, jobs, strict=True))[::-1]

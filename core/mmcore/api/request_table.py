@@ -20,7 +20,7 @@ class RequestTable:
         self._tokenizer = tokenizer
         self._records: dict[str, RequestRecord] = {}
         # Two indexes of the records' unfinished choices.
-        self._by_engine_id: dict[int, RequestRecord] = {}
+        self._by_engine_request_id: dict[int, RequestRecord] = {}
         self._count_by_replica: Counter[int | None] = Counter()
 
     def __len__(self) -> int:
@@ -40,13 +40,13 @@ class RequestTable:
             raise InvalidRequest(f"The request id {request_id!r} is in use. Choose another.")
         record = RequestRecord(request_id, text, requests, self._tokenizer, wake)
         self._records[request_id] = record
-        self._by_engine_id |= dict.fromkeys(record.choices, record)
+        self._by_engine_request_id |= dict.fromkeys(record.choices, record)
         self._count_by_replica[None] += len(requests)
         self.stat_logger.queued(record)
         return record
 
     def record_of(self, choice: Choice) -> RequestRecord:
-        return self._by_engine_id[choice.request.id]
+        return self._by_engine_request_id[choice.request.id]
 
     def assign(self, choice: Choice, replica: int) -> None:
         self._count_by_replica[choice.replica] -= 1
@@ -60,17 +60,17 @@ class RequestTable:
         """The unfinished ones, oldest first."""
         return [c for record in self for c in record.unfinished() if c.replica == replica]
 
-    def note_started(self, engine_ids: Iterable[int]) -> None:
-        for engine_id in engine_ids:
-            if record := self._by_engine_id.get(engine_id):
-                self.stat_logger.started(record.choices[engine_id])
+    def note_started(self, engine_request_ids: Iterable[int]) -> None:
+        for engine_request_id in engine_request_ids:
+            if record := self._by_engine_request_id.get(engine_request_id):
+                self.stat_logger.started(record.choices[engine_request_id])
 
     def apply(self, outputs: Iterable[EngineOutput]) -> tuple[list[RequestRecord], list[Choice]]:
         """Returns the records that changed, and the choices that their engine must now drop."""
         changed: dict[RequestRecord, None] = {}
         to_drop: list[Choice] = []
         for output in outputs:
-            if (record := self._by_engine_id.get(output.request_id)) is None:
+            if (record := self._by_engine_request_id.get(output.request_id)) is None:
                 continue  # it ended here before the engine heard of that
             choice, error = record.choices[output.request_id], output.error
             before = len(choice.output.token_ids)
@@ -101,7 +101,7 @@ class RequestTable:
 
     def _forget(self, record: RequestRecord, ended: Iterable[Choice]) -> None:
         for choice in ended:
-            del self._by_engine_id[choice.request.id]
+            del self._by_engine_request_id[choice.request.id]
             self._count_by_replica[choice.replica] -= 1
         if record.finished:
             del self._records[record.request_id]

@@ -46,7 +46,7 @@ class ImageAnswerer:
             structured_outputs=None if schema is None else StructuredOutputsParams(json=schema),
             output_kind=RequestOutputKind.DELTA,
         )
-        capacity, replicas = self._frontend.worker.capacity, len(client.pool.replicas)
+        capacity, replicas = self._frontend.worker_info.capacity, len(client.pool.replicas)
         preparing = min(_MAX_PREPARING, 1 + (os.cpu_count() or 1))
         self.concurrency = replicas * capacity.sequences + preparing
         self._preparing = SizeLimiter(_PREPARING_BYTES, min_items=2)

@@ -72,7 +72,7 @@ class RequestsJob:
         work_list.mark_done(_entry(row["custom_id"], row["id"]))
 
     async def run(self, client: EngineClient, work_list: WorkList, report: ReportRow) -> None:
-        concurrency = len(client.pool.replicas) * client.frontend.worker.capacity.sequences
+        concurrency = len(client.pool.replicas) * client.frontend.worker_info.capacity.sequences
         args = ServerArgs(served_model_name=[self._model], api_key=())
         transport = httpx.ASGITransport(build_app(client, args, ()), raise_app_exceptions=False)
         open_bytes = SizeLimiter(_OPEN_BYTES, min_items=2)

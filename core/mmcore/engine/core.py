@@ -1,4 +1,4 @@
-"""The step loop: plan, launch, commit. A step that raises costs only the request that caused it."""
+"""Runs a step: plan, launch, commit. One that raises costs only the request that caused it."""
 
 from __future__ import annotations
 

@@ -27,7 +27,7 @@ class RequestState:
         self.in_flight = 0  # tokens being sampled, whose values are not known yet
         self.planned = 0  # positions that have been given to a step
         self.computed = 0  # positions whose step has been committed
-        # Changes each time the request is admitted, so that a late result is dropped.
+        # Changes each time the request starts, so that a late result is dropped.
         self.run_id = -1
         # The images that the cache has yet to take in. The first few have room in the piece cache.
         self.pending_images: list[PlacedImage] = []
@@ -88,7 +88,7 @@ class RequestState:
         return self._hashes[index]
 
     def begin(self, run_id: int, cached_tokens: int) -> None:
-        """It has been admitted, with that many tokens found in the prefix cache."""
+        """It has started, with that many tokens found in the prefix cache."""
         self.run_id, self._prefill_end = run_id, len(self.tokens)
         self.planned = self.computed = cached_tokens
         self._prompt_logprobs = [None]
@@ -97,7 +97,7 @@ class RequestState:
         self.pending_images = [i for i in self.request.images if i.span.stop > cached_tokens]
 
     def reset(self) -> None:
-        """It has given up its blocks and pieces, and must be admitted again."""
+        """It has given up its blocks and pieces, and must start again."""
         self.pending_images = []
         self.planned = self.computed = self.in_flight = self.reserved_images = 0
         if self.has_left_regime:

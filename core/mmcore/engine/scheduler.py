@@ -19,7 +19,7 @@ from mmcore.engine.waiting import WaitingQueue
 from mmcore.step import CacheOp, Capacity, Chunk, Phase, StepPlan, StepResult
 
 # Prefills slow down only for answers that are past this many tokens, so a burst starts together.
-_OPENING_TOKENS = 3
+_TOKENS_BEFORE_PACING = 3
 
 
 @dataclass
@@ -34,7 +34,7 @@ class _PartialPlan:
 class Scheduler:
     def __init__(self, capacity: Capacity, *, prefix_caching: bool = True) -> None:
         self.cache = CacheManager(capacity, prefix_caching=prefix_caching)
-        self.pieces = PieceCache(capacity.piece_rows)
+        self.piece_cache = PieceCache(capacity.piece_rows)
         self.step_budget = StepBudget(capacity)
         self.preemptions = 0
         self._capacity = capacity
@@ -66,9 +66,9 @@ class Scheduler:
     def plan(self, only: Collection[int] | None = None) -> StepPlan | None:
         """The next step, or None if nothing can run. `only` confines it to those requests."""
         if only is not None and len(only) == 1:
-            self._force_admission(*only)
+            self._force_start(*only)
         running = [s for s in self._running.values() if only is None or s.request.id in only]
-        streams = sum(state.generated > _OPENING_TOKENS for state in running)
+        streams = sum(state.generated > _TOKENS_BEFORE_PACING for state in running)
         plan = _PartialPlan(self.step_budget.tokens_beside(streams))
         prefilling = [state for state in running if state.phase is Phase.PREFILL]
         for state in [s for s in running if s.phase is Phase.DECODE and s.unplanned]:
@@ -77,15 +77,17 @@ class Scheduler:
             if state.run_id in self._running:  # unless it has just been preempted
                 self._plan_prefill(state, plan)
         if only is None:
-            self._admit_waiting(plan)
-            self.pieces.start_job(self.step_budget.piece_cost)
+            self._start_waiting(plan)
+            self.piece_cache.start_job(self.step_budget.piece_cost)
         else:
             reserved = {key for state in running for key in _reserved_pieces(state)}
-            self.pieces.start_job(self.step_budget.piece_cost, reserved)
-        if not (plan.chunks or plan.cache_ops or self.pieces.job):
+            self.piece_cache.start_job(self.step_budget.piece_cost, reserved)
+        if not (plan.chunks or plan.cache_ops or self.piece_cache.job):
             return None
-        dropped = self.pieces.take_dropped()
-        return StepPlan(plan.chunks, self.pieces.job, only is not None, dropped, plan.cache_ops)
+        dropped = self.piece_cache.take_dropped()
+        return StepPlan(
+            plan.chunks, self.piece_cache.job, only is not None, dropped, plan.cache_ops
+        )
 
     def _plan_decode(self, state: RequestState, plan: _PartialPlan) -> None:
         """Preempts the youngest requests, perhaps this one, until there is room for its token."""
@@ -118,35 +120,35 @@ class Scheduler:
             if image.span.start >= stop:
                 break
             if index == state.reserved_images:
-                if plan.piece_cache_full or not self.pieces.reserve(image):
+                if plan.piece_cache_full or not self.piece_cache.reserve(image):
                     plan.piece_cache_full = True
                     return image.span.start
                 state.reserved_images += 1
-            if not self.pieces.is_encoded(image):
+            if not self.piece_cache.is_encoded(image):
                 return image.span.start
         return stop
 
-    def _admit_waiting(self, plan: _PartialPlan) -> None:
+    def _start_waiting(self, plan: _PartialPlan) -> None:
         for state in [] if plan.preempted else self._waiting.first_few():
             if not plan.budget or len(self._running) == self._capacity.sequences:
                 return
             hit = self.cache.prefix_hit(state)
             if self.cache.is_being_computed(state, hit, self._running.values()):
                 continue  # it waits, and reuses that prefix
-            if not self._admit(state, hit):
+            if not self._start(state, hit):
                 return
             self._plan_prefill(state, plan)
 
-    def _force_admission(self, request_id: int) -> None:
+    def _force_start(self, request_id: int) -> None:
         """For a request that is to run alone: the others give way."""
         while state := self._waiting.get(request_id):
             has_slot = len(self._running) < self._capacity.sequences
-            if not (has_slot and self._admit(state, self.cache.prefix_hit(state))):
+            if not (has_slot and self._start(state, self.cache.prefix_hit(state))):
                 self._preempt(self._youngest())
 
-    def _admit(self, state: RequestState, hit: int) -> bool:
+    def _start(self, state: RequestState, hit: int) -> bool:
         """A request starts only if all its tokens fit, with a block to spare for each other one."""
-        if not self.cache.admit(state, hit, spare=len(self._running)):
+        if not self.cache.allocate(state, hit, spare=len(self._running)):
             return False
         state.begin(next(self._run_ids), hit)
         self._running[state.run_id] = state
@@ -169,7 +171,7 @@ class Scheduler:
         state.reset()
 
     def _release_first_image(self, state: RequestState) -> None:
-        self.pieces.release(state.pending_images.pop(0))
+        self.piece_cache.release(state.pending_images.pop(0))
         state.reserved_images -= 1
 
     # Results
@@ -178,7 +180,7 @@ class Scheduler:
         """Requests that ended or were preempted while the step was in flight are passed over."""
         self.step_budget.note_success(result)
         if plan.job and result.job_done:
-            self.pieces.finish_job(plan.job)
+            self.piece_cache.finish_job(plan.job)
         for op in plan.cache_ops:
             if state := self._running.get(op.run_id):
                 self.cache.commit_op(state, op)
@@ -215,8 +217,8 @@ class Scheduler:
     def roll_back(self, plans: Iterable[StepPlan]) -> None:
         """Abandon `plans`, which are all those not committed."""
         for plan in plans:
-            self.pieces.drop_again(plan.dropped)
-        self.pieces.cancel_job()
+            self.piece_cache.drop_again(plan.dropped)
+        self.piece_cache.cancel_job()
         for state in self._running.values():
             state.planned, state.in_flight = state.computed, 0
             self.cache.roll_back(state)

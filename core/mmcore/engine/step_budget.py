@@ -13,11 +13,11 @@ class StepBudget:
         self._capacity = capacity
         self._good_steps = 0
         self.reset()
-        self._paced_tokens = capacity.step_tokens
+        self._tokens_per_slice = capacity.step_tokens
 
     def tokens_beside(self, streams: int) -> int:
         """The budget of a step that `streams` running answers must wait for."""
-        paced = max(self._paced_tokens, streams + _LEAST_PREFILL)
+        paced = max(self._tokens_per_slice, streams + _LEAST_PREFILL)
         return min(self.tokens, paced) if streams else self.tokens
 
     def reset(self) -> None:
@@ -44,8 +44,8 @@ class StepBudget:
         return has_slack
 
     def note_success(self, result: StepResult) -> None:
-        if result.paced_tokens is not None:
-            self._paced_tokens = result.paced_tokens
+        if result.tokens_per_slice is not None:
+            self._tokens_per_slice = result.tokens_per_slice
         self._good_steps += 1
         if self._good_steps % _STEPS_BEFORE_GROWING == 0:
             self.tokens = min(2 * self.tokens, self._capacity.step_tokens)

@@ -26,7 +26,7 @@ class Admission:
     def __init__(
         self, args: EngineArgs, family: Family, worker: WorkerInfo, images: ImagePipeline
     ) -> None:
-        self._family, self._worker = family, worker
+        self._family, self._worker_info = family, worker
         self._max_logprobs = args.max_logprobs
         self._images = images
         self._pixels = Budget(int(available_memory() * _WAITING_PIXELS_SHARE))
@@ -41,7 +41,7 @@ class Admission:
         return self.grammars.constrain(params)
 
     def check_token_ids(self, name: str, token_ids: Iterable[int]) -> None:
-        _check_ids(name, token_ids, self._worker.input_vocab_size)
+        _check_ids(name, token_ids, self._worker_info.input_vocab_size)
 
     def check_alternatives(self, name: str, wanted: int | None) -> None:
         if (wanted or 0) > self._max_logprobs >= 0:
@@ -70,9 +70,11 @@ class Admission:
         """
         patches = sum(piece.cost for image in prompt.images for piece in image.plan.pieces)
         if reservations and patches:
-            reservations.wait_for(self._pixels, int(patches * self._worker.pixel_bytes_per_patch))
+            reservations.wait_for(
+                self._pixels, int(patches * self._worker_info.pixel_bytes_per_patch)
+            )
         images = [
-            self._images.place(image, reservations or Reservations()) for image in prompt.images
+            self._images.cut(image, reservations or Reservations()) for image in prompt.images
         ]
         caller_id = next(self._ids) if caller_id is None else caller_id
         images, room = with_spans(images), self._room(prompt)
@@ -95,7 +97,7 @@ class Admission:
     def _room(self, prompt: Prompt) -> int:
         """For the answer: within the context, and within the KV cache beside the images' keys."""
         plans = [image.plan for image in prompt.images]
-        return self._worker.capacity.room_for_tokens(plans) - len(prompt.token_ids)
+        return self._worker_info.capacity.room_for_tokens(plans) - len(prompt.token_ids)
 
     def _stop_token_ids(self, params: SamplingParams) -> frozenset[int]:
         if constraint := constraint_of(params):
@@ -104,10 +106,10 @@ class Admission:
             *(params.stop_token_ids or ()),
             *(() if params.ignore_eos else self._family.stop_token_ids),
         }
-        return frozenset(token for token in ids if token < self._worker.output_vocab_size)
+        return frozenset(token for token in ids if token < self._worker_info.output_vocab_size)
 
     def _check_prompt(self, prompt: Prompt) -> None:
-        capacity, length = self._worker.capacity, len(prompt.token_ids)
+        capacity, length = self._worker_info.capacity, len(prompt.token_ids)
         if not length:
             raise InvalidRequest("The prompt is empty. Give at least one token.", "prompt")
         if length >= capacity.context:
@@ -141,11 +143,11 @@ class Admission:
 
     def _check_params(self, params: SamplingParams) -> None:
         for name in ("stop_token_ids", "allowed_token_ids", "logit_bias"):
-            _check_ids(name, getattr(params, name) or (), self._worker.output_vocab_size)
+            _check_ids(name, getattr(params, name) or (), self._worker_info.output_vocab_size)
         self.check_alternatives("logprobs", params.logprobs)
         self.check_alternatives("prompt_logprobs", params.prompt_logprobs)
         check_unicode(params.stop, "stop")
-        allowed = params.allowed_token_ids or range(self._worker.output_vocab_size)
+        allowed = params.allowed_token_ids or range(self._worker_info.output_vocab_size)
         stops = self._stop_token_ids(params)
         if params.min_tokens and all(token in stops for token in allowed):
             raise InvalidRequest(

@@ -68,7 +68,7 @@ class ImagePipeline:
         inspected = known[0] if known else self._work.inspect(source, number, options)
         return PlannedImage(source, number, replace(inspected, background=background), key)
 
-    def place(self, image: PlannedImage, reservations: Reservations) -> PlacedImage:
+    def cut(self, image: PlannedImage, reservations: Reservations) -> PlacedImage:
         if known := self._recall(image.file_key):
             pieces = known[1]
         else:

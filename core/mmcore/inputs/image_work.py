@@ -1,4 +1,4 @@
-"""The jobs that parse a file: count its pages, plan an image, and decode and cut it."""
+"""The work that parses a file: count its pages, plan an image, and decode and cut it."""
 
 from __future__ import annotations
 

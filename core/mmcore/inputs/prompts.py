@@ -15,7 +15,7 @@ from mmcore.inputs.budget import Budget, Reservations
 from mmcore.inputs.colour import WHITE, Colour
 from mmcore.inputs.image_pipeline import ImagePipeline, PlannedImage
 from mmcore.inputs.messages import ImageSource, read_conversation
-from mmcore.inputs.reshaping import Reshaper
+from mmcore.inputs.reshaping import ConversationFitter
 from mmcore.inputs.sources import SourceLoader
 from mmcore.sampling_params import token_id_list
 from mmcore.tokenizing.base import ChatOptions, Encoded, image_slot
@@ -43,7 +43,7 @@ class PromptBuilder:
         self._tokenizer = family.tokenizer
         self._sources = SourceLoader(args, family, images)
         self._images = images
-        self._reshaper = Reshaper(self._tokenizer)
+        self._fitter = ConversationFitter(self._tokenizer)
         self._context = context
         self._text_limit = max(_LEAST_TEXT_LIMIT, context * _CHARACTERS_PER_TOKEN)
         self._tokenizing = Budget(2 * self._text_limit)
@@ -80,11 +80,11 @@ class PromptBuilder:
             if ids and images:
                 # A processor writes runs with the tokenizer's id, which need not be the plan's.
                 own = images[0].plan.token_ids[min(images[0].plan.feature_positions, default=0)]
-                ids = [own if token < 0 else token for token in encoded.token_ids]
+                ids = [own if _is_image_slot(token) else token for token in encoded.token_ids]
                 if found := _find_runs(ids, images):
                     return Prompt(ids, encoded.text, found, salt)
             raise InvalidRequest(
-                f"The prompt has {sum(token < 0 for token in encoded.token_ids)} image marker(s) "
+                f"The prompt has {sum(map(_is_image_slot, encoded.token_ids))} image marker(s) "
                 f"and {len(images)} image(s). Write {self._family.claim.image_marker} once for "
                 f"each image, where it belongs.",
                 "prompt",
@@ -112,10 +112,10 @@ class PromptBuilder:
             conversation = self._sources.with_files_opened(conversation, reservations)
         options = replace(options, template=options.template or self._family.chat_template)
         with self._room_to_tokenize([conversation.messages, variables], "messages", reservations):
-            encoded = self._reshaper.encode(conversation.messages, options)
+            encoded = self._fitter.encode(conversation.messages, options)
         if not _slots_match(encoded, len(conversation.images)):
             raise InvalidRequest(
-                f"The chat template placed {sum(token < 0 for token in encoded.token_ids)} of the "
+                f"The chat template placed {sum(map(_is_image_slot, encoded.token_ids))} of the "
                 f"{len(conversation.images)} image(s). Put images in user messages.",
                 "messages",
             )
@@ -178,8 +178,13 @@ def _attached_images(data: Any) -> list[ImageSource]:
     return [ImageSource(image) for image in images]
 
 
+def _is_image_slot(token: int) -> bool:
+    """Until an image's plan is known, a negative id holds its place; see `image_slot`."""
+    return token < 0
+
+
 def _slots_match(encoded: Encoded, images: int) -> bool:
-    slots = sorted((token for token in encoded.token_ids if token < 0), reverse=True)
+    slots = sorted(filter(_is_image_slot, encoded.token_ids), reverse=True)
     return slots == [image_slot(index) for index in range(images)]
 
 
@@ -188,7 +193,7 @@ def _expand(encoded: Encoded, images: list[PlannedImage]) -> Prompt:
     token_ids: list[int] = []
     placed = []
     for token in encoded.token_ids:
-        if token < 0:
+        if _is_image_slot(token):
             placed.append(replace(by_slot[token], start=len(token_ids)))
             token_ids += by_slot[token].plan.token_ids
         else:

@@ -169,7 +169,7 @@ def _simplifications(messages: Messages) -> Iterator[Messages]:
         yield (messages := step(messages))
 
 
-class Reshaper:
+class ConversationFitter:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
         self._whole: OrderedDict[bytes, None] = OrderedDict()  # outlines that lose nothing

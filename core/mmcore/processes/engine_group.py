@@ -39,7 +39,7 @@ class EngineLost(Exception):
         self.reported = reported  # by the rank itself, with a remedy
 
 
-class EngineGroup:
+class EngineProcesses:
     def __init__(self, launch: Launch, setup: Setup) -> None:
         self._launch, self._ranks, self._setup = launch, launch.ranks, setup
         self.load, self.counters = EngineLoad(), EngineCounters()  # as last reported

@@ -96,7 +96,7 @@ class ImageWorkers:
     def __init__(self, args: EngineArgs, family: Family) -> None:
         self._args, self._family = args, family
         self._local = LocalImageWork(args, family)
-        self._usual = max(1, min(16, (os.cpu_count() or 1) // 2))
+        self._max_workers = max(1, min(16, (os.cpu_count() or 1) // 2))
         self._idle = [_Worker(args, family)] if family.takes_images else []
         self._busy: dict[_Worker, float] = {}  # since when
         self._changed = threading.Condition()
@@ -167,7 +167,7 @@ class ImageWorkers:
 
     def _may_start_another(self) -> bool:
         all_slow = all(time.monotonic() - since > _SLOW_SECONDS for since in self._busy.values())
-        return len(self._busy) < self._usual + (_SPARES if all_slow else 0)
+        return len(self._busy) < self._max_workers + (_SPARES if all_slow else 0)
 
     def _release(self, worker: _Worker) -> None:
         with self._changed:

@@ -12,7 +12,7 @@ from mmcore.args import EngineArgs
 from mmcore.errors import StartupError
 from mmcore.family import Source
 from mmcore.log import logger
-from mmcore.processes.engine_group import EngineGroup, EngineLost
+from mmcore.processes.engine_group import EngineLost, EngineProcesses
 from mmcore.processes.launching import Launcher, launch_locally
 from mmcore.processes.messages import Command, EngineCounters, EngineLoad, Setup
 from mmcore.step import WorkerInfo
@@ -34,8 +34,8 @@ _OTHER_REMEDY = "The log above has any cause. If the machine is only slow, raise
 class Replica:
     def __init__(self, args: EngineArgs, source: Source | None, number: int = 0) -> None:
         self.number = number
-        self.worker: WorkerInfo | None = None
-        self.group: EngineGroup | None = None
+        self.worker_info: WorkerInfo | None = None
+        self.group: EngineProcesses | None = None
         self.serving = False  # whether `group` has been sent the requests assigned to it
         self.retired = False  # for good
         self.restarts = 0
@@ -54,19 +54,19 @@ class Replica:
             latest = self.group.counters if self.group else EngineCounters()
             return EngineCounters(*map(operator.add, self._earlier_counters, latest))
 
-    def start(self) -> EngineGroup:
+    def start(self) -> EngineProcesses:
         """Blocks until it is ready. What had to be turned off stays off for later starts."""
         while True:
             launch = _launcher(self._args)(self._args, self.number, self.environment)
             with self._lock:
                 self._earlier_counters = self.counters
-                self.group = group = EngineGroup(
-                    launch, Setup(self._args, self._source, self.worker)
+                self.group = group = EngineProcesses(
+                    launch, Setup(self._args, self._source, self.worker_info)
                 )
                 if self.retired:
                     group.stop()
             try:
-                self.worker = group.wait_until_ready()
+                self.worker_info = group.wait_until_ready()
                 return group
             except EngineLost as lost:
                 if self.retired or not self._try_another_way(lost):

@@ -11,7 +11,7 @@ from mmcore.background import in_background
 from mmcore.errors import StartupError
 from mmcore.family import Source
 from mmcore.log import logger
-from mmcore.processes.engine_group import EngineGroup, EngineLost
+from mmcore.processes.engine_group import EngineLost, EngineProcesses
 from mmcore.processes.messages import Report
 from mmcore.processes.replica import Replica
 from mmcore.step import WorkerInfo
@@ -51,7 +51,7 @@ class ReplicaPool:
         """The smallest replica's limits, so that any request may go to any replica."""
         for start in self._starts:
             start.result()
-        workers = [replica.worker for replica in self.replicas if replica.worker]
+        workers = [replica.worker_info for replica in self.replicas if replica.worker_info]
         return min(workers, key=lambda worker: (worker.capacity.context, worker.capacity.blocks))
 
     def serve(self, listener: ReplicaListener, shut_down: Callable[[str], None]) -> None:
@@ -77,7 +77,7 @@ class ReplicaPool:
         listener: ReplicaListener,
         shut_down: Callable[[str], None],
         replica: Replica,
-        group: EngineGroup | None,
+        group: EngineProcesses | None,
     ) -> None:
         failures = 0
         try:
@@ -101,7 +101,7 @@ class ReplicaPool:
 
 def _restart(
     listener: ReplicaListener, replica: Replica, why: str, failures: int
-) -> EngineGroup | None:
+) -> EngineProcesses | None:
     for _ in range(failures, _MOST_FAILED_RESTARTS):
         if replica.retired:
             return None

@@ -36,7 +36,7 @@ class StepLoop:
         self, args: EngineArgs, worker: Worker, channel: Channel, record: StepRecord
     ) -> None:
         self._channel, self._record = channel, record
-        self._encoder = worker.runner.pieces
+        self._encoder = worker.runner.encoder
         self._start_up_seconds = self._encoder.seconds
         self._core = build_engine_core(args, worker)
         self._core.before_launch = self._before_launch
@@ -101,7 +101,7 @@ class StepLoop:
     def _report(self, started: Collection[int] = ()) -> None:
         steps, self._unsent = self._unsent, []
         scheduler = self._core.scheduler
-        blocks, pieces = scheduler.cache.pool, scheduler.pieces
+        blocks, pieces = scheduler.cache.pool, scheduler.piece_cache
         running = min(self._in_step, len(scheduler))
         seconds = self._encoder.seconds - self._start_up_seconds
         figures = (

@@ -19,7 +19,7 @@ from mmcore.inputs.budget import Reservations
 from mmcore.inputs.download_loop import server_loop
 from mmcore.server.chat import ChatGeneration
 from mmcore.server.completions import CompletionGeneration
-from mmcore.server.generation import Call, Generation
+from mmcore.server.generation import Generation, RouteContext
 from mmcore.server.guard import AuthMiddleware, Limits
 from mmcore.server.metrics import Metrics
 from mmcore.server.origins import open_to
@@ -44,7 +44,7 @@ from mmcore.version import __version__
 B = TypeVar("B", bound=ModelBody)
 Prepared = Generation | Reply | Response
 
-_GONE = 499  # nobody reads it
+_CLIENT_CLOSED = 499  # nginx's status for a client that has left, so it is only counted
 
 
 class Routes:
@@ -55,16 +55,15 @@ class Routes:
         self._started = int(time.time())
         self.statistics = Metrics(client, self._names[0])
 
-    def endpoint(self, shape: type[B], handle: Callable[[Call, B], Prepared]) -> Any:
+    def endpoint(self, shape: type[B], handle: Callable[[RouteContext, B], Prepared]) -> Any:
         """Parsing and `handle` run in a thread, so that a large request holds no stream up."""
 
         def prepare(raw: bytes, reservations: Reservations) -> Prepared:
             body = parse_body(raw, shape, self._args.max_json_depth)
             self._check_model(body.model)
             body.refuse_unsupported()
-            return handle(
-                Call(self._client, self._limits, reservations, body.model or self._names[0]), body
-            )
+            model = body.model or self._names[0]
+            return handle(RouteContext(self._client, self._limits, reservations, model), body)
 
         async def answer(raw: bytes, reservations: Reservations) -> Response:
             if self._client.failure:
@@ -78,39 +77,40 @@ class Routes:
             reservations = request.state.reservations
             try:
                 work = answer(await self._limits.read_body(request, reservations), reservations)
-                return await unless_disconnected(request.receive, work) or Response(None, _GONE)
+                response = await unless_disconnected(request.receive, work)
+                return response or Response(None, _CLIENT_CLOSED)
             except ClientDisconnect:
-                return Response(None, _GONE)
+                return Response(None, _CLIENT_CLOSED)
             except Exception as error:
                 return error_response(error, request.scope["path"])
 
         return route
 
-    def tokenize(self, call: Call, body: TokenizeBody) -> Response:
+    def tokenize(self, route: RouteContext, body: TokenizeBody) -> Response:
         prompts, tokenizer = self._frontend.prompts, self._frontend.family.tokenizer
         if (body.prompt is None) == (body.messages is None):
             raise InvalidRequest("Give either prompt or messages.", "prompt")
         if body.messages is None:
             prompt = prompts.from_input(
-                body.prompt, call.reservations, add_special_tokens=body.add_special_tokens
+                body.prompt, route.reservations, add_special_tokens=body.add_special_tokens
             )
         else:
             prompt = prompts.from_messages(
-                body.messages, body.chat_options(), body.image_settings, call.reservations
+                body.messages, body.chat_options(), body.image_settings, route.reservations
             )
         ids = prompt.token_ids
         texts = (tokenizer.token_bytes(token).decode(errors="replace") for token in ids)
         return json_response(
             {
                 "count": len(ids),
-                "max_model_len": self._frontend.worker.capacity.context,
+                "max_model_len": self._frontend.worker_info.capacity.context,
                 "tokens": ids,
                 "token_strs": list(texts) if body.return_token_strs else None,
                 "images": describe_images(prompt),
             }
         )
 
-    def detokenize(self, _: Call, body: DetokenizeBody) -> Response:
+    def detokenize(self, _: RouteContext, body: DetokenizeBody) -> Response:
         self._frontend.admission.check_token_ids("tokens", body.tokens)
         return json_response({"prompt": self._frontend.family.tokenizer.decode(body.tokens)})
 
@@ -122,8 +122,8 @@ class Routes:
         return json_response(self._card(name))
 
     async def health(self) -> Response:
-        if trouble := self._client.trouble:
-            raise ApiError(503, trouble, "engine_unavailable")
+        if unhealthy_reason := self._client.unhealthy_reason:
+            raise ApiError(503, unhealthy_reason, "engine_unavailable")
         return Response()
 
     async def load(self) -> Response:
@@ -143,7 +143,7 @@ class Routes:
         return Response(text, media_type=self.statistics.media_type)
 
     async def version(self) -> Response:
-        worker = self._frontend.worker
+        worker = self._frontend.worker_info
         return json_response(
             {
                 "version": __version__,
@@ -163,7 +163,7 @@ class Routes:
             "created": self._started,
             "owned_by": "mmcore",
             "root": self._frontend.family.checkpoint.name,
-            "max_model_len": self._frontend.worker.capacity.context,
+            "max_model_len": self._frontend.worker_info.capacity.context,
         }
 
     def _check_model(self, name: str | None) -> None:

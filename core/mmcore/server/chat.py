@@ -7,7 +7,7 @@ from dataclasses import replace
 from mmcore.errors import InvalidRequest
 from mmcore.grammar.tools import read_tool_choice
 from mmcore.outputs import CompletionOutput, Logprob, RequestOutput, ToolCall
-from mmcore.server.generation import Call, Generation, alternatives, finite, prompt_logprobs
+from mmcore.server.generation import Generation, RouteContext, alternatives, finite, prompt_logprobs
 from mmcore.server.protocol import ChatBody
 from mmcore.server.transport import Json
 
@@ -18,32 +18,32 @@ class ChatGeneration(Generation):
     chunk_object = "chat.completion.chunk"
     _body: ChatBody
 
-    def __init__(self, call: Call, body: ChatBody) -> None:
-        super().__init__(call, body)
+    def __init__(self, route: RouteContext, body: ChatBody) -> None:
+        super().__init__(route, body)
         if body.top_logprobs and not body.logprobs:
             raise InvalidRequest("top_logprobs needs logprobs to be true.", "top_logprobs")
-        frontend = call.client.frontend
+        frontend = route.client.frontend
         frontend.admission.check_alternatives("top_logprobs", body.top_logprobs)
         params = body.sampling_params(
             frontend.sampling_defaults,
             max_tokens=body.token_limit,
             logprobs=body.top_logprobs if body.logprobs else None,
         )
-        call.limits.check_request(1, params.n, params.stop or ())
+        route.limits.check_request(1, params.n, params.stop or ())
         options = body.chat_options()
         use = read_tool_choice(body.tool_choice, options.tools, several=body.parallel_tool_calls)
         answered = any(message.get("role") == "tool" for message in body.messages)
-        if use and answered and not (use.forced or call.client.frontend.family.tool_format):
+        if use and answered and not (use.forced or route.client.frontend.family.tool_format):
             use = None  # a model that cannot choose to call again answers from the results
         params = frontend.admission.grammars.constrain(params, use, body.structure_field)
         prompt = frontend.prompts.from_messages(
             body.messages,
             options,
             body.image_settings,
-            call.reservations,
+            route.reservations,
             body.background,
         )
-        self.admit(replace(prompt, cache_salt=body.cache_salt), params, limit_given=True)
+        self.admit(replace(prompt, cache_salt=body.cache_salt), params, check_max_tokens=True)
         self._choices = params.n
         self._may_call = use is not None
         self._calls_begun = [0] * params.n

@@ -8,7 +8,7 @@ from typing import Any
 
 from mmcore.errors import InvalidRequest
 from mmcore.outputs import CompletionOutput, Logprob, RequestOutput
-from mmcore.server.generation import Call, Generation, finite, prompt_logprobs
+from mmcore.server.generation import Generation, RouteContext, finite, prompt_logprobs
 from mmcore.server.protocol import CompletionBody
 from mmcore.server.transport import Json
 
@@ -20,9 +20,9 @@ class CompletionGeneration(Generation):
     whole_object = chunk_object = "text_completion"
     _body: CompletionBody
 
-    def __init__(self, call: Call, body: CompletionBody) -> None:
-        super().__init__(call, body)
-        frontend = call.client.frontend
+    def __init__(self, route: RouteContext, body: CompletionBody) -> None:
+        super().__init__(route, body)
+        frontend = route.client.frontend
         self._echo_only = body.echo and body.max_tokens == 0  # how evaluation tools score a text
         max_tokens = 1 if self._echo_only else body.token_limit
         scores_prompt = body.echo and body.prompt_logprobs is None
@@ -38,15 +38,15 @@ class CompletionGeneration(Generation):
             raise InvalidRequest("prompt is an empty list. Give at least one prompt.", "prompt")
         single = isinstance(body.prompt, str) or isinstance(body.prompt[0], int)
         prompts: Sequence[Any] = [body.prompt] if single else body.prompt
-        call.limits.check_request(len(prompts), params.n, params.stop or ())
-        call.limits.join_queue(call.reservations, len(prompts) - 1)
+        route.limits.check_request(len(prompts), params.n, params.stop or ())
+        route.limits.join_queue(route.reservations, len(prompts) - 1)
         params = frontend.admission.grammars.constrain(params, name=body.structure_field)
         for one in prompts:
             prompt = frontend.prompts.from_input(
-                one, call.reservations, add_special_tokens=body.add_special_tokens
+                one, route.reservations, add_special_tokens=body.add_special_tokens
             )
             prompt = replace(prompt, cache_salt=body.cache_salt)
-            self.admit(prompt, params, limit_given=max_tokens is not None)
+            self.admit(prompt, params, check_max_tokens=max_tokens is not None)
         self._n = params.n
         self._offsets: dict[int, int] = {}  # of the next token's text, for choices that have begun
 

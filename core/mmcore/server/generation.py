@@ -46,7 +46,7 @@ def alternatives(scores: dict[int, Logprob], count: int) -> list[tuple[int, Logp
 
 
 @dataclass(frozen=True)
-class Call:
+class RouteContext:
     """What a route has beside the body."""
 
     client: EngineClient
@@ -62,14 +62,14 @@ class Generation(ABC):
     whole_object: str
     chunk_object: str
 
-    def __init__(self, call: Call, body: GenerationBody) -> None:
-        self._client, self._reservations, self._body = call.client, call.reservations, body
+    def __init__(self, route: RouteContext, body: GenerationBody) -> None:
+        self._client, self._reservations, self._body = route.client, route.reservations, body
         self._head = {
             "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
             "created": int(time.time()),
-            "model": call.model,
+            "model": route.model,
         }
-        self._jobs: list[tuple[Prompt, list[Request]]] = []
+        self._prompts: list[tuple[Prompt, list[Request]]] = []
         self._cached: dict[int, int] = {}
         self._generated = self._scores = 0
 
@@ -84,17 +84,17 @@ class Generation(ABC):
         """More top-level fields for the answer, or for the first chunk with a token."""
         return {}
 
-    def admit(self, prompt: Prompt, params: SamplingParams, *, limit_given: bool) -> None:
+    def admit(self, prompt: Prompt, params: SamplingParams, *, check_max_tokens: bool) -> None:
         frontend = self._client.frontend
         params = frontend.admission.check(prompt, params)
-        context, length = frontend.worker.capacity.context, len(prompt.token_ids)
+        context, length = frontend.worker_info.capacity.context, len(prompt.token_ids)
         if length + params.min_tokens > context:
             raise InvalidRequest(
                 f"min_tokens is {params.min_tokens} and the prompt is {length} tokens, but the "
                 f"maximum context length is {context} tokens. Ask for at most {context - length}.",
                 "min_tokens",
             )
-        if limit_given and length + (params.max_tokens or 0) > context:
+        if check_max_tokens and length + (params.max_tokens or 0) > context:
             name = "max_completion_tokens" if self._body.max_completion_tokens else "max_tokens"
             raise InvalidRequest(
                 f"{name} is {params.max_tokens} and the prompt is {length} tokens, but the "
@@ -102,9 +102,10 @@ class Generation(ABC):
                 f"or leave {name} out.",
                 name,
             )
-        caller_id = self._jobs[0][1][0].caller_id if self._jobs else None
+        caller_id = self._prompts[0][1][0].caller_id if self._prompts else None
         requests = frontend.admission.build_requests(prompt, params, self._reservations, caller_id)
-        self._jobs.append((replace(prompt, images=()), requests))  # the files are no longer needed
+        prompt = replace(prompt, images=())  # the files are no longer needed
+        self._prompts.append((prompt, requests))
 
     def token_text(self, token_id: int) -> str:
         if self._body.return_tokens_as_token_ids:
@@ -116,7 +117,7 @@ class Generation(ABC):
             return EventStream(self.events())
         whole = await self.whole()
         # Each choice may repeat its prompt.
-        tokens = self._generated + sum(len(p.token_ids) * len(own) for p, own in self._jobs)
+        tokens = self._generated + sum(len(p.token_ids) * len(own) for p, own in self._prompts)
         if tokens > _TOKENS_ON_THE_LOOP or self._scores > _SCORES_ON_THE_LOOP:
             return await self._client.in_thread(json_response, whole)
         return json_response(whole)
@@ -164,8 +165,8 @@ class Generation(ABC):
 
     async def _outputs(self) -> AsyncGenerator[tuple[int, RequestOutput], None]:
         streams = [
-            self._client.stream(f"{self._head['id']}-{index}", *job)
-            for index, job in enumerate(self._jobs)
+            self._client.stream(f"{self._head['id']}-{index}", *prepared)
+            for index, prepared in enumerate(self._prompts)
         ]
         async with aclosing(_interleaved(streams)) as outputs:
             async for index, output in outputs:
@@ -177,7 +178,7 @@ class Generation(ABC):
         return sum(len(part.token_ids) for part in output.outputs)
 
     def _usage(self) -> Json:
-        prompt_tokens = sum(len(prompt.token_ids) for prompt, _ in self._jobs)
+        prompt_tokens = sum(len(prompt.token_ids) for prompt, _ in self._prompts)
         return {
             "prompt_tokens": prompt_tokens,
             "completion_tokens": self._generated,

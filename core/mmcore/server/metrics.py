@@ -22,7 +22,7 @@ class Metrics(Collector):
 
     def __init__(self, client: EngineClient, model: str) -> None:
         self._pool, self._requests, self._model = client.pool, client.dispatcher.requests, model
-        self._capacity = client.frontend.worker.capacity
+        self._capacity = client.frontend.worker_info.capacity
         self._registry = CollectorRegistry()
         self._requests.stat_logger = RequestMetrics(
             self._registry, model, len(self._pool.replicas), self._capacity.context
@@ -62,7 +62,7 @@ class Metrics(Collector):
         yield cache
 
     def _blocks(self, replica: Replica) -> int:
-        return (replica.worker.capacity if replica.worker else self._capacity).blocks
+        return (replica.worker_info.capacity if replica.worker_info else self._capacity).blocks
 
     def _read(self, replica: Replica) -> dict[str, tuple[float, str]]:
         load, counters, held = (

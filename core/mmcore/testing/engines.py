@@ -23,7 +23,7 @@ from mmcore.step import Runner, RunningStep, StepPlan
 from mmcore.testing.harness import Harness
 from mmcore.testing.probes import Probe, has_chat_template
 from mmcore.testing.verdicts import DECODER, MODEL, Failure
-from mmcore.worker.encoder import PieceStore
+from mmcore.worker.encoder import LocalEncoderRunner
 from mmcore.worker.graphs import DecodeGraphs
 from mmcore.worker.model_runner import ModelRunner
 from mmcore.worker.sampler import Sampler
@@ -77,7 +77,7 @@ class Engine:
             temperature=0,
             max_tokens=tokens,
             ignore_eos=True,
-            logprobs=min(_ALTERNATIVES, self.frontend.worker.output_vocab_size),
+            logprobs=min(_ALTERNATIVES, self.frontend.worker_info.output_vocab_size),
             output_kind=RequestOutputKind.FINAL_ONLY,
         )
         ids = [str(next(self._ids)) for _ in prompts]
@@ -152,7 +152,7 @@ def fresh_engine(
     scheduler = Scheduler(capacity, prefix_caching=prefix_caching)
     kernels = built.kernels
     pieces, sampler = (
-        PieceStore(encoder, kernels.device, kernels.on_progress),
+        LocalEncoderRunner(encoder, kernels.device, kernels.on_progress),
         Sampler(kernels, family),
     )
     runner = ModelRunner(family, built.model, kernels, harness.buffers, pieces, sampler, decode)

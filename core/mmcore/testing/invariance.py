@@ -139,7 +139,7 @@ def sharded(harness: Harness) -> str:
     how = f"at --tensor-parallel-size {ranks}"
     with harness.track(MODEL, f"start-up {how}", SLOW):
         engine = Engine(harness, RemoteSteps(args))
-    room = min(context, engine.frontend.worker.capacity.context) - TOKENS
+    room = min(context, engine.frontend.worker_info.capacity.context) - TOKENS
     for probe in replies:
         if len(engine.prompt(probe).token_ids) <= room:
             compare(harness, engine, [probe], how)

@@ -32,7 +32,9 @@ class BatchBuffers:
 
     def __init__(self, cache: KVCache, capacity: Capacity) -> None:
         self.cache = cache
-        self.groups = [KINDS[type(group.state)](group, cache, capacity) for group in cache.groups]
+        self.groups = [
+            KINDS[type(group.layer_state)](group, cache, capacity) for group in cache.groups
+        ]
         self._fields = InputBuffer((_FIELDS, capacity.step_tokens), cache.device)
         self._buffers = [self._fields, *(b for group in self.groups for b in group.buffers)]
         self.token_ids = self._fields.device[_TOKEN]

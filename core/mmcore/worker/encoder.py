@@ -16,7 +16,7 @@ from mmcore_kernels.capture_safety import upload
 
 
 class EncoderRunner(Protocol):
-    """A `PieceStore`, or one that shares each job out among the ranks."""
+    """On one device, or with each job split among the ranks."""
 
     encoded: dict[bytes, Tensor]
 
@@ -28,7 +28,7 @@ class EncoderRunner(Protocol):
     def advance(self, job: EncoderJob | None, seconds: float) -> bool: ...
 
 
-class PieceStore:
+class LocalEncoderRunner:
     """Holds what the scheduler's piece cache says is there.
 
     The runner checks the values with the step's results, and only a step that passes lets the

@@ -11,7 +11,7 @@ import torch
 from mmcore.shared_memory import SharedArray
 from mmcore.step import EncoderJob, Piece
 from mmcore.worker.collectives import RankGroup
-from mmcore.worker.encoder import PieceStore
+from mmcore.worker.encoder import LocalEncoderRunner
 
 
 def assign_pieces(pieces: Sequence[Piece], ranks: int) -> dict[bytes, int]:
@@ -23,11 +23,11 @@ def assign_pieces(pieces: Sequence[Piece], ranks: int) -> dict[bytes, int]:
     return owners
 
 
-class ParallelPieceStore:
-    """Stands in for a PieceStore. `budget` is what one rank was profiled to encode at once."""
+class ParallelEncoderRunner:
+    """`budget` is what one rank was profiled to encode at once."""
 
     def __init__(
-        self, local: PieceStore, group: RankGroup, budget: int, device: torch.device
+        self, local: LocalEncoderRunner, group: RankGroup, budget: int, device: torch.device
     ) -> None:
         self.encoded = local.encoded
         self._local, self._group, self._budget, self._device = local, group, budget, device

@@ -27,11 +27,11 @@ class LaunchedStep:
     output_vocab_size: int
     rows: dict[int, int] = field(default_factory=dict)  # of `tokens`, by run id
     tokens: Tensor | None = None
-    checks: list[Tensor] = field(default_factory=list)  # finite unless the model went wrong
+    finite_checks: list[Tensor] = field(default_factory=list)  # finite unless the model went wrong
     logprobs: list[tuple[list[int], LogprobTensors]] = field(default_factory=list)  # by run id
     prompt_logprobs: dict[int, list[LogprobTensors]] = field(default_factory=dict)
     job_done: bool = False
-    paced_tokens: int | None = None
+    tokens_per_slice: int | None = None
     discard: Callable[[], None] | None = None  # forgets what the step stored, if a check fails
     _arrival: tuple[torch.cuda.Event, torch.device] | None = None
 
@@ -40,11 +40,11 @@ class LaunchedStep:
         scored = [part for _, part in self.logprobs]
         scored += [part for parts in self.prompt_logprobs.values() for part in parts]
         tensors = [] if self.tokens is None else [self.tokens]
-        tensors += self.checks
+        tensors += self.finite_checks
         tensors += [x for part in scored for x in (part.token_ids, part.logprobs, part.ranks)]
         copies = iter(download(tensors) if tensors else ())
         self.tokens = None if self.tokens is None else next(copies)
-        self.checks = [next(copies) for _ in self.checks]
+        self.finite_checks = [next(copies) for _ in self.finite_checks]
         for part in scored:
             part.token_ids, part.logprobs, part.ranks = next(copies), next(copies), next(copies)
         event = torch.cuda.Event()
@@ -60,7 +60,7 @@ class LaunchedStep:
                 raise_if_device_is_lost(device)
                 raise
         tokens = [] if self.tokens is None else self.tokens.tolist()
-        faults = {v for check in self.checks for v in check.tolist() if not math.isfinite(v)}
+        faults = {v for check in self.finite_checks for v in check.tolist() if not math.isfinite(v)}
         if faults == {-math.inf} and any(
             chunk.sampling and constraint_of(chunk.sampling.params) for chunk in self.plan.chunks
         ):
@@ -86,4 +86,4 @@ class LaunchedStep:
                     for target, scores in zip(chunk.targets, scored, strict=True)
                 ]
             results.append(result)
-        return StepResult(results, self.job_done, self.paced_tokens)
+        return StepResult(results, self.job_done, self.tokens_per_slice)

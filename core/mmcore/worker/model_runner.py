@@ -32,7 +32,7 @@ _SCORED_ROWS = 64  # logprobs are computed this many rows at a time, to bound th
 
 
 class ModelRunner:
-    """On a GPU, `launch` only queues work: nothing in it may wait for the device."""
+    """On a GPU, `launch` only queues work: nothing in it but a grammar waits for the device."""
 
     def __init__(
         self,
@@ -40,11 +40,11 @@ class ModelRunner:
         model: Model,
         kernels: Kernels,
         buffers: BatchBuffers,
-        pieces: EncoderRunner,
+        encoder: EncoderRunner,
         sampler: TokenSampler,
         graphs: DecodeGraphs | None = None,
     ) -> None:
-        self.pieces, self._sampler = pieces, sampler
+        self.encoder, self._sampler = encoder, sampler
         self._kernels = kernels
         self._family, self._model, self._decoder = family, model, model.decoder
         self._buffers, self._graphs = buffers, graphs
@@ -67,7 +67,7 @@ class ModelRunner:
 
     def _launch(self, plan: StepPlan) -> LaunchedStep:
         step, began = LaunchedStep(plan, self._decoder.output_vocab_size), time.perf_counter()
-        self.pieces.drop(plan.dropped)
+        self.encoder.drop(plan.dropped)
         for op in plan.cache_ops:
             features = self._merged(op.image) if op.image else None
             self._buffers.groups[op.group].run(op, self._decoder, features)
@@ -77,9 +77,9 @@ class ModelRunner:
         seconds = max(_SLICE_SECONDS, _SLICE_DECODE_STEPS * self._decode_seconds)
         spent, tokens = time.perf_counter() - began, sum(len(c.token_ids) for c in plan.chunks)
         if any(chunk.phase is Phase.PREFILL for chunk in plan.chunks) and not self._asynchronous:
-            step.paced_tokens = int(tokens * seconds / spent)
+            step.tokens_per_slice = int(tokens * seconds / spent)
             seconds -= spent
-        step.job_done = self.pieces.advance(plan.job, math.inf if plan.finish_job else seconds)
+        step.job_done = self.encoder.advance(plan.job, math.inf if plan.finish_job else seconds)
         self._previous = step.tokens, step.rows
         if plan.job and step.job_done:
             self._check_pieces(step, plan.job)
@@ -89,8 +89,10 @@ class ModelRunner:
 
     def _check_pieces(self, step: LaunchedStep, job: EncoderJob) -> None:
         keys = [piece.key for piece in job.pieces]
-        step.checks.append(torch.cat([self.pieces.encoded[key] for key in keys]).abs_().max()[None])
-        step.discard = partial(self.pieces.drop, keys)
+        step.finite_checks.append(
+            torch.cat([self.encoder.encoded[key] for key in keys]).abs_().max()[None]
+        )
+        step.discard = partial(self.encoder.drop, keys)
 
     def _run_decoder(self, step: LaunchedStep) -> None:
         chunks, began = step.plan.chunks, time.perf_counter()
@@ -135,7 +137,7 @@ class ModelRunner:
         batch = replace(batch, coordinates=self._buffers.coordinates(chunks), inner_features=inner)
         hidden = self._decoder.forward(hidden, batch)
         _expect(hidden, "forward", (ends[-1], self._decoder.width))
-        step.checks.append(hidden.sum()[None])  # guards the prefix cache
+        step.finite_checks.append(hidden.sum()[None])  # a NaN must not reach the prefix cache
         for chunk, own in zip(chunks, rows, strict=True):
             if chunk.targets:
                 step.prompt_logprobs[chunk.run_id] = self._prompt_logprobs(chunk, hidden[own])
@@ -144,7 +146,7 @@ class ModelRunner:
         )
 
     def _merged(self, image: PlacedImage) -> Tensor:
-        pieces = [self.pieces.encoded[piece.key] for piece in image.pieces]
+        pieces = [self.encoder.encoded[piece.key] for piece in image.pieces]
         return self._family.merge(self._model, image.plan, pieces)
 
     def _splice(
@@ -180,7 +182,7 @@ class ModelRunner:
         run_ids, inputs, pending = zip(*sampled, strict=True)
         _expect(logits, "logits", (len(inputs), self._decoder.output_vocab_size))
         tokens, top_logits = self._sampler.choose(logits, inputs, pending)
-        step.checks.append(top_logits)
+        step.finite_checks.append(top_logits)
         step.tokens = tokens
         scored: dict[int, list[int]] = {}  # rows, by how many alternatives they ask for
         for row, (run_id, sampling) in enumerate(zip(run_ids, inputs, strict=True)):

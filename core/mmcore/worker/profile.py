@@ -29,7 +29,7 @@ from mmcore.worker.batch import BatchBuffers
 from mmcore.worker.cache.storage import KVCache, cache_groups
 from mmcore.worker.capture import encoder_batch_sizes
 from mmcore.worker.dummies import cheap_piece, dummy_images
-from mmcore.worker.encoder import PieceStore
+from mmcore.worker.encoder import LocalEncoderRunner
 from mmcore.worker.graphs import batch_sizes
 from mmcore.worker.model_runner import ModelRunner
 from mmcore.worker.sampler import Sampler
@@ -81,8 +81,8 @@ def profile(
     cache = KVCache(kernels, states, dtype, scratch.blocks)
     cache.clear(cache.blocks)  # touched now, so that it is not counted as activations
     buffers = BatchBuffers(cache, scratch)
-    pieces = PieceStore(model.encoder, kernels.device, kernels.on_progress)
-    runner = ModelRunner(family, model, kernels, buffers, pieces, Sampler(kernels, family))
+    encoder = LocalEncoderRunner(model.encoder, kernels.device, kernels.on_progress)
+    runner = ModelRunner(family, model, kernels, buffers, encoder, Sampler(kernels, family))
     length = tokens - sequences + 1
     views, _ = buffers.dummy_views(range(blocks))
     prefill = Chunk(0, Phase.PREFILL, 0, [0] * length, views, sampling=_COSTLIEST)
@@ -102,7 +102,7 @@ def profile(
     costliest = max((piece for image in images for piece in image.pieces), key=lambda p: p.cost)
     budget = max(costliest.cost, 0 if on_cpu else _GPU_PIECE_BUDGET)
     largest = max(images, key=_rows)
-    encoded, cheap = runner.pieces.encoded, cheap_piece(family, costliest) if on_cpu else None
+    encoded, cheap = runner.encoder.encoded, cheap_piece(family, costliest) if on_cpu else None
     sample = cheap or costliest
 
     def worst_step() -> None:
@@ -164,7 +164,7 @@ def _encoder_graph_bytes(
         return 0
     plan = StepPlan(job=EncoderJob(1, [piece] * sizes[-1]), finish_job=True)
     activations = _peak_growth(kernels.device, lambda: runner.launch(plan))
-    rows = runner.pieces.encoded[piece.key].nbytes
+    rows = runner.encoder.encoded[piece.key].nbytes
     kept = sum(size * rows + _DRIVER_BYTES_PER_GRAPH for size in sizes)
     return activations + sum(kept + sizes[-1] * one.nbytes for one in declared.encoder_pieces)
 

@@ -21,8 +21,8 @@ from mmcore.worker.cache.storage import KVCache, cache_groups
 from mmcore.worker.capture import capture_graphs
 from mmcore.worker.collectives import RankGroup
 from mmcore.worker.device import Device, open_device
-from mmcore.worker.encoder import EncoderRunner, PieceStore
-from mmcore.worker.encoder_parallel import ParallelPieceStore
+from mmcore.worker.encoder import EncoderRunner, LocalEncoderRunner
+from mmcore.worker.encoder_parallel import ParallelEncoderRunner
 from mmcore.worker.lockstep import SharedSampler
 from mmcore.worker.memory import plan_memory, readable, wanted_context
 from mmcore.worker.model_runner import ModelRunner
@@ -95,13 +95,13 @@ def start_worker(
         eager=args.enforce_eager,
         agree=lambda fine: all(device.all_gather(fine)),
     )
-    local = PieceStore(graphs.encoder or model.encoder, kernels.device, kernels.on_progress)
-    pieces: EncoderRunner = local
+    local = LocalEncoderRunner(graphs.encoder or model.encoder, kernels.device, kernels.on_progress)
+    encoder: EncoderRunner = local
     sampler: TokenSampler = Sampler(kernels, family)
     if group:
-        pieces = ParallelPieceStore(local, group, own.piece_budget, kernels.device)
+        encoder = ParallelEncoderRunner(local, group, own.piece_budget, kernels.device)
         sampler = SharedSampler(sampler, group)
-    runner = ModelRunner(family, model, kernels, buffers, pieces, sampler, graphs.decode)
+    runner = ModelRunner(family, model, kernels, buffers, encoder, sampler, graphs.decode)
     info = WorkerInfo(
         capacity=capacity,
         backend=kernels.name,
@@ -175,7 +175,7 @@ def _measure_capacity(
         regime_lengths=tuple(family.claim.decoder.regime_lengths),
         groups=cache_groups(model.decoder._states, page),
         request_image_blocks=min(args.image_limit * measured.image_blocks, memory.blocks),
-        idle_blocks=_CPU_CACHED_TOKENS // page if kind == "cpu" else None,
+        max_idle_blocks=_CPU_CACHED_TOKENS // page if kind == "cpu" else None,
     )
     return capacity, measured
 

@@ -116,7 +116,7 @@ def test_goldens_pass_with_graphs_on(kernels, family, tmp_path, monkeypatch, cap
     assert_answers(llm, cases)
     if not kernels.can_capture:
         pytest.skip(f"the goldens pass, but the {kernels.name} back end has no graphs")
-    assert llm._frontend.worker.graphs == expected_graphs(family), caplog.text
+    assert llm._frontend.worker_info.graphs == expected_graphs(family), caplog.text
 
 
 @needs_gpu
@@ -156,6 +156,6 @@ def test_in_the_default_dtype_a_launch_never_waits(kernels, vision_model, monkey
     params = greedy(temperature=0.8, top_p=0.9, repetition_penalty=1.2, logprobs=2)
     results = llm.chat([[user(picture(n), "fox")] for n in range(3)], params)
 
-    assert llm._frontend.worker.graphs == expected_graphs("smolvlm")
+    assert llm._frontend.worker_info.graphs == expected_graphs("smolvlm")
     assert [result.error for result in results] == [None] * 3
     assert "failed" not in caplog.text

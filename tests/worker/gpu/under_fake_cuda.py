@@ -59,8 +59,8 @@ def test_goldens_pass_with_no_mix_up_no_wait_and_one_read_a_step(
     capture_few_shapes(monkeypatch)
     llm = device(folder)
 
-    assert llm._frontend.worker.asynchronous
-    assert llm._frontend.worker.graphs == expected_graphs(family), caplog.text
+    assert llm._frontend.worker_info.asynchronous
+    assert llm._frontend.worker_info.graphs == expected_graphs(family), caplog.text
     assert_answers(llm, cases)
     assert "failed" not in caplog.text
 
@@ -88,7 +88,7 @@ def test_rows_that_are_not_finite_fail_their_request_and_are_not_kept(
     device, vision_model, llm, value
 ):
     own, chat = device(vision_model), [user(picture(5), "fox")]
-    pieces = own.llm_engine._steps.core._runner.pieces
+    pieces = own.llm_engine._steps.core._runner.encoder
     encoder = pieces._encoder
 
     def overflowing(pixels):

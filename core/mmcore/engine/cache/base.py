@@ -16,10 +16,10 @@ class GroupCache(ABC):
     from `longest_hit`. A kind overrides only what it needs.
     """
 
-    def __init__(self, group: CacheGroup, pool: BlockPool, request: RequestState) -> None:
-        self.group, self.pool, self.request = group, pool, request
+    def __init__(self, group: CacheGroup, pool: BlockPool, state: RequestState) -> None:
+        self.group, self.pool, self.state = group, pool, state
 
-    # Admission
+    # Starting
 
     def longest_hit(self, limit: int) -> int:
         """The furthest position, up to `limit`, from which the prefix cache lets this kind go on.
@@ -37,7 +37,7 @@ class GroupCache(ABC):
         """The new blocks that the whole prefill needs, so that it never has to wait for one."""
 
     @abstractmethod
-    def admit(self, hit: int, cached: list[int], new: list[int]) -> None:
+    def allocate(self, hit: int, cached: list[int], new: list[int]) -> None:
         """Take over the blocks that were asked for above."""
 
     # Planning
@@ -63,7 +63,7 @@ class GroupCache(ABC):
         """The step with one of its own ops has succeeded."""
 
     def commit(self, *, publish: bool) -> None:  # noqa: B027
-        """`request.computed` has advanced. With `publish`, offer blocks to the prefix cache."""
+        """`state.computed` has advanced. With `publish`, offer blocks to the prefix cache."""
 
     def roll_back(self) -> None:  # noqa: B027
         """Forget every chunk and op that has been planned and not committed."""

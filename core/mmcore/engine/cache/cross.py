@@ -15,8 +15,8 @@ class CrossCache(GroupCache):
     are written again.
     """
 
-    def __init__(self, group: CacheGroup, pool: BlockPool, request: RequestState) -> None:
-        super().__init__(group, pool, request)
+    def __init__(self, group: CacheGroup, pool: BlockPool, state: RequestState) -> None:
+        super().__init__(group, pool, state)
         self._images: list[PlacedImage] = []
         self._keys = CrossKeys((), ())
         self._planned = self._written = 0  # leading images
@@ -24,7 +24,7 @@ class CrossCache(GroupCache):
     def blocks_needed(self, hit: int) -> int:
         return self.group.image_blocks([image.plan for image in self._attended_from(hit)])
 
-    def admit(self, hit: int, cached: list[int], new: list[int]) -> None:
+    def allocate(self, hit: int, cached: list[int], new: list[int]) -> None:
         self._images, places, row = self._attended_from(hit), [], 0
         for image in self._images:
             places.append((image.span, range(row, row + image.plan.cross_rows)))
@@ -39,7 +39,7 @@ class CrossCache(GroupCache):
             if any(op.image for op in ops):  # memory was profiled for one image a step
                 return image.span.start
             _, rows = self._keys.places[self._planned]
-            run_id, blocks = self.request.run_id, self._keys.blocks
+            run_id, blocks = self.state.run_id, self._keys.blocks
             ops.append(CrossWrite(run_id, self.group.index, image, blocks, rows))
             self._planned += 1
         return stop
@@ -60,5 +60,5 @@ class CrossCache(GroupCache):
         self._planned = self._written = 0
 
     def _attended_from(self, position: int) -> list[PlacedImage]:
-        images = self.request.request.images
+        images = self.state.request.images
         return [image for image in images if image.plan.cross_rows and image.span.stop > position]

@@ -19,48 +19,48 @@ class CacheManager:
     """Gives each request a `GroupCache` for each cache group, and combines their answers."""
 
     def __init__(self, capacity: Capacity, *, prefix_caching: bool) -> None:
-        self.pool = BlockPool(capacity.blocks, capacity.idle_blocks)
+        self.pool = BlockPool(capacity.blocks, capacity.max_idle_blocks)
         self._groups, self._block_size = capacity.groups, capacity.block_size
         self._prefix_caching = prefix_caching
         self._caches: dict[RequestState, list[GroupCache]] = {}
 
-    def add(self, request: RequestState) -> None:
-        self._caches[request] = [
-            KINDS[type(group.state)](group, self.pool, request) for group in self._groups
+    def add(self, state: RequestState) -> None:
+        self._caches[state] = [
+            KINDS[type(group.layer_state)](group, self.pool, state) for group in self._groups
         ]
 
-    def remove(self, request: RequestState) -> None:
-        self.free(request)
-        del self._caches[request]
+    def remove(self, state: RequestState) -> None:
+        self.free(state)
+        del self._caches[state]
 
-    def prefix_hit(self, request: RequestState) -> int:
+    def prefix_hit(self, state: RequestState) -> int:
         """The leading tokens that need not be computed. The last is always needed, for logits."""
-        if not self._may_reuse(request):
+        if not self._may_reuse(state):
             return 0
-        limit = (request.length - 1) // self._block_size * self._block_size
+        limit = (state.length - 1) // self._block_size * self._block_size
         while True:
             # A group that can go on from one position may be unable to from an earlier one.
-            hit = min(cache.longest_hit(limit) for cache in self._caches[request])
+            hit = min(cache.longest_hit(limit) for cache in self._caches[state])
             if hit == limit:
                 return hit
             limit = hit
 
     def is_being_computed(
-        self, request: RequestState, hit: int, running: Iterable[RequestState]
+        self, state: RequestState, hit: int, running: Iterable[RequestState]
     ) -> bool:
         """Whether a running request is about to publish the block that follows the hit."""
         index, end = hit // self._block_size, hit + self._block_size
-        if not self._may_reuse(request) or end >= request.length:
+        if not self._may_reuse(state) or end >= state.length:
             return False
         return any(
             other.computed < end <= len(other.request.prompt)
-            and other.block_hash(index) == request.block_hash(index)
+            and other.block_hash(index) == state.block_hash(index)
             for other in running
         )
 
-    def admit(self, request: RequestState, hit: int, spare: int) -> bool:
+    def allocate(self, state: RequestState, hit: int, spare: int) -> bool:
         """Allocate all that its prefill needs, if that leaves `spare` blocks free."""
-        caches = self._caches[request]
+        caches = self._caches[state]
         cached = [cache.cached_blocks(hit) for cache in caches]
         needed = [cache.blocks_needed(hit) for cache in caches]
         reused = [block for blocks in cached for block in blocks]
@@ -68,36 +68,36 @@ class CacheManager:
             return False
         self.pool.share(reused)  # first, or allocating could evict them
         for cache, own, count in zip(caches, cached, needed, strict=True):
-            cache.admit(hit, own, [self.pool.allocate() for _ in range(count)])
+            cache.allocate(hit, own, [self.pool.allocate() for _ in range(count)])
         return True
 
-    def grow(self, request: RequestState) -> bool:
-        return all(cache.grow() for cache in self._caches[request])
+    def grow(self, state: RequestState) -> bool:
+        return all(cache.grow() for cache in self._caches[state])
 
-    def chunk_end(self, request: RequestState, stop: int, ops: list[CacheOp]) -> int:
+    def chunk_end(self, state: RequestState, stop: int, ops: list[CacheOp]) -> int:
         while True:
-            end = min(cache.chunk_end(stop, ops) for cache in self._caches[request])
-            if end == stop or end <= request.planned:
+            end = min(cache.chunk_end(stop, ops) for cache in self._caches[state])
+            if end == stop or end <= state.planned:
                 return end
             stop = end
 
-    def views(self, request: RequestState, start: int, stop: int) -> list[object]:
-        return [cache.view(start, stop) for cache in self._caches[request]]
+    def views(self, state: RequestState, start: int, stop: int) -> list[object]:
+        return [cache.view(start, stop) for cache in self._caches[state]]
 
-    def commit_op(self, request: RequestState, op: CacheOp) -> None:
-        self._caches[request][op.group].commit_op(op)
+    def commit_op(self, state: RequestState, op: CacheOp) -> None:
+        self._caches[state][op.group].commit_op(op)
 
-    def commit(self, request: RequestState) -> None:
-        for cache in self._caches[request]:
+    def commit(self, state: RequestState) -> None:
+        for cache in self._caches[state]:
             cache.commit(publish=self._prefix_caching)
 
-    def roll_back(self, request: RequestState) -> None:
-        for cache in self._caches[request]:
+    def roll_back(self, state: RequestState) -> None:
+        for cache in self._caches[state]:
             cache.roll_back()
 
-    def free(self, request: RequestState) -> None:
-        for cache in self._caches[request]:
+    def free(self, state: RequestState) -> None:
+        for cache in self._caches[state]:
             cache.free()
 
-    def _may_reuse(self, request: RequestState) -> bool:
-        return self._prefix_caching and not request.wants_prompt_logprobs
+    def _may_reuse(self, state: RequestState) -> bool:
+        return self._prefix_caching and not state.wants_prompt_logprobs

@@ -15,10 +15,10 @@ class PagedCache(GroupCache):
     Their entries stay in the block table, which is indexed by position, and are never read.
     """
 
-    def __init__(self, group: CacheGroup, pool: BlockPool, request: RequestState) -> None:
-        super().__init__(group, pool, request)
-        assert isinstance(group.state, PagedState)
-        self._window, self._size = group.state.window, group.block_rows
+    def __init__(self, group: CacheGroup, pool: BlockPool, state: RequestState) -> None:
+        super().__init__(group, pool, state)
+        assert isinstance(group.layer_state, PagedState)
+        self._window, self._size = group.layer_state.window, group.block_rows
         self._table: list[int] = []
         self._freed = 0  # leading entries whose blocks it does not hold
         self._published = 0  # leading entries that the prefix cache has been offered
@@ -40,14 +40,14 @@ class PagedCache(GroupCache):
         return [self.pool.block_of(self._key(index)) for index in indices]
 
     def blocks_needed(self, hit: int) -> int:
-        return -(-(self.request.length - hit) // self._size)
+        return -(-(self.state.length - hit) // self._size)
 
-    def admit(self, hit: int, cached: list[int], new: list[int]) -> None:
+    def allocate(self, hit: int, cached: list[int], new: list[int]) -> None:
         self._freed, self._published = self._first_visible(hit), hit // self._size
         self._table = [0] * self._freed + cached + new
 
     def grow(self) -> bool:
-        while len(self._table) * self._size < self.request.length:
+        while len(self._table) * self._size < self.state.length:
             if not self.pool.available:
                 return False
             self._table.append(self.pool.allocate())
@@ -57,7 +57,7 @@ class PagedCache(GroupCache):
         return self._table
 
     def commit(self, *, publish: bool) -> None:
-        computed = self.request.computed
+        computed = self.state.computed
         while publish and self._published < computed // self._size:
             self.pool.publish(self._table[self._published], self._key(self._published))
             self._published += 1
@@ -75,4 +75,4 @@ class PagedCache(GroupCache):
         return max(0, position + 1 - self._window) // self._size if self._window else 0
 
     def _key(self, index: int) -> BlockKey:
-        return self.group.index, self.request.block_hash(index)
+        return self.group.index, self.state.block_hash(index)

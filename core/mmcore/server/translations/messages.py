@@ -12,7 +12,7 @@ from starlette.responses import Response
 from mmcore.inputs.prompts import Prompt
 from mmcore.sampling_params import SamplingParams
 from mmcore.server.chat import ChatGeneration
-from mmcore.server.generation import Call
+from mmcore.server.generation import RouteContext
 from mmcore.server.translations.messages_body import CountTokensBody, MessagesBody
 from mmcore.server.translations.parsing import Transcript
 from mmcore.server.translations.reply import Block, Reply
@@ -22,29 +22,29 @@ from mmcore.server.transport import Json, describe_error_as_anthropic, json_resp
 class _ContextCappedGeneration(ChatGeneration):
     """max_tokens is required here, and clients send one that was chosen for larger models."""
 
-    def admit(self, prompt: Prompt, params: SamplingParams, *, limit_given: bool) -> None:
-        super().admit(prompt, params, limit_given=False)
+    def admit(self, prompt: Prompt, params: SamplingParams, *, check_max_tokens: bool) -> None:
+        super().admit(prompt, params, check_max_tokens=False)
 
 
 class _TokenCounter(ChatGeneration):
     """Builds the very prompt that would run, but decodes no image and admits nothing."""
 
-    def admit(self, prompt: Prompt, params: SamplingParams, *, limit_given: bool) -> None:
+    def admit(self, prompt: Prompt, params: SamplingParams, *, check_max_tokens: bool) -> None:
         self.prompt_tokens = len(prompt.token_ids)
 
 
-def count_tokens(call: Call, body: CountTokensBody) -> Response:
+def count_tokens(route: RouteContext, body: CountTokensBody) -> Response:
     transcript = Transcript(body.chat_names)
     chat = body.as_chat(transcript)
     with transcript.translating_errors():
-        return json_response({"input_tokens": _TokenCounter(call, chat).prompt_tokens})
+        return json_response({"input_tokens": _TokenCounter(route, chat).prompt_tokens})
 
 
 class MessagesReply(Reply):
     generation = _ContextCappedGeneration
 
-    def __init__(self, call: Call, body: MessagesBody) -> None:
-        super().__init__(call, body)
+    def __init__(self, route: RouteContext, body: MessagesBody) -> None:
+        super().__init__(route, body)
         self._max_tokens = body.max_tokens
         self._head = {
             "id": f"msg_{uuid.uuid4().hex}",

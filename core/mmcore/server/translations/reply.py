@@ -12,7 +12,7 @@ from itertools import chain
 from starlette.responses import Response
 
 from mmcore.server.chat import ChatGeneration
-from mmcore.server.generation import Call
+from mmcore.server.generation import RouteContext
 from mmcore.server.translations.bodies import TranslatedBody
 from mmcore.server.translations.parsing import Transcript
 from mmcore.server.transport import Json, NamedEventStream, json_response
@@ -41,13 +41,13 @@ class Reply(ABC):
 
     generation: type[ChatGeneration] = ChatGeneration
 
-    def __init__(self, call: Call, body: TranslatedBody) -> None:
+    def __init__(self, route: RouteContext, body: TranslatedBody) -> None:
         transcript = Transcript(body.chat_names)
         chat = body.as_chat(transcript)
         with transcript.translating_errors():
-            self._chat = self.generation(call, chat)
-        self._client, self._streams = call.client, chat.stream
-        self.model = call.model
+            self._chat = self.generation(route, chat)
+        self._client, self._streams = route.client, chat.stream
+        self.model = route.model
         self.blocks: list[Block] = []
         self.usage: Json = {}
         self.last_choice: Json = {}  # the chat choice that has the finish reason

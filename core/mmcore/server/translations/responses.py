@@ -10,16 +10,16 @@ from itertools import count
 from typing import Any
 
 from mmcore.errors import InvalidRequest
-from mmcore.server.generation import Call
+from mmcore.server.generation import RouteContext
 from mmcore.server.translations.reply import Block, Reply
 from mmcore.server.translations.responses_body import ResponsesBody
 from mmcore.server.transport import Json, describe_error
 
 
 class ResponsesReply(Reply):
-    def __init__(self, call: Call, body: ResponsesBody) -> None:
-        echoed = _request_settings(body, call.client.frontend.sampling_defaults)
-        super().__init__(call, body)
+    def __init__(self, route: RouteContext, body: ResponsesBody) -> None:
+        echoed = _request_settings(body, route.client.frontend.sampling_defaults)
+        super().__init__(route, body)
         self._id = uuid.uuid4().hex
         self._head = {
             "id": f"resp_{self._id}",
