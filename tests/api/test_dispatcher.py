@@ -101,6 +101,11 @@ def test_bystanders_move_to_another_replica_and_suspects_only_if_theirs_cannot_s
     dispatcher.on_failed_start(first)
     assert [added.request.id for added in second.inbox] == [1, 0]
     assert [dispatcher.requests.count_on(number) for number in (0, 1)] == [0, 2]
+    assert second.inbox[1].request.isolated_tokens == 2
+
+    dispatcher.on_ready(first)
+    dispatcher.on_crash(second, "It died.", [9], True)  # while it ran some other suspect alone
+    assert [(r.id, r.isolated_tokens) for r, _ in first.inbox[2:]] == [(0, 0), (1, 0)]
 
 
 def test_once_every_replica_is_given_up_all_requests_fail():

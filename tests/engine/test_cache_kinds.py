@@ -38,15 +38,27 @@ def test_a_window_frees_the_blocks_behind_it(prefix_caching):
 
 
 def test_a_window_needs_only_the_end_of_a_cached_prefix():
-    rig, prompt = Rig(windows=(4,), blocks=6, step_tokens=4), [*range(10, 27)]
+    rig, prompt = Rig(windows=(4,), step_tokens=4), [*range(10, 27)]
     rig.run(request(0, *prompt, max_tokens=1))
-    rig.run(request(1, *[3] * 12, max_tokens=1))  # evicts the first prompt's first block
+    pool = rig.scheduler.cache.pool
+    for block in rig.worker.plans[0].chunks[0].cache[0][:3]:
+        pool._evict(block)
     again = request(2, *prompt)
 
     rig.run(again)
 
     assert rig.updates[2][0].cached_tokens == 16
     assert rig.tokens(2) == expected_tokens(again, windows=(4,))
+
+
+@pytest.mark.parametrize("window", [None, 12])
+def test_the_start_of_a_prefix_is_evicted_last(window):
+    rig, system = Rig(windows=(window,), blocks=12, step_tokens=4), [*range(10, 18)]
+    for number in (0, 2):
+        rig.run(request(number, *system, *[20 + number] * 24, max_tokens=1))
+        rig.run(request(number + 1, *[30 + number] * 28, max_tokens=1))
+
+    assert rig.updates[2][0].cached_tokens == len(system)
 
 
 @dataclass(frozen=True)

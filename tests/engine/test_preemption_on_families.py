@@ -30,7 +30,8 @@ def test_preempted_requests_that_share_an_image_answer_as_they_do_alone():
     chats = [[user(picture(1), question)] for question in ("What is this?", "Look closely.")]
     capacity = engine._frontend.worker_info.capacity
     # Four one-tile requests start with a block of text each, and cannot all grow to five.
-    blocks, tokens = 4 * (capacity.cross_blocks(1601) + 3), 4 * capacity.block_size
+    one_tile = -(-1601 // capacity.groups[1].block_rows)
+    blocks, tokens = 4 * (one_tile + 3), 4 * capacity.block_size
     tight = LLM(str(MLLAMA), dtype="float32", num_gpu_blocks_override=blocks)
 
     results = answers(tight, chats * 2, tokens)

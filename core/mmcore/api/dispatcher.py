@@ -132,3 +132,5 @@ class Dispatcher:
             for choice in self.requests.choices_on(replica.number):
                 if suspects_too or not choice.suspected:
                     self._route([choice])
+                    if self._replicas[choice.replica or 0].serving:  # and has isolated it
+                        choice.suspected, choice.crashes = False, 0

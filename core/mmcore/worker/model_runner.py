@@ -76,7 +76,9 @@ class ModelRunner:
             self._run_decoder(step)
         seconds = max(_SLICE_SECONDS, _SLICE_DECODE_STEPS * self._decode_seconds)
         spent, tokens = time.perf_counter() - began, sum(len(c.token_ids) for c in plan.chunks)
-        if any(chunk.phase is Phase.PREFILL for chunk in plan.chunks) and not self._asynchronous:
+        prefills = [len(c.token_ids) for c in plan.chunks if c.phase is Phase.PREFILL]
+        # The time of a prefill's last lone token says nothing about the speed of a long one.
+        if max(prefills, default=0) > 1 and not self._asynchronous:
             step.tokens_per_slice = int(tokens * seconds / spent)
             seconds -= spent
         step.job_done = self.encoder.advance(plan.job, math.inf if plan.finish_job else seconds)

@@ -34,6 +34,11 @@ class BlockPool:
     def is_idle(self, block: int) -> bool:
         return block in self._idle
 
+    def touch(self, key: BlockKey) -> None:
+        """Count a cached block as just used, if it is still there."""
+        if (block := self.find(key)) is not None and self.is_idle(block):
+            self._idle.move_to_end(block)
+
     def share(self, blocks: Sequence[int]) -> None:
         for block in blocks:
             self._idle.pop(block, None)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from itertools import cycle
 
 from mmcore.engine.cache.base import GroupCache
 from mmcore.engine.cache.block_pool import BlockPool
@@ -37,13 +38,13 @@ class CacheManager:
         """The leading tokens that need not be computed. The last is always needed, for logits."""
         if not self._may_reuse(state):
             return 0
-        limit = (state.length - 1) // self._block_size * self._block_size
-        while True:
-            # A group that can go on from one position may be unable to from an earlier one.
-            hit = min(cache.longest_hit(limit) for cache in self._caches[state])
-            if hit == limit:
-                return hit
-            limit = hit
+        hit = (state.length - 1) // self._block_size * self._block_size
+        caches, agreed = cycle(self._caches[state]), 0
+        # A group that can go on from one position may be unable to from an earlier one.
+        while agreed < len(self._groups):
+            limit, hit = hit, next(caches).longest_hit(hit)
+            agreed = agreed + 1 if hit == limit else 1
+        return hit
 
     def is_being_computed(
         self, state: RequestState, hit: int, running: Iterable[RequestState]

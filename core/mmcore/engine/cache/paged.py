@@ -18,7 +18,9 @@ class PagedCache(GroupCache):
     def __init__(self, group: CacheGroup, pool: BlockPool, state: RequestState) -> None:
         super().__init__(group, pool, state)
         assert isinstance(group.layer_state, PagedState)
-        self._window, self._size = group.layer_state.window, group.block_rows
+        window, request = group.layer_state.window, state.request
+        outgrown = window and window < len(request.prompt) + request.max_tokens
+        self._window, self._size = window if outgrown else None, group.block_rows
         self._table: list[int] = []
         self._freed = 0  # leading entries whose blocks it does not hold
         self._published = 0  # leading entries that the prefix cache has been offered
@@ -68,6 +70,9 @@ class PagedCache(GroupCache):
 
     def free(self) -> None:
         self.pool.release(self._table[self._freed :])
+        # The blocks that were freed first begin the prefix, so they are the last to be evicted.
+        for index in reversed(range(min(self._freed, self._published))):
+            self.pool.touch(self._key(index))
         self._table, self._freed = [], 0
 
     def _first_visible(self, position: int) -> int:
