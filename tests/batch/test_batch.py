@@ -157,7 +157,7 @@ def test_a_prompt_that_no_row_could_hold_ends_the_run(command, folder, capsys):
 def test_an_engine_that_has_stopped_is_blamed_on_no_file(
     command, folder, shared_client, monkeypatch
 ):
-    monkeypatch.setattr(shared_client, "failure", "The engine has stopped.")
+    monkeypatch.setattr(shared_client.dispatcher, "failure", "The engine has stopped.")
 
     assert command(*ASK, "out.jsonl") == 1
     assert not rows_in("out.jsonl")
