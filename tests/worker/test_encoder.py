@@ -56,7 +56,7 @@ class LeaderOfFour:
     def send(self, message, rank):
         self.sent[rank] = pickle.dumps(message)
 
-    def exchange(self, _):
+    def all_gather_object(self, _):
         raise Sent
 
 
