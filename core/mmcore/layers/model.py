@@ -20,6 +20,16 @@ Stages = Generator[None, None, T]
 Encoder = Callable[[Sequence[Tensor]], Stages[Sequence[Tensor]]]
 
 
+def run_to_end(stages: Stages[T]) -> T:
+    """For a caller that has nothing to do between the stages."""
+    try:
+        while True:
+            next(stages)
+    except StopIteration as finished:
+        result: T = finished.value
+        return result
+
+
 @dataclass
 class Model:
     """Subclass it to hold tensors that `mmcore_merge` needs."""

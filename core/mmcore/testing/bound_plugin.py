@@ -85,15 +85,11 @@ class BoundPlugin:
         """Run the encoder to its end on one batch of pieces, and return the rows of each."""
         import torch
 
+        from mmcore.layers.model import run_to_end
+
         if model.encoder is None:
             raise ValueError("The model has no encoder. Give one to Model in mmcore_build_model.")
-        stages = model.encoder([torch.tensor(piece) for piece in pieces])
-        try:
-            while True:
-                next(stages)
-        except StopIteration as finished:
-            encoded: Sequence[Tensor] = finished.value
-        return encoded
+        return run_to_end(model.encoder([torch.tensor(piece) for piece in pieces]))
 
     def merge(self, model: Model, plan: ImagePlan, pieces: Sequence[Tensor]) -> Tensor:
         return self._family.merge(model, plan, pieces)

@@ -16,6 +16,7 @@ from mmcore.args import EngineArgs
 from mmcore.errors import InvalidRequest
 from mmcore.family import Family, Source
 from mmcore.layers import Encoder, Model, Weights
+from mmcore.layers.model import run_to_end
 from mmcore.plugin import ImagePlan, Pixels
 from mmcore.testing.pictures import Picture
 from mmcore.testing.tracing import WeightTrace
@@ -163,11 +164,7 @@ class Harness:
             raise Failure(MODEL, "the model takes images but has no encoder", case)
         with self.track(ENCODER, case, SLOW):
             stages = encoder([upload(torch.tensor(piece), device) for piece in pieces])
-            try:
-                while True:
-                    next(stages)
-            except StopIteration as finished:
-                encoded = [rows.clone() for rows in finished.value]
+            encoded = [rows.clone() for rows in run_to_end(stages)]
         if len(encoded) != len(pieces):
             raise Failure(ENCODER, f"gave {len(encoded)} results for {len(pieces)} pieces", case)
         return encoded

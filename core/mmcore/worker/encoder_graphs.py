@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from mmcore.layers import Encoder, Stages
+from mmcore.layers.model import run_to_end
 from mmcore.plugin import Pixels
 from mmcore.worker.graphs import check_replay
 from mmcore_kernels import Graph, Kernels
@@ -71,12 +72,7 @@ class EncoderGraphs:
         return [encoded[index] for index in range(len(pieces))]
 
     def _eager(self, inputs: Tensor) -> list[Tensor]:
-        stages = self._encoder(inputs.unbind())
-        try:
-            while True:
-                next(stages)
-        except StopIteration as finished:
-            return list(finished.value)
+        return list(run_to_end(self._encoder(inputs.unbind())))
 
     def _capture(self, inputs: Tensor) -> _Batch:
         rows = [len(result) for result in self._eager(inputs)]  # also makes the encoder's constants
