@@ -32,7 +32,7 @@ _DTYPES = {
 _CHOICES = {
     "device": ("auto", "cpu", "cuda"),
     "scheduling_policy": ("fcfs", "priority"),
-    "quantization": (None, "int8"),
+    "quantization": (None, "int8", "int4"),
     "attention_backend": ("auto", "flash", "triton", "torch"),
     "distributed_executor_backend": ("mp", "uni", "ray"),
     "load_format": ("auto", "safetensors", "pt", "hf", "mistral", "dummy"),

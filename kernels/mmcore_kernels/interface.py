@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Literal, Protocol
 
 import torch
@@ -20,7 +21,9 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "sigmoid"]
 # int8_fine: small groups share a scale. For sensitive weights that are read for every token.
 # int8_coarse: large groups share a scale. For products that are bound by arithmetic, so a back end
 # that cannot multiply in 8 bits leaves the weights as they are.
-QuantScheme = Literal["int8_fine", "int8_coarse"]
+# int4: about 4.5 bits a weight. For the bulk of a decoder.
+# Weights that a checkpoint stores quantised are kept as they are, whatever the scheme.
+QuantScheme = Literal["int8_fine", "int8_coarse", "int4"]
 
 
 class CaptureError(Exception):
@@ -36,6 +39,23 @@ class Matrix:
     inputs: int
     outputs: int
     gated: bool
+
+
+@dataclass(frozen=True)
+class SplitMatrix(Matrix):
+    """Fused projections whose formats differ, so each is multiplied apart. `data` is empty."""
+
+    pieces: tuple[Matrix, ...]  # none is gated, and each has its own share of the bias
+
+
+@dataclass(frozen=True)
+class LowRank:
+    """One projection's LoRA weights, with a slot for each adapter. They are rewritten in place."""
+
+    down: Tensor  # [slots, most ranks, inputs], in the model's dtype: A
+    up: Tensor  # [slots, most ranks, outputs], in the model's dtype: B transposed
+    scales: Tensor  # [slots] float32
+    ranks: Tensor  # [slots] int32: the rows of `down` and `up` that count, which may be none
 
 
 @dataclass(frozen=True)
@@ -97,6 +117,15 @@ def check_gate(x: Tensor, by: Tensor) -> None:
         raise ValueError(f"Cannot gate {tuple(x.shape)} by {tuple(by.shape)}.")
 
 
+def check_low_rank(total: Tensor, x: Tensor, weights: LowRank, slots: Tensor) -> None:
+    rows, inputs, outputs = len(x), weights.down.shape[2], weights.up.shape[2]
+    if (x.shape, total.shape, slots.shape) != ((rows, inputs), (rows, outputs), (rows,)):
+        raise ValueError(
+            f"An adapter of {inputs} inputs and {outputs} outputs cannot take {tuple(x.shape)} to "
+            f"{tuple(total.shape)}, with slots {tuple(slots.shape)}."
+        )
+
+
 def check_experts(weights: Sequence[StoredMatrix]) -> None:
     if len({(one.shape, one.dtype) for one in weights}) != 1:
         raise ValueError("The experts' matrices must have one shape and one dtype.")
@@ -115,6 +144,20 @@ class Graph(Protocol):
         """
 
 
+class PackedStore(Protocol):
+    """Keeps matrices that are slow to quantise from one start to the next."""
+
+    def fetch(
+        self,
+        weight: StoredMatrix,
+        bias: Tensor | None,
+        gated: bool,
+        scheme: QuantScheme | None,
+        pack: Callable[[], Matrix],
+    ) -> Matrix:
+        """What `pack` gives."""
+
+
 class Kernels(ABC):
     name: str  # as /version reports it
     description: str  # for the start-up log
@@ -123,6 +166,7 @@ class Kernels(ABC):
     can_capture: bool = False
     # Called for every matrix packed or multiplied, so that a watchdog can tell slow from stuck.
     on_progress: Callable[[], None] = staticmethod(lambda: None)
+    _store: PackedStore | None = None
 
     def pack(
         self,
@@ -139,7 +183,8 @@ class Kernels(ABC):
         self.on_progress()
         if isinstance(weight, Tensor):
             weight = StoredMatrix.of_tensor(weight, weight.dtype)
-        return self._pack(weight, bias, gated, scheme)
+        pack = partial(self._pack, weight, bias, gated, scheme)
+        return self._store.fetch(weight, bias, gated, scheme, pack) if self._store else pack()
 
     def pack_int8(
         self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, decoder: bool
@@ -250,6 +295,27 @@ class Kernels(ABC):
         """x * activation(by) in the dtype of x [rows, width]. `by` may be one column wide."""
         check_gate(x, by)
         return (x * defaults.ACTIVATIONS[activation](by.float())).to(x.dtype)
+
+    def activate(
+        self, y: Tensor, activation: Activation | None, *, gated: bool, dtype: torch.dtype
+    ) -> Tensor:
+        """The end of `linear`, on its own: activation(y), times the second half of y if `gated`."""
+        if not gated:
+            return defaults.ACTIVATIONS[activation](y).to(dtype)
+        gate, up = y.chunk(2, dim=-1)
+        return (defaults.ACTIVATIONS[activation](gate) * up).to(dtype)
+
+    def add_low_rank(self, total: Tensor, x: Tensor, weights: LowRank, slots: Tensor) -> None:
+        """Add scale * x @ down.T @ up, in float32, to `total` [rows, outputs] in place.
+
+        Each row uses the adapter in its int32 entry of `slots`, or none if that is negative. Other
+        slots may hold anything. `total` may be some of a wider tensor's columns.
+        """
+        check_low_rank(total, x, weights, slots)
+        for slot, rank in enumerate(weights.ranks.tolist()):
+            rows = (slots == slot).nonzero()[:, 0]
+            inner = x[rows].float() @ weights.down[slot, :rank].float().T * weights.scales[slot]
+            total.index_add_(0, rows, inner @ weights.up[slot, :rank].float())
 
     def pack_experts(
         self,

@@ -65,8 +65,11 @@ class MatrixPart:
 
     shard: Shard
     reader: MatrixReader
+    data: MatrixData | None = None  # what `read` gave, if that has been kept
 
     def read(self) -> MatrixData:
+        if self.data is not None:
+            return self.data
         data = self.reader(self.shard.rows, self.shard.columns)
         return data if self.shard.order is None else data.take_rows(self.shard.order)
 
@@ -130,7 +133,6 @@ class StoredMatrix:
             return values.to(self.dtype)
         whole, end = values.new_empty(self.shape, dtype=self.dtype), len(values)
         whole[:end] = values
-        del values  # so that only one part's file is mapped at a time
         for part in self.parts[1:]:
             start, end = end, end + len(part.shard.rows)
             whole[start:end] = part.read().dense()

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor
 
+from mmcore.checkpoint.adaptable import AdaptableLayers
 from mmcore.checkpoint.formats import DenseFormat, MatrixFormat
 from mmcore.checkpoint.quantization import Component, QuantizationConfig
 from mmcore.checkpoint.shards import Ranks
@@ -34,6 +35,7 @@ class Weights:
     _prefix: str = ""
     _used: set[str] = field(default_factory=set)
     _stored_names: Mapping[str, str] = field(default_factory=dict)
+    _adaptable: AdaptableLayers | None = None  # set if adapters are enabled
 
     @property
     def device(self) -> torch.device:

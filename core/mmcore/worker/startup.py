@@ -10,12 +10,9 @@ from dataclasses import dataclass, replace
 import torch
 
 from mmcore.args import EngineArgs
-from mmcore.checkpoint.quantization import QUANTIZATIONS
-from mmcore.checkpoint.shards import Ranks
-from mmcore.checkpoint.sources import TensorSource, open_tensors
 from mmcore.errors import StartupError
 from mmcore.family import Family
-from mmcore.layers import Model, Weights
+from mmcore.layers import Model
 from mmcore.log import logger
 from mmcore.machine import room_under_ulimits
 from mmcore.step import Capacity, WorkerInfo
@@ -28,7 +25,8 @@ from mmcore.worker.device import Device, open_device
 from mmcore.worker.encoder import EncoderRunner, LocalEncoderRunner
 from mmcore.worker.encoder_parallel import ParallelEncoderRunner
 from mmcore.worker.faults import is_out_of_memory
-from mmcore.worker.finite_weights import CheckedTensors, report_faults
+from mmcore.worker.finite_weights import report_faults
+from mmcore.worker.loading import load_model
 from mmcore.worker.lockstep import SharedSampler
 from mmcore.worker.memory import more_memory, plan_memory, readable, wanted_context
 from mmcore.worker.model_runner import ModelRunner
@@ -81,19 +79,9 @@ def start_worker(
     )
     device = open_device(args, rank_info or RankInfo(), heartbeat, family.checkpoint.config)
     kernels, group, dtype = device.kernels, device.group, device.dtype
-    dtype_name = str(dtype).removeprefix("torch.")
-    quantization = QUANTIZATIONS[args.quantization]
-    precision = dtype_name + (f" with {args.quantization} weights" if args.quantization else "")
     heartbeat.enter(LOADING)
-    logger.info(
-        "Loading %s (%s) in %s; back end: %s.",
-        *(family.checkpoint.name, family.claim.family, precision, kernels.description),
-    )
-    tensors = CheckedTensors(open_tensors(family.checkpoint, family.claim.weights_file), dtype)
-    weight_bytes = _check_weights_fit(
-        tensors, quantization.bytes_per_weight or dtype.itemsize, device
-    )
-    model = family.build_model(Weights(tensors, kernels, dtype, group or Ranks(), quantization))
+    loaded = load_model(args, family, device)
+    model, quantised = loaded.model, bool(loaded.quantization)
 
     heartbeat.enter(PROFILING)
     measured, layout = None, CacheLayout(kernels, model.decoder.layer_states, dtype)
@@ -102,9 +90,9 @@ def start_worker(
     else:
         capacity, measured = _measure_capacity(args, family, model, device, layout, context)
         per_patch = measured.pixel_bytes_per_patch
-        faults = {k: v for own in device.all_gather(tensors.faults) for k, v in own.items()}
-        report_faults(faults, trial_was_finite=measured.finite, quantised=bool(args.quantization))
-        check_probes(family, model, layout, capacity.step_tokens, quantised=bool(args.quantization))
+        faults = {k: v for own in device.all_gather(loaded.faults) for k, v in own.items()}
+        report_faults(faults, trial_was_finite=measured.finite, quantised=quantised)
+        check_probes(family, model, layout, capacity.step_tokens, quantised=quantised)
     buffers = BatchBuffers(KVCache(layout, capacity.blocks), capacity)
 
     device.all_gather(None)  # so that a slow loader is not taken for a hang in capture
@@ -130,8 +118,8 @@ def start_worker(
     info = WorkerInfo(
         capacity=capacity,
         backend=kernels.name,
-        dtype=dtype_name,
-        quantization=args.quantization,
+        dtype=str(dtype).removeprefix("torch."),
+        quantization=loaded.quantization,
         graphs=graphs.statuses,
         input_vocab_size=model.decoder.input_vocab_size,
         output_vocab_size=model.decoder.output_vocab_size,
@@ -139,23 +127,8 @@ def start_worker(
         pixel_bytes_per_patch=per_patch,
     )
     if measured:
-        logger.info("%s", _table(info, measured, weight_bytes))
+        logger.info("%s", _table(info, measured, loaded.weight_bytes))
     return Worker(runner, info, group, own_sampler)
-
-
-def _check_weights_fit(tensors: TensorSource, itemsize: float, device: Device) -> int:
-    """Returns about one rank's share. A CPU's system would kill the process without a word."""
-    size = int(
-        sum(map(math.prod, (tensors.shapes or {}).values())) * itemsize / device.rank_info.size
-    )
-    if size > (free := device.usable_memory(1.0)):
-        smaller = "a smaller model" if device.kind == "cpu" else "a larger --tensor-parallel-size"
-        remedy = {4: "--dtype bfloat16", 2: f"--quantization int8 or {smaller}"}
-        raise StartupError(
-            f"The weights need {readable(size)} on each device, but only {readable(free)} "
-            f"is free. {more_memory()}, or use {remedy.get(int(itemsize), smaller)}."
-        )
-    return size
 
 
 def _measure_capacity(

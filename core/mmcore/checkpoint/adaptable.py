@@ -1,0 +1,5 @@
+"""The layers of a model that LoRA adapters may change."""
+
+
+class AdaptableLayers:
+    pass
