@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-VERSION = 2
+VERSION = 3
 CALL_BYTES = 32 * 8
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "quick_gelu": 4, "sigmoid": 5}
@@ -32,10 +32,13 @@ EMBED = CallFormat(3, "6q")
 WRITE_KV = CallFormat(4, "10q")
 ATTENTION = CallFormat(5, "15qdq")
 QUANTISE = CallFormat(6, "11q")
-LINEAR_INT8 = CallFormat(7, "17q")
+LINEAR_PACKED = CallFormat(7, "26q")
 TOWER_ATTENTION = CallFormat(8, "12qdq")
 GATE = CallFormat(9, "11q")
 ROUTE = CallFormat(10, "10q")
-EXPERTS = CallFormat(11, "21q")
+EXPERTS = CallFormat(11, "19q")
 CONVOLVE = CallFormat(12, "18q")
 DELTA_RULE = CallFormat(13, "28q")
+QUANTISE_INT4 = CallFormat(14, "9q")
+ACTIVATE = CallFormat(15, "9q")
+LOW_RANK = CallFormat(16, "15q")

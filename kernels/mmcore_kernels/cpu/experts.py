@@ -10,21 +10,24 @@ from torch import Tensor
 from mmcore_kernels.cpu import calls
 from mmcore_kernels.cpu.calls import ACTIVATIONS, DTYPES, Call
 from mmcore_kernels.cpu.checks import check, checked_contiguous, checked_rows, dense_rows
-from mmcore_kernels.cpu.panels import Int8Panels
-from mmcore_kernels.interface import Activation, ExpertMatrices, Routing
+from mmcore_kernels.cpu.panels import input_dtype, packed_fields
+from mmcore_kernels.interface import Activation, ExpertMatrices, Routing, SplitMatrix
 
 
 @dataclass(frozen=True)
 class ExpertPanels(ExpertMatrices):
-    addresses: Tensor  # [count, 2]: where each expert's panels lie, and its gains if it has any
+    fields: Tensor  # each expert's `Packed`
+    dtypes: frozenset[torch.dtype]  # that all of them multiply
 
     @staticmethod
-    def of(packed: ExpertMatrices) -> ExpertPanels:
-        addresses = [
-            (one.data.data_ptr(), one.gains.data_ptr() if isinstance(one, Int8Panels) else 0)
-            for one in packed.matrices
-        ]
-        return ExpertPanels(packed.matrices, packed.count, torch.tensor(addresses))
+    def of(packed: ExpertMatrices) -> ExpertMatrices:
+        """Leaves them as they are if the kernel cannot run them."""
+        matrices = packed.matrices
+        if any(isinstance(one, SplitMatrix) for one in matrices):
+            return packed
+        fields = torch.tensor([packed_fields(one) for one in matrices])
+        dtypes = frozenset(d for d in DTYPES if all(input_dtype(one, d) == d for one in matrices))
+        return ExpertPanels(matrices, packed.count, fields, dtypes)
 
 
 def route(logits: Tensor, renormalise: bool, scales: Tensor | None, out: Routing) -> Call:
@@ -41,11 +44,10 @@ def route(logits: Tensor, renormalise: bool, scales: Tensor | None, out: Routing
 
 def _layer(layer: ExpertMatrices, inputs: int, count: int, dtype: torch.dtype) -> tuple[int, ...]:
     first = layer.matrices[0]
-    group = first.group if isinstance(first, Int8Panels) else 0
-    fits = (first.inputs, layer.count) == (inputs, count) and (group or first.data.dtype == dtype)
-    if not fits or not isinstance(layer, ExpertPanels):
+    fits = (first.inputs, layer.count) == (inputs, count)
+    if not (fits and isinstance(layer, ExpertPanels) and dtype in layer.dtypes):
         raise ValueError(f"These are not {count} experts packed for {inputs} inputs of {dtype}.")
-    return layer.addresses.data_ptr(), len(first.data), first.outputs, group
+    return layer.fields.data_ptr(), len(first.data), first.outputs
 
 
 def mix(

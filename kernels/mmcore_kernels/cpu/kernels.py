@@ -4,32 +4,37 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from mmcore_kernels.cpu import calls, experts, panels, recurrent
+from mmcore_kernels.cpu import calls, experts, low_rank, panels, published, recurrent, rounding
 from mmcore_kernels.cpu.calls import ACTIVATIONS, DTYPES
 from mmcore_kernels.cpu.checks import check, checked_contiguous, dense_rows, has_dense_rows
 from mmcore_kernels.cpu.library import Library
 from mmcore_kernels.cpu.memory import Arena, Pool, as_tensor, map_block, trim_heap
-from mmcore_kernels.cpu.panels import PANEL, Int8Panels, padded
+from mmcore_kernels.cpu.panels import PANEL, QuantisedPanels, padded
 from mmcore_kernels.cpu.recording import Recording
 from mmcore_kernels.interface import (
     Activation,
     ExpertMatrices,
     Graph,
     Kernels,
+    LowRank,
     Matrix,
     Packing,
     QuantScheme,
     Routing,
+    SplitMatrix,
     Visibility,
     check_gate,
+    check_low_rank,
     check_top_k,
 )
+from mmcore_kernels.splitting import pack_by_format, split_linear
 from mmcore_kernels.state import StateArray
 from mmcore_kernels.stored import StoredMatrix
 
@@ -97,10 +102,12 @@ class CpuKernels(Kernels):
         self._packed += 1
         if self._packed % _PACKS_PER_TRIM == 0:
             trim_heap()
-        if scheme is None:
-            return panels.pack(self._weights, weight.dense(), bias, gated)
-        fine = scheme == "int8_fine"
-        return panels.pack_int8(self._library, self._weights, weight.dense(), bias, gated, fine)
+        library, arena = self._library, self._weights
+        floats = partial(panels.pack, arena)
+        if scheme is not None:
+            floats = partial(rounding.pack, library, arena, scheme)
+        codes = partial(published.pack, library, arena, weight.dtype)
+        return pack_by_format(weight, bias, gated, floats, codes)
 
     def linear(
         self,
@@ -111,8 +118,10 @@ class CpuKernels(Kernels):
         as_float: bool = False,
         add_to: Tensor | None = None,
     ) -> Tensor:
+        if isinstance(matrix, SplitMatrix):
+            return split_linear(self, x, matrix, activation, as_float, add_to)
         rows, data, bias = x.shape[0], matrix.data, matrix.bias
-        dtype = x.dtype if isinstance(matrix, Int8Panels) else data.dtype
+        dtype = panels.input_dtype(matrix, x.dtype)
         check(x, "A linear layer's input", (rows, matrix.inputs), dtype)
         x = dense_rows(x)
         if add_to is None:
@@ -128,15 +137,16 @@ class CpuKernels(Kernels):
             *(matrix.gated, ACTIVATIONS[activation], out.data_ptr(), out.stride(0)),
             *(matrix.outputs, out.dtype == torch.float32, add_to is not None),
         )
-        if isinstance(matrix, Int8Panels):
-            call = calls.LINEAR_INT8.pack(*fields, matrix.gains.data_ptr(), matrix.group)
-            self._call(call, x, data, bias, out, matrix.gains)
+        if isinstance(matrix, QuantisedPanels):
+            self._call(calls.LINEAR_PACKED.pack(*fields, *matrix.fields), x, matrix, out)
         else:
             self._call(calls.LINEAR.pack(*fields), x, data, bias, out)
         return out
 
     def embed(self, ids: Tensor, matrix: Matrix) -> Tensor:
         rows, data = ids.shape[0], matrix.data
+        if type(matrix) is not Matrix:
+            raise ValueError("A quantised matrix cannot serve as an embedding.")
         ids = checked_contiguous(ids, "ids", (rows,), torch.int32)
         if rows and not 0 <= ids.numpy().min() <= ids.numpy().max() < matrix.outputs:
             raise ValueError(f"A token id is outside the embedding's {matrix.outputs} rows.")
@@ -213,6 +223,25 @@ class CpuKernels(Kernels):
         self._call(call, x, by, out)
         return out
 
+    def activate(
+        self, y: Tensor, activation: Activation | None, *, gated: bool, dtype: torch.dtype
+    ) -> Tensor:
+        rows, width, y = len(y), y.shape[1] // (2 if gated else 1), dense_rows(y)
+        out = self._empty((rows, width), dtype)
+        call = calls.ACTIVATE.pack(
+            *(rows, DTYPES[y.dtype], y.data_ptr(), y.stride(0), width, gated),
+            *(ACTIVATIONS[activation], DTYPES[dtype], out.data_ptr()),
+        )
+        self._call(call, y, out)
+        return out
+
+    def add_low_rank(self, total: Tensor, x: Tensor, weights: LowRank, slots: Tensor) -> None:
+        check_low_rank(total, x, weights, slots)
+        dense = dense_rows(total)
+        self._call(*low_rank.add(dense, x, weights, slots))
+        if dense is not total:
+            total.copy_(dense)
+
     def pack_experts(
         self,
         weights: Sequence[StoredMatrix],
@@ -240,6 +269,8 @@ class CpuKernels(Kernels):
         activation: Activation | None,
         add_to: Tensor | None = None,
     ) -> Tensor:
+        if type(gate_up) is ExpertMatrices:  # some expert's gate and up rows differ in format
+            return super().experts(x, routing, gate_up, down, activation, add_to)
         if add_to is not None and not has_dense_rows(add_to):
             return add_to.add_(self.experts(x, routing, gate_up, down, activation))
         shape = len(x), down.matrices[0].outputs

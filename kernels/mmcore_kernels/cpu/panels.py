@@ -1,28 +1,61 @@
-"""Lays weights out in panels, blocks of 32 outputs, for src/panel.h and src/panel_int8.h."""
+"""Lays weights out in panels, blocks of 32 outputs, for src/panel.h and src/packed.h."""
 
 from __future__ import annotations
 
-import random
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mmcore_kernels.cpu import calls
-from mmcore_kernels.cpu.library import Library
+from mmcore_kernels.cpu.calls import DTYPES
 from mmcore_kernels.cpu.memory import Arena
 from mmcore_kernels.interface import Matrix
 
 PANEL = 32
-_HADAMARD_SIZE = 64  # columns that one Hadamard transform mixes; `kMixed` in src/quantise.h
-_LARGEST_GROUP = 1024
+# `Encoding` in src/packed.h
+_ENCODINGS = ("dense", "uint8", "uint4", "levels", "e4m3", "e4m3_pairs", "table")
+_SCALE_TYPES = {**DTYPES, torch.float8_e4m3fn: 3}
+_BLOCK_WEIGHTS = 1 << 22  # bounds the temporary copies
 
 
 @dataclass(frozen=True)
-class Int8Panels(Matrix):
-    gains: Tensor  # multiply the input's columns before they are quantised
-    group: int  # columns that share a scale
+class QuantisedPanels(Matrix):
+    """`data` is [panels, groups, bytes]. The other fields are those of `Packed` in src/packed.h."""
+
+    encoding: str
+    group: int
+    header_bytes: int
+    scale_type: int
+    zero: int
+    table: Tensor | None = None
+    gains: Tensor | None = None
+    columns: Tensor | None = None
+    factors: Tensor | None = None
+
+    @cached_property
+    def fields(self) -> tuple[int, ...]:
+        tensors = self.table, self.gains, self.columns, self.factors
+        return (
+            *(_ENCODINGS.index(self.encoding), self.data.data_ptr()),
+            *(self.group, self.data.shape[1], self.header_bytes, self.scale_type, self.zero),
+            *(0 if tensor is None else tensor.data_ptr() for tensor in tensors),
+        )
+
+
+def packed_fields(matrix: Matrix) -> tuple[int, ...]:
+    """`Packed` in src/packed.h"""
+    if isinstance(matrix, QuantisedPanels):
+        return matrix.fields
+    return (0, matrix.data.data_ptr(), *[0] * 9)
+
+
+def input_dtype(matrix: Matrix, given: torch.dtype) -> torch.dtype:
+    """What `matrix` multiplies: `given`, if it takes any dtype."""
+    if not isinstance(matrix, QuantisedPanels):
+        return matrix.data.dtype
+    return torch.bfloat16 if matrix.encoding == "e4m3_pairs" else given
 
 
 def padded(size: int, unit: int = PANEL) -> int:
@@ -31,73 +64,87 @@ def padded(size: int, unit: int = PANEL) -> int:
 
 def pack(arena: Arena, weight: Tensor, bias: Tensor | None, gated: bool) -> Matrix:
     outputs, inputs = weight.shape[0] // (2 if gated else 1), weight.shape[1]
-    ordered = _in_panel_order(weight, gated)
-    if inputs % PANEL:
-        ordered = functional.pad(ordered, (0, -inputs % PANEL))
-    data = arena.zeros((len(ordered) // PANEL, padded(inputs), PANEL), weight.dtype)
+    data = arena.zeros((panel_count(len(weight), gated), padded(inputs), PANEL), weight.dtype)
     unit = torch.int32 if weight.dtype == torch.bfloat16 else weight.dtype  # bfloat16 in pairs
-    columns = ordered.contiguous().view(unit).unflatten(0, (-1, PANEL)).transpose(1, 2)
-    data.view(unit).view(columns.shape).copy_(columns)
-    return Matrix(data, _ordered_bias(bias, gated), inputs, outputs, gated)
+    for block in panel_blocks(len(data), inputs):
+        ordered = panel_rows(weight, gated, block)
+        if inputs % PANEL:
+            ordered = functional.pad(ordered, (0, -inputs % PANEL))
+        columns = ordered.contiguous().view(unit).unflatten(0, (-1, PANEL)).transpose(1, 2)
+        data[block].view(unit).view(columns.shape).copy_(columns)
+    return Matrix(data, by_column(bias, gated), inputs, outputs, gated)
 
 
-def pack_int8(
-    library: Library, arena: Arena, weight: Tensor, bias: Tensor | None, gated: bool, fine: bool
-) -> Int8Panels:
-    outputs, inputs = weight.shape[0] // (2 if gated else 1), weight.shape[1]
-    groups = -(-inputs // (_HADAMARD_SIZE if fine else _LARGEST_GROUP))
-    group = padded(-(-inputs // groups), _HADAMARD_SIZE)
-    gains = functional.pad(_column_gains(weight), (0, -inputs % group), value=1)
-    values, scales = _quantise(library, _in_panel_order(weight, gated), 1 / gains, group)
-    panels, groups = len(values) // PANEL, scales.shape[1]
-    data = arena.zeros((panels, groups, (2 + group) * PANEL), torch.uint8)
-    data[..., : 2 * PANEL].view(torch.bfloat16).copy_(scales.view(panels, PANEL, groups).mT)
-    fours = values.view(torch.uint8).bitwise_xor_(0x80).view(torch.int32)
-    stored = data[..., 2 * PANEL :].view(torch.int32).unflatten(2, (-1, PANEL))
-    stored.copy_(fours.view(panels, PANEL, groups, -1).permute(0, 2, 3, 1))
-    bias = _ordered_bias(bias, gated)
-    return Int8Panels(data, bias, inputs, outputs, gated, gains / _HADAMARD_SIZE, group)
+class GroupWriter:
+    """Fills the `data` of `QuantisedPanels`, some panels at a time."""
+
+    def __init__(
+        self,
+        arena: Arena,
+        shape: tuple[int, int, int],  # panels, groups, and the depths in a group
+        encoding: str,
+        scale_dtype: torch.dtype,
+        zeros_vary: bool = False,
+    ) -> None:
+        panels, groups, group = shape
+        self._encoding, self._scale_dtype = encoding, scale_dtype
+        self._nibbles = encoding in ("uint4", "levels", "table")
+        header = PANEL * (scale_dtype.itemsize + zeros_vary)
+        # Codes that start on a cache line load faster, but padding the smallest header costs more.
+        self.header_bytes = header if header == PANEL else padded(header, 64)
+        self.scale_type = _SCALE_TYPES[scale_dtype]
+        size = self.header_bytes + group * PANEL // (2 if self._nibbles else 1)
+        self.data = arena.zeros((panels, groups, size), torch.uint8)
+
+    def write(self, block: slice, codes: Tensor, scales: Tensor, zeros: Tensor | None) -> None:
+        """The rows are in panel order. `codes` has a byte for each, in whole groups."""
+        data = self.data[block]
+        panels, groups, _ = data.shape
+        end = PANEL * self._scale_dtype.itemsize
+        data[..., :end].view(self._scale_dtype).copy_(scales.reshape(panels, PANEL, groups).mT)
+        if zeros is not None:
+            data[..., end : end + PANEL].copy_(zeros.reshape(panels, PANEL, groups).mT)
+        lanes = self._lanes(codes.contiguous())
+        stored = data[..., self.header_bytes :].view(lanes.dtype).unflatten(2, (-1, PANEL))
+        stored.copy_(lanes.view(panels, PANEL, groups, -1).permute(0, 2, 3, 1))
+
+    def _lanes(self, codes: Tensor) -> Tensor:
+        if self._encoding == "e4m3":
+            return codes
+        if codes.storage_offset() % 4:
+            codes = codes.clone()
+        fours = codes.view(torch.int32)
+        if self._nibbles:
+            fours = fours[:, ::2] | fours[:, 1::2] << 4
+        if self._encoding in ("e4m3_pairs", "table"):  # swaps the middle bytes
+            differing = (fours ^ fours >> 8) & 0xFF00
+            fours = fours ^ differing ^ differing << 8
+        return fours
 
 
-def _column_gains(weight: Tensor) -> Tensor:
-    """A factor for each column, by which weights are divided and inputs multiplied.
-
-    As in SmoothQuant, this evens out the columns' sizes. It needs no calibration, because training
-    gives small weights to large inputs. The signs are random, so that the Hadamard transform does
-    not gather a row's mean in one value.
-    """
-    squares = torch.stack([rows.float().square().sum(0) for rows in weight.split(1024)]).sum(0)
-    sizes = (squares / squares.mean()).nan_to_num(1).clamp(min=1e-4) ** 0.25
-    signs = random.Random(0).choices((-1.0, 1.0), k=_HADAMARD_SIZE)
-    return sizes * torch.tensor(signs).repeat(-(-len(sizes) // _HADAMARD_SIZE))[: len(sizes)]
+def panel_count(rows: int, gated: bool) -> int:
+    return padded(rows // 2, PANEL // 2) * 2 // PANEL if gated else padded(rows) // PANEL
 
 
-def _quantise(library: Library, x: Tensor, gains: Tensor, group: int) -> tuple[Tensor, Tensor]:
-    x, (rows, width) = x.contiguous(), x.shape
-    values = torch.empty(rows, len(gains), dtype=torch.int8)
-    scales = torch.empty(rows, len(gains) // group, dtype=torch.float32)
-    totals = torch.empty_like(scales, dtype=torch.int32)
-    library.run(
-        calls.QUANTISE.pack(
-            *(rows, calls.DTYPES[x.dtype], x.data_ptr(), width, width, gains.data_ptr(), group),
-            *(values.data_ptr(), len(gains), scales.data_ptr(), totals.data_ptr()),
-        )
-    )
-    return values, scales
+def panel_blocks(panels: int, inputs: int) -> list[slice]:
+    step = max(1, _BLOCK_WEIGHTS // (PANEL * inputs))
+    return [slice(start, min(panels, start + step)) for start in range(0, panels, step)]
 
 
-def _ordered_bias(bias: Tensor | None, gated: bool) -> Tensor | None:
-    return None if bias is None else _in_panel_order(bias.float()[:, None], gated).flatten().clone()
-
-
-def _pad_rows(x: Tensor, unit: int) -> Tensor:
-    missing = -x.shape[0] % unit
-    return functional.pad(x, (0, 0, 0, missing)) if missing else x
-
-
-def _in_panel_order(x: Tensor, gated: bool) -> Tensor:
-    """Rows padded to whole panels; a gated panel is 16 gate rows, then their 16 up rows."""
+def panel_rows(x: Tensor, gated: bool, block: slice) -> Tensor:
+    """The rows of these panels, padded. A gated panel is 16 gate rows, then their 16 up rows."""
+    unit = PANEL // 2 if gated else PANEL
+    halves = [half[block.start * unit : block.stop * unit] for half in x.chunk(2 if gated else 1)]
+    if missing := -len(halves[0]) % unit:
+        halves = [torch.cat([half, half.new_zeros(missing, x.shape[1])]) for half in halves]
     if not gated:
-        return _pad_rows(x, PANEL)
-    halves = [_pad_rows(half, PANEL // 2).unflatten(0, (-1, PANEL // 2)) for half in x.chunk(2)]
-    return torch.stack(halves, dim=1).flatten(0, 2)
+        return halves[0]
+    return torch.stack([half.unflatten(0, (-1, unit)) for half in halves], dim=1).flatten(0, 2)
+
+
+def by_column(values: Tensor | None, gated: bool) -> Tensor | None:
+    """A float32 copy of one value for each row, in the order of the panels' columns."""
+    if values is None:
+        return None
+    every = slice(0, panel_count(len(values), gated))
+    return panel_rows(values.float()[:, None], gated, every).flatten().clone()

@@ -5,7 +5,7 @@
 // its own choices, so the sum does not depend on the other rows.
 #pragma once
 
-#include "linear_int8.h"
+#include "linear_packed.h"
 
 struct Route {
   i64 rows;
@@ -50,13 +50,8 @@ inline void plan(const Route& op, Team& team) {
 
 // One linear layer of every expert.
 struct ExpertLayer {
-  struct Address {
-    const void* weight;
-    const float* gains;  // as in LinearInt8
-  };
-  const Address* experts;
+  const Packed* experts;  // which may differ in format
   i64 panels, outputs;
-  i64 group;  // 0 unless the weights are int8
 };
 
 struct Experts {
@@ -82,19 +77,24 @@ struct Block {
 // What the phases of one call hand on, as offsets into the team's shared memory.
 struct Workspace {
   i64 pairs;
+  Operands operands;  // for either layer, if any expert is quantised
+  i64 scratch_width = 0;
 
   Workspace(const Experts& op, Team& team) : pairs(op.rows * op.top_k), team_(&team) {
-    i64 end = 0, quantised_bytes = 0;
+    i64 end = 0;
     auto take = [&end](i64 bytes) { return std::exchange(end, end + round_up(bytes, 64)); };
-    if (op.gate_up.group) quantised_bytes = quantised_size(pairs, op.width, op.gate_up.group);
-    if (op.down.group) {
-      quantised_bytes = std::max(quantised_bytes, quantised_size(pairs, op.gate_up.outputs, op.down.group));
+    for (i64 expert = 0; expert < op.count; expert++) {
+      const Packed &first = op.gate_up.experts[expert], &second = op.down.experts[expert];
+      operands.make_room_for(first, op.dtype);
+      operands.make_room_for(second, op.dtype);
+      scratch_width = std::max({scratch_width, operands::scratch_width(first, op.width),
+                                operands::scratch_width(second, op.gate_up.outputs)});
     }
     indices_ = take(3 * pairs * sizeof(int32_t));
     blocks_ = take((std::min(pairs, op.count) + pairs / linear::kBlockRows) * sizeof(Block));
     hidden_ = take(pairs * op.gate_up.outputs * size_of(op.dtype));
     results_ = take(pairs * op.down.outputs * sizeof(float));
-    quantised_ = take(quantised_bytes);
+    prepared_ = take(operands.size(pairs));
     team.shared.reserve(end);
   }
 
@@ -104,12 +104,12 @@ struct Workspace {
   Block* blocks() const { return (Block*)at(blocks_); }
   void* hidden() const { return at(hidden_); }
   float* results() const { return (float*)at(results_); }
-  char* quantised() const { return at(quantised_); }
+  char* prepared() const { return at(prepared_); }
 
  private:
   char* at(i64 offset) const { return team_->shared.data() + offset; }
   Team* team_;
-  i64 indices_, blocks_, hidden_, results_, quantised_;
+  i64 indices_, blocks_, hidden_, results_, prepared_;
 };
 
 // A counting sort. Returns the number of blocks.
@@ -143,15 +143,14 @@ void plan_layer(const Experts& op, bool first, const Workspace& work,
                   layer.experts[expert].weight, nullptr, layer.panels, first, first ? op.activation : kIdentity,
                   first ? work.hidden() : work.results(), layer.outputs, layer.outputs, !first, false};
   };
-  auto quantised = [=](const void* x, const float* gains) {
-    return quantise_into(work.quantised(), {work.pairs, op.dtype, x, 0, depth, gains, layer.group});
-  };
-  if (layer.group) {  // each expert has gains of its own, so a row is quantised for each
-    for_each_row(team, work.pairs, round_up(depth, layer.group), [=](i64 place, float* mixed) {
-      const i64 expert = work.experts()[place];
-      const Linear own = product(expert, 1);
+  const i64 row_bytes = work.operands.row_bytes();
+  if (row_bytes) {  // each expert has gains or an order of its own, so a row is prepared for each
+    for_each_row(team, work.pairs, work.scratch_width, [=](i64 place, float* floats) {
+      const Packed& weights = layer.experts[work.experts()[place]];
+      if (weights.encoding == kDense) return;
+      const Linear own = product(work.experts()[place], 1);
       const T* x = (const T*)own.x + (first ? work.rows()[place] : place) * own.x_stride;
-      quantise::row<T>(quantised(x, layer.experts[expert].gains), place, mixed);
+      operands::prepare<T>(weights, op.dtype, x, depth, work.prepared() + place * row_bytes, row_bytes, floats);
     });
   }
   // Small tasks, if otherwise there would be too few to balance with.
@@ -163,14 +162,14 @@ void plan_layer(const Experts& op, bool first, const Workspace& work,
     const i64 start = task % columns * panels, stop = std::min(start + panels, layer.panels);
     const i64 step = block.rows <= kTileRows ? 1 : stop - start;  // few rows stream panel by panel
     for (i64 panel = start; panel < stop; panel += step) {
-      if (layer.group) {
-        linear::run_int8_block<T>(own, quantised(nullptr, nullptr), block.first, block.rows, panel, step, scratch);
+      if (const Packed& weights = layer.experts[block.expert]; weights.encoding != kDense) {
+        linear::run_packed_block(own, weights, work.prepared(), row_bytes, block.first, block.rows, panel, step, scratch);
       } else {
         linear::run_block<T>(own, first ? work.rows() : nullptr, block.first, block.rows, panel, step, scratch);
       }
     }
   };
-  team.phases.push_back({columns, linear::kScratchBytes, run, block_count});
+  team.phases.push_back({columns, linear::kPackedScratchBytes, run, block_count});
 }
 
 inline void sum_results(const Experts& op, const Workspace& work, i64 row) {

@@ -75,7 +75,6 @@ INLINE void fetch_outputs(const Linear& op, i64 first_row, i64 rows, i64 panel) 
 }
 
 // Given to a product, so that each tile of rows is finished while its sums are in the L1 cache.
-template <class T>
 struct Finisher {
   const Linear& op;
   i64 first_row, panel;
@@ -88,8 +87,9 @@ struct Finisher {
 
   void after(i64 row, i64 rows) const {
     if (!active) return;
-    if (op.out_is_float) finish_panel<float>(op, sums + row * kPanel, first_row + row, rows, panel);
-    else finish_panel<T>(op, sums + row * kPanel, first_row + row, rows, panel);
+    with_type(op.out_is_float ? kFloat32 : op.dtype, [&](auto t) {
+      finish_panel<decltype(t)>(op, sums + row * kPanel, first_row + row, rows, panel);
+    });
   }
 };
 
@@ -127,7 +127,7 @@ void run_block(const Linear& op, const int32_t* sources, i64 first_row, i64 rows
       if (op.rows <= kTileRows) product.streaming = true;
       else if (p + 1 < panels) product.upcoming = slice(p + 1, chunk);
       else product.upcoming = last ? slice(panels, 0) : slice(0, chunk + count);
-      multiply(product, Finisher<T>{op, first_row, first_panel + p, product.out, last});
+      multiply(product, Finisher{op, first_row, first_panel + p, product.out, last});
     }
   }
 }
@@ -136,7 +136,7 @@ void run_block(const Linear& op, const int32_t* sources, i64 first_row, i64 rows
 
 // Covers the output with blocks: `block(first_row, rows, first_panel, panels, scratch)`.
 template <class Block>
-void plan_blocks(const Linear& op, Team& team, Block block) {
+void plan_blocks(const Linear& op, Team& team, i64 scratch_bytes, Block block) {
   using namespace linear;
   const i64 row_blocks = ceil_div(op.rows, kBlockRows);
   const i64 block_rows = rows_in_block(op.rows);
@@ -147,10 +147,10 @@ void plan_blocks(const Linear& op, Team& team, Block block) {
     i64 row = task / column_blocks * block_rows, panel = task % column_blocks * panels;
     block(row, std::min(block_rows, op.rows - row), panel, std::min(panels, op.panels - panel), scratch);
   };
-  team.phases.push_back({ceil_div(op.rows, block_rows) * column_blocks, kScratchBytes, run});
+  team.phases.push_back({ceil_div(op.rows, block_rows) * column_blocks, scratch_bytes, run});
 }
 
 inline void plan(const Linear& op, Team& team) {
   auto block = with_type(op.dtype, [](auto t) { return &linear::run_block<decltype(t)>; });
-  plan_blocks(op, team, [=](auto... where) { block(op, nullptr, where...); });
+  plan_blocks(op, team, linear::kScratchBytes, [=](auto... where) { block(op, nullptr, where...); });
 }

@@ -1,7 +1,9 @@
 // The library's C interface. setup.py builds it once for each instruction set.
 #include "attention.h"
 #include "experts.h"
-#include "linear_int8.h"
+#include "linear_packed.h"
+#include "low_rank.h"
+#include "quantise_int4.h"
 #include "recurrent.h"
 #include "tower_attention.h"
 
@@ -16,8 +18,8 @@
 // Mirrors calls.py. Every field is eight bytes, and every operation starts with its row count.
 struct Call {
   enum Kind : i64 {
-    kLinear, kNorm, kRotate, kEmbed, kWriteKv, kAttention, kQuantise, kLinearInt8, kTowerAttention,
-    kGate, kRoute, kExperts, kConvolve, kDeltaRule
+    kLinear, kNorm, kRotate, kEmbed, kWriteKv, kAttention, kQuantise, kLinearPacked, kTowerAttention,
+    kGate, kRoute, kExperts, kConvolve, kDeltaRule, kQuantiseInt4, kActivate, kLowRank
   } kind;
   union {
     i64 words[31];
@@ -28,19 +30,22 @@ struct Call {
     WriteKv write_kv;
     Attention attention;
     Quantise quantise;
-    LinearInt8 linear_int8;
+    LinearPacked linear_packed;
     TowerAttention tower_attention;
     Gate gate;
     Route route;
     Experts experts;
     Convolve convolve;
     DeltaRule delta_rule;
+    QuantiseInt4 quantise_int4;
+    Activate activate;
+    LowRank low_rank;
   };
 };
 static_assert(sizeof(Call) == 32 * 8);
 
 // Raised together with VERSION in calls.py, whenever a call changes or is added.
-EXPORT int mmcore_version() { return 2; }
+EXPORT int mmcore_version() { return 3; }
 
 // Runs `calls` in order. Those over `padded_rows` rows run over the first `live_rows` only.
 // Returns 1 if scratch memory could not be had, and then nothing has run.
@@ -61,13 +66,16 @@ EXPORT int mmcore_run(const Call* calls, i64 count, i64 padded_rows, i64 live_ro
         case Call::kWriteKv: plan(call.write_kv, team); break;
         case Call::kAttention: plan(call.attention, team); break;
         case Call::kQuantise: plan(call.quantise, team); break;
-        case Call::kLinearInt8: plan(call.linear_int8, team); break;
+        case Call::kLinearPacked: plan(call.linear_packed, team); break;
         case Call::kTowerAttention: plan(call.tower_attention, team); break;
         case Call::kGate: plan(call.gate, team); break;
         case Call::kRoute: plan(call.route, team); break;
         case Call::kExperts: plan(call.experts, team); break;
         case Call::kConvolve: plan(call.convolve, team); break;
         case Call::kDeltaRule: plan(call.delta_rule, team); break;
+        case Call::kQuantiseInt4: plan(call.quantise_int4, team); break;
+        case Call::kActivate: plan(call.activate, team); break;
+        case Call::kLowRank: plan(call.low_rank, team); break;
       }
     }
     team.run([] { return ThreadState(); });
@@ -75,6 +83,15 @@ EXPORT int mmcore_run(const Call* calls, i64 count, i64 padded_rows, i64 live_ro
     return 1;
   }
   return 0;
+}
+
+// Whether this build, on this machine, can multiply kE4m3Pairs.
+EXPORT int mmcore_reads_e4m3_pairs() {
+#if defined(__AVX512BF16__)
+  return __builtin_cpu_supports("avx512vbmi") != 0;
+#else
+  return 0;
+#endif
 }
 
 // How many of library.py's instruction sets, after the portable one, this machine can run.

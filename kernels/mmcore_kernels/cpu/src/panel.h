@@ -59,6 +59,8 @@ constexpr int kTileRows = 6;
 // Streamed weights are fetched around the caches, which then keep the KV cache and Python's state.
 constexpr i64 kStreamAheadBytes = 8192;
 
+INLINE void stream(const void* now) { __builtin_prefetch((const char*)now + kStreamAheadBytes, 0, 0); }
+
 // kRows rows by kVectors vectors of outputs, held in registers over the whole depth.
 template <class T, int kRows, int kVectors>
 INLINE void multiply_tile(const Product<T>& p, i64 row, i64 column, const char* fetch, i64 lines) {
@@ -79,7 +81,7 @@ INLINE void multiply_tile(const Product<T>& p, i64 row, i64 column, const char* 
     for (int k = 0; k < kPanel; k += kPair<T>, left += kPair<T>, right += kPanel * kPair<T>) {
       if (streaming) {
         UNROLL for (size_t byte = 0; byte < kPanel * kPair<T> * sizeof(T); byte += 64) {
-          __builtin_prefetch((const char*)right + kStreamAheadBytes + byte, 0, 0);
+          stream((const char*)right + byte);
         }
       } else if (step) {
         __builtin_prefetch(fetch, 0, 2);

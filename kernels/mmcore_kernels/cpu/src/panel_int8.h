@@ -1,32 +1,53 @@
-// The matrix product on 8-bit integers.
+// The matrix product on 8-bit integers, for weights of 8 or 4 bits.
 //
-// A panel has 32 columns and is stored a group of depths at a time: 32 bfloat16 scales, then the
-// values plus 128 as [group / 4][32][4] bytes, which is how dot-product instructions and AMX tiles
-// read them. A group is summed exactly, so every instruction set has the same integer sums.
+// A lane's four bytes are four adjacent depths, which is how dot-product instructions and AMX tiles
+// read them. With nibbles, the low ones come first and the high ones are the next four depths.
+// A group is summed exactly, so every instruction set has the same integer sums.
 #pragma once
 
-#include "panel.h"
+#include "packed.h"
 
-constexpr i64 kScaleBytes = kPanel * sizeof(bf16);
-constexpr int32_t kWeightOffset = 128;
+namespace int8 {
 
-INLINE i64 group_bytes(i64 group) { return kScaleBytes + group * kPanel; }
+// Each of these gives the unsigned bytes of four depths. `step` counts in fours of depths.
+struct Bytes {
+  static constexpr int kBits = 8;
+  explicit Bytes(const Packed&) {}
+  INLINE vu operator()(const char* codes, int step) const { return load_bits<vu>(codes + step * 4 * kPanel); }
+};
 
-struct Int8Product {
-  const int8_t* left;
-  i64 left_stride, rows;
-  const float* scales;  // like `totals`, at the first row's first group
-  const int32_t* totals;
-  i64 scale_stride;
-  const char* right;
-  i64 group, groups;
-  float* out;  // [rows][32]
-  bool accumulate;
-  const char* upcoming;  // as many bytes as `right` has, to be fetched meanwhile; null if streaming
+struct Nibbles {
+  static constexpr int kBits = 4;
+  explicit Nibbles(const Packed&) {}
+  INLINE vu operator()(const char* codes, int step) const {
+    return load_bits<vu>(codes + step / 2 * 4 * kPanel) >> step % 2 * 4 & 0x0f0f0f0f;
+  }
+};
+
+struct Levels : Nibbles {
+  vu levels;
+
+  explicit Levels(const Packed& w) : Nibbles(w) {
+    UNROLL for (size_t i = 0; i < sizeof levels; i += 16) memcpy((char*)&levels + i, w.table, 16);
+  }
+
+  INLINE vu operator()(const char* codes, int step) const {
+    vu index = Nibbles::operator()(codes, step);
+#if defined(__AVX512F__)
+    return (vu)_mm512_shuffle_epi8((__m512i)levels, (__m512i)index);
+#elif defined(__AVX2__)
+    return (vu)_mm256_shuffle_epi8((__m256i)levels, (__m256i)index);
+#else
+    uint8_t* bytes = (uint8_t*)&index;
+    UNROLL for (int i = 0; i < 16; i++) bytes[i] = ((const uint8_t*)&levels)[bytes[i]];
+    return index;
+#endif
+  }
 };
 
 // Adds to each lane the products of its four unsigned bytes in `weights` with those of `x`.
-template <bool kVnni>
+// Two products of weights below 128 fit in 16 bits, which saves steps.
+template <bool kVnni, bool kSmall>
 INLINE vi add_dots(vi sums, vu weights, vi x) {
 #if defined(__AVX512F__)
   if constexpr (kVnni) {  // as assembly, because the processor is asked at run time
@@ -43,6 +64,13 @@ INLINE vi add_dots(vi sums, vu weights, vi x) {
     return (vi)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 #endif
   };
+  if constexpr (kSmall) {
+#if defined(__AVX512F__)
+    return sums + pairs((vu)_mm512_maddubs_epi16((__m512i)weights, (__m512i)x), words{} + 1);
+#else
+    return sums + pairs((vu)_mm256_maddubs_epi16((__m256i)weights, (__m256i)x), words{} + 1);
+#endif
+  }
   return sums + pairs(weights & 0x00ff00ff, (words)((vu)x << 8) >> 8) +
          pairs(weights >> 8 & 0x00ff00ff, (words)x >> 8);
 #else
@@ -57,39 +85,47 @@ INLINE void add_scaled(float* out, bool accumulate, vi sums, vf scale) {
   store(out, mul_add(__builtin_convertvector(sums, vf), scale, accumulate ? load(out) : vf{}));
 }
 
-template <bool kVnni, int kRows, int kVectors>
-INLINE void multiply_int8_tile(const Int8Product& p, i64 row, i64 column, const char* fetch, i64 lines) {
+template <class Codes, bool kVnni, int kRows, int kVectors>
+INLINE void multiply_tile(const PackedProduct& p, i64 row, i64 column, Fetcher fetcher) {
   // Few rows would wait on their own sums, so they keep several.
   constexpr int kChains = kVnni && kRows <= 2 ? 4 / kRows : 1;
-  const i64 stride = p.left_stride, group = p.group;
+  constexpr i64 kStepBytes = 16 * kPanel * Codes::kBits / 8;
+  const Packed w = p.weights;
+  const Codes codes(w);
+  const i64 stride = p.left_bytes;
   const bool streaming = !p.upcoming && column == 0;
-  const int8_t* left = p.left + row * stride;
+  const char *left = p.left + row * stride, *header = p.right;
   for (i64 g = 0; g < p.groups; g++) {
-    const char* scales = p.right + g * group_bytes(group);
-    const char* right = scales + kScaleBytes + column * 4;
-    const i64 own = row * p.scale_stride + g;
-    vi sums[kChains][kRows][kVectors];
-    UNROLL for (int r = 0; r < kRows; r++) {
-      const vi start = p.totals[own + r * p.scale_stride] * -kWeightOffset - vi{};
-      UNROLL for (int c = 0; c < kChains; c++) {
-        UNROLL for (int v = 0; v < kVectors; v++) sums[c][r][v] = c ? vi{} : start;
+    const char* right = header + w.header_bytes + column * 4;
+    const i64 own = row * stride / 4 + g;
+    vi sums[kChains][kRows][kVectors] = {};
+    if (w.zero >= 0) {
+      UNROLL for (int r = 0; r < kRows; r++) {
+        const vi start = p.totals[own + r * stride / 4] * -(int32_t)w.zero - vi{};
+        UNROLL for (int v = 0; v < kVectors; v++) sums[0][r][v] = start;
+      }
+    } else {
+      UNROLL for (int v = 0; v < kVectors; v++) {
+        const vi zeros = -load_zeros(w, header, column + v * kLanes);
+        UNROLL for (int r = 0; r < kRows; r++) sums[0][r][v] = zeros * p.totals[own + r * stride / 4];
       }
     }
-    if (streaming) __builtin_prefetch(scales + kStreamAheadBytes, 0, 0);
-    for (i64 run = 0; run < group; run += 64) {
-      for (int k = 0; k < 64; k += 16, fetch += 16 * lines) {
-        for (i64 byte = 0; byte < 16 * lines; byte += 64) __builtin_prefetch(fetch + byte, 0, 2);
-        UNROLL for (int step = 0; step < 4; step++, left += 4, right += 4 * kPanel) {
-          if (streaming) {
-            __builtin_prefetch(right + kStreamAheadBytes, 0, 0);
-            __builtin_prefetch(right + kStreamAheadBytes + 64, 0, 0);
-          }
-          vu b[kVectors];
-          UNROLL for (int v = 0; v < kVectors; v++) b[v] = load_bits<vu>(right + 4 * v * kLanes);
-          UNROLL for (int r = 0; r < kRows; r++) {
-            const vi a = load_bits<int32_t>(left + r * stride) - vi{};
-            vi* chain = sums[step % kChains][r];
-            UNROLL for (int v = 0; v < kVectors; v++) chain[v] = add_dots<kVnni>(chain[v], b[v], a);
+    if (streaming) {
+      for (i64 byte = 0; byte < w.header_bytes; byte += 64) stream(header + byte);
+    }
+    for (i64 k = 0; k < w.group; k += 16, left += 16, right += kStepBytes) {
+      fetcher.advance();
+      UNROLL for (int step = 0; step < 4; step++) {
+        if (streaming) {
+          UNROLL for (i64 byte = 0; byte < kStepBytes / 4; byte += 64) stream(right + step * kStepBytes / 4 + byte);
+        }
+        vu b[kVectors];
+        UNROLL for (int v = 0; v < kVectors; v++) b[v] = codes(right + 4 * v * kLanes, step);
+        UNROLL for (int r = 0; r < kRows; r++) {
+          const vi a = load_bits<int32_t>(left + r * stride + 4 * step) - vi{};
+          vi* chain = sums[step % kChains][r];
+          UNROLL for (int v = 0; v < kVectors; v++) {
+            chain[v] = add_dots<kVnni, Codes::kBits == 4>(chain[v], b[v], a);
           }
         }
       }
@@ -97,55 +133,73 @@ INLINE void multiply_int8_tile(const Int8Product& p, i64 row, i64 column, const 
     const bool accumulate = p.accumulate || g > 0;
     float* out = p.out + row * kPanel + column;
     vf scale[kVectors];
-    UNROLL for (int v = 0; v < kVectors; v++) scale[v] = load((const bf16*)scales + column + v * kLanes);
+    UNROLL for (int v = 0; v < kVectors; v++) scale[v] = load_scales(w, header, column + v * kLanes);
     UNROLL for (int r = 0; r < kRows; r++) {
-      const float row_scale = p.scales[own + r * p.scale_stride];
+      const float row_scale = p.scales[own + r * stride / 4];
       UNROLL for (int v = 0; v < kVectors; v++) {
         UNROLL for (int c = 1; c < kChains; c++) sums[0][r][v] += sums[c][r][v];
         add_scaled(out + r * kPanel + v * kLanes, accumulate, sums[0][r][v], scale[v] * row_scale);
       }
     }
+    header = right - column * 4;
   }
 }
 
-constexpr int kInt8TileRows = kLanes == 16 ? 8 : 4;
+constexpr int kRowsInTile = kLanes == 16 ? 8 : 4;
 
-template <bool kVnni, int kRows>
-void multiply_int8_rows(const Int8Product& p, i64 row, const char* fetch, i64 lines) {
+template <class Codes, bool kVnni, int kRows = kRowsInTile>
+void multiply_rows(const PackedProduct& p, i64 row, Fetcher fetcher) {
   if constexpr (kRows > 1) {
-    if (p.rows - row < kRows) return multiply_int8_rows<kVnni, kRows - 1>(p, row, fetch, lines);
+    if (p.rows - row < kRows) return multiply_rows<Codes, kVnni, kRows - 1>(p, row, fetcher);
   }
   constexpr int kVectors = std::min<int>(kPanel / kLanes, kRows == 1 ? 4 : 2);
-  for (i64 column = 0; column < kPanel; column += kVectors * kLanes) {
-    multiply_int8_tile<kVnni, kRows, kVectors>(p, row, column, fetch, column ? 0 : lines);
+  for (i64 column = 0; column < kPanel; column += kVectors * kLanes, fetcher.step = 0) {
+    multiply_tile<Codes, kVnni, kRows, kVectors>(p, row, column, fetcher);
   }
+}
+
+INLINE bool has_vnni() {
+#if defined(__AVX512BF16__)
+  return true;
+#elif defined(__AVX512F__)
+  return __builtin_cpu_supports("avx512vnni");
+#else
+  return false;
+#endif
+}
+
+template <class Codes, class Observer>
+void multiply_with_vectors(const PackedProduct& p, const Observer& observer) {
+  auto tile = has_vnni() ? &multiply_rows<Codes, kLanes == 16> : &multiply_rows<Codes, false>;
+  for_each_tile(p, kRowsInTile, observer, [&](i64 row, Fetcher fetcher) { tile(p, row, fetcher); });
 }
 
 #if defined(MMCORE_AMX)
-// Tiles are used as in amx.h.
+// Tiles are used as in amx.h. The codes are bytes.
 template <class Observer>
-void multiply_with_tiles(const Int8Product& p, const Observer& observer) {
+void multiply_with_tiles(const PackedProduct& p, const Observer& observer) {
+  const Packed& w = p.weights;
   alignas(64) int32_t sums[32][kPanel];
-  for (i64 row = 0; row < p.rows; row += 32) {
+  for_each_tile(p, 32, observer, [&](i64 row, Fetcher fetcher) {
     const i64 rows = std::min<i64>(32, p.rows - row);
-    const int8_t* left = p.left + row * p.left_stride;
-    observer.before(row, rows);
+    const char *left = p.left + row * p.left_bytes, *right = p.right;
     for (i64 g = 0; g < p.groups; g++) {
-      const char* scales = p.right + g * group_bytes(p.group);
-      const char* right = scales + kScaleBytes;
+      const char* header = right;
+      right += w.header_bytes;
       asm volatile("" ::: "memory");
       _tile_zero(0);
       _tile_zero(1);
       _tile_zero(2);
       _tile_zero(3);
-      for (i64 k = 0; k < p.group; k += 64, left += 64, right += 64 * kPanel) {
-        _tile_loadd(4, left, p.left_stride);
+      for (i64 k = 0; k < w.group; k += 64, left += 64, right += 64 * kPanel) {
+        UNROLL for (int step = 0; step < 4; step++) fetcher.advance();
+        _tile_loadd(4, left, p.left_bytes);
         _tile_loadd(6, right, 128);
         _tile_dpbsud(0, 4, 6);
         _tile_loadd(7, right + 64, 128);
         _tile_dpbsud(1, 4, 7);
         if (rows > 16) {
-          _tile_loadd(5, left + 16 * p.left_stride, p.left_stride);
+          _tile_loadd(5, left + 16 * p.left_bytes, p.left_bytes);
           _tile_dpbsud(2, 5, 6);
           _tile_dpbsud(3, 5, 7);
         }
@@ -157,40 +211,58 @@ void multiply_with_tiles(const Int8Product& p, const Observer& observer) {
         _tile_stored(3, sums[16] + 16, sizeof sums[0]);
       }
       asm volatile("" : : "r"(sums) : "memory");
-      for (i64 r = 0; r < rows; r++) {
-        const i64 own = (row + r) * p.scale_stride + g;
-        for (i64 i = 0; i < kPanel; i += kLanes) {
+      for (i64 i = 0; i < kPanel; i += kLanes) {
+        const vf scales = load_scales(w, header, i);
+        const vi zeros = w.zero < 0 ? load_zeros(w, header, i) : vi{};
+        for (i64 r = 0; r < rows; r++) {
+          const i64 own = (row + r) * p.left_bytes / 4 + g;
+          const vi offset = w.zero < 0 ? zeros * p.totals[own] : p.totals[own] * (int32_t)w.zero - vi{};
           add_scaled(p.out + (row + r) * kPanel + i, p.accumulate || g > 0,
-                     load_bits<vi>(sums[r] + i) - p.totals[own] * kWeightOffset,
-                     load((const bf16*)scales + i) * p.scales[own]);
+                     load_bits<vi>(sums[r] + i) - offset, scales * p.scales[own]);
         }
       }
     }
-    observer.after(row, rows);
-  }
+  });
 }
 #endif
 
-// `left` holds `rows` rounded up to kRowPadding.
-template <class Observer>
-void multiply(const Int8Product& p, const Observer& observer) {
-#if defined(MMCORE_AMX)
-  if (p.rows > kMostRowsWithoutTiles) return multiply_with_tiles(p, observer);
-#endif
-  auto tile = &multiply_int8_rows<false, kInt8TileRows>;
-#if defined(__AVX512BF16__)
-  tile = &multiply_int8_rows<true, kInt8TileRows>;
-#elif defined(__AVX512F__)
-  if (__builtin_cpu_supports("avx512vnni")) tile = &multiply_int8_rows<true, kInt8TileRows>;
-#endif
-  constexpr i64 kRunLines = kPanel + 1;  // for 64 depths, with their scales
-  const i64 runs = p.groups * p.group / 64;
-  i64 lines = p.upcoming ? ceil_div(kRunLines, ceil_div(p.rows, kInt8TileRows)) : 0;
-  for (i64 row = 0, fetched = 0; row < p.rows; row += kInt8TileRows, fetched += lines) {
-    const i64 rows = std::min<i64>(kInt8TileRows, p.rows - row);
-    lines = std::min(lines, kRunLines - fetched);
-    observer.before(row, rows);
-    tile(p, row, p.upcoming + fetched * runs * 64, lines);
-    observer.after(row, rows);
+// The same product, with its weights written to `scratch` as bytes.
+template <class Codes>
+PackedProduct unpacked(PackedProduct p, char* scratch) {
+  const Packed w = p.weights;
+  const Codes codes(w);
+  const char* from = std::exchange(p.right, scratch);
+  for (i64 g = 0; g < p.groups; g++) {
+    for (i64 i = 0; i < w.header_bytes; i += 32) memcpy(scratch + i, from + i, 32);
+    from += w.header_bytes;
+    scratch += w.header_bytes;
+    for (i64 k = 0; k < w.group; k += 8, from += 4 * kPanel, scratch += 8 * kPanel) {
+      UNROLL for (i64 byte = 0; byte < 4 * kPanel; byte += sizeof(vu)) {
+        store_bits(scratch + byte, codes(from + byte, 0));
+        store_bits(scratch + 4 * kPanel + byte, codes(from + byte, 1));
+      }
+    }
   }
+  return p;
 }
+
+// With more rows, unpacking once is cheaper than unpacking in each tile.
+constexpr i64 kMostRowsOnNibbles = 32;
+
+// `left` holds `rows` rounded up to kRowPadding.
+template <class Codes, class Observer>
+void multiply(const PackedProduct& p, const Observer& observer, char* scratch) {
+  auto as_bytes = [&] {
+    if constexpr (Codes::kBits == 8) return p;
+    else return unpacked<Codes>(p, scratch);
+  };
+#if defined(MMCORE_AMX)
+  if (p.rows > kMostRowsWithoutTiles && p.weights.group % 64 == 0) {
+    return multiply_with_tiles(as_bytes(), observer);
+  }
+#endif
+  if (has_vnni() && p.rows > kMostRowsOnNibbles) return multiply_with_vectors<Bytes>(as_bytes(), observer);
+  multiply_with_vectors<Codes>(p, observer);
+}
+
+}  // namespace int8

@@ -78,37 +78,40 @@ INLINE float round_up_to_bf16(float x) {
   return load_bits<float>(&bits);
 }
 
+// Writes x / scale, rounded, and returns the sum. What the rounding missed stays in x.
+INLINE int32_t round_group(float* x, i64 group, float scale, int8_t* values) {
+  const vf shifter = splat(0x1.8p23f);  // leaves a rounded integer in the low bits
+  const vf inverse = splat(1 / scale);
+  vu total = {};
+  for (i64 i = 0; i < group; i += kLanes) {
+    const vf shifted = load(x + i) * inverse + shifter;
+    const vi rounded = (vi)shifted - (vi)shifter;
+    store_bits(values + i, __builtin_convertvector(rounded, vb));
+    store(x + i, mul_add(shifter - shifted, splat(scale), load(x + i)));
+    total += (vu)rounded;
+  }
+  return sum_lanes(total);
+}
+
+// With so few bits, its product with a rounded value is exact.
+INLINE float scale_for(float largest) {
+  return std::isfinite(largest) ? round_up_to_bf16(largest * (1.0f / 127)) : NAN;
+}
+
 template <class T>
 void row(const Quantise& op, i64 index, float* mixed) {
   const i64 group = op.group, groups = ceil_div(op.width, group);
-  const vf shifter = splat(0x1.8p23f);  // leaves a rounded integer in the low bits
   for (i64 g = 0; g < groups; g++) {
     const T* x = (const T*)op.x + index * op.x_stride + g * group;
-    const float largest = mix_group(x, op.gains + g * group, op.width - g * group, group, mixed);
-    const float scale = std::isfinite(largest) ? round_up_to_bf16(largest * (1.0f / 127)) : NAN;
-    const vf inverse = splat(1 / scale);
-    int8_t* values = op.values + index * op.stride + g * group;
-    vu total = {};
-    for (i64 i = 0; i < group; i += kLanes) {
-      const vi rounded = (vi)(load(mixed + i) * inverse + shifter) - (vi)shifter;
-      store_bits(values + i, __builtin_convertvector(rounded, vb));
-      total += (vu)rounded;
-    }
+    const float scale = scale_for(mix_group(x, op.gains + g * group, op.width - g * group, group, mixed));
     op.scales[index * groups + g] = scale;
-    op.totals[index * groups + g] = sum_lanes(total);
+    op.totals[index * groups + g] = round_group(mixed, group, scale, op.values + index * op.stride + g * group);
   }
 }
 
 }  // namespace quantise
 
-// `locate` gives the operation once its memory is in place, which is only when the team runs.
-template <class Locate>
-void plan_quantising(const Quantise& op, Team& team, Locate locate) {
-  auto row = with_type(op.dtype, [](auto t) { return &quantise::row<decltype(t)>; });
-  for_each_row(team, op.rows, round_up(op.width, op.group),
-               [=](i64 index, float* mixed) { row(locate(), index, mixed); });
-}
-
 inline void plan(const Quantise& op, Team& team) {
-  plan_quantising(op, team, [op] { return op; });
+  auto row = with_type(op.dtype, [](auto t) { return &quantise::row<decltype(t)>; });
+  for_each_row(team, op.rows, round_up(op.width, op.group), [=](i64 index, float* mixed) { row(op, index, mixed); });
 }

@@ -92,6 +92,30 @@ inline void plan(const Gate& op, Team& team) {
   });
 }
 
+struct Activate {
+  i64 rows;
+  Dtype y_dtype;
+  const void* y;
+  i64 y_stride, width, gated;  // if gated, y is twice as wide
+  Activation activation;
+  Dtype out_dtype;
+  void* out;
+};
+
+inline void plan(const Activate& op, Team& team) {
+  const i64 inputs = op.width * (op.gated ? 2 : 1);
+  for_each_row(team, op.rows, inputs, [=](i64 row, float* y) {
+    const i64 width = op.width;
+    load_row(op.y_dtype, op.y, row * op.y_stride, y, inputs);
+    store(y + inputs, vf{});
+    for (i64 i = 0; i < width; i += kLanes) {
+      const vf own = activate(op.activation, load(y + i));
+      store(y + i, op.gated ? own * load(y + width + i) : own, width - i);
+    }
+    store_row(op.out_dtype, op.out, row * width, y, width);
+  });
+}
+
 struct Rotate {
   i64 rows;
   Dtype dtype;

@@ -1,0 +1,90 @@
+"""Quantises float weights to 8 or 4 bits as they load, with no calibration."""
+
+from __future__ import annotations
+
+import random
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from mmcore_kernels.cpu import calls, panels
+from mmcore_kernels.cpu.library import Library
+from mmcore_kernels.cpu.memory import Arena
+from mmcore_kernels.interface import QuantScheme
+
+_HADAMARD_SIZE = 64  # columns that one Hadamard transform mixes; `kMixed` in src/quantise.h
+_LARGEST_GROUP = 1024
+# Fitted by Lloyd's algorithm to runs of 64 normal values, with the search of src/quantise_int4.h.
+LEVELS = (-64, -47, -37, -28, -21, -14, -8, -2, 4, 9, 15, 21, 28, 35, 45, 57)
+_LEVEL_ZERO = 64
+
+
+def pack(
+    library: Library,
+    arena: Arena,
+    scheme: QuantScheme,
+    weight: Tensor,
+    bias: Tensor | None,
+    gated: bool,
+) -> panels.QuantisedPanels:
+    rows, inputs = weight.shape
+    groups = -(-inputs // (_LARGEST_GROUP if scheme == "int8_coarse" else _HADAMARD_SIZE))
+    group = panels.padded(-(-inputs // groups), _HADAMARD_SIZE)
+    gains = functional.pad(_column_gains(weight), (0, -inputs % group), value=1)
+    if scheme == "int4":
+        quantise, encoding, zero = _to_int4, "levels", _LEVEL_ZERO
+        table = (torch.tensor(LEVELS) + zero).to(torch.uint8)
+    else:
+        quantise, encoding, zero, table = _to_int8, "uint8", 128, None
+    shape = panels.panel_count(rows, gated), len(gains) // group, group
+    writer = panels.GroupWriter(arena, shape, encoding, torch.bfloat16)
+    for block in panels.panel_blocks(shape[0], inputs):
+        own = panels.panel_rows(weight, gated, block).contiguous()
+        writer.write(block, *quantise(library, own, 1 / gains, group), None)
+    return panels.QuantisedPanels(
+        *(writer.data, panels.by_column(bias, gated), inputs, rows // (2 if gated else 1), gated),
+        *(encoding, group, writer.header_bytes, writer.scale_type, zero),
+        table=table,
+        gains=gains / _HADAMARD_SIZE,
+    )
+
+
+def _column_gains(weight: Tensor) -> Tensor:
+    """A factor for each column, by which weights are divided and inputs multiplied.
+
+    As in SmoothQuant, this evens out the columns' sizes. It needs no calibration, because training
+    gives small weights to large inputs. The signs are random, so that the Hadamard transform does
+    not gather a row's mean in one value.
+    """
+    squares = torch.stack([rows.float().square().sum(0) for rows in weight.split(256)]).sum(0)
+    sizes = (squares / squares.mean()).nan_to_num(1).clamp(min=1e-4) ** 0.25
+    signs = random.Random(0).choices((-1.0, 1.0), k=_HADAMARD_SIZE)
+    return sizes * torch.tensor(signs).repeat(-(-len(sizes) // _HADAMARD_SIZE))[: len(sizes)]
+
+
+def _to_int8(library: Library, x: Tensor, gains: Tensor, group: int) -> tuple[Tensor, Tensor]:
+    rows, width = x.shape
+    values = torch.empty(rows, len(gains), dtype=torch.uint8)
+    scales = torch.empty(rows, len(gains) // group, dtype=torch.float32)
+    totals = torch.empty_like(scales, dtype=torch.int32)
+    library.run(
+        calls.QUANTISE.pack(
+            *(rows, calls.DTYPES[x.dtype], x.data_ptr(), width, width, gains.data_ptr(), group),
+            *(values.data_ptr(), len(gains), scales.data_ptr(), totals.data_ptr()),
+        )
+    )
+    return values.bitwise_xor_(0x80), scales
+
+
+def _to_int4(library: Library, x: Tensor, gains: Tensor, group: int) -> tuple[Tensor, Tensor]:
+    (rows, width), levels = x.shape, torch.tensor(LEVELS, dtype=torch.float32)
+    codes = torch.empty(rows, len(gains), dtype=torch.uint8)
+    scales = torch.empty(rows, len(gains) // group, dtype=torch.float32)
+    library.run(
+        calls.QUANTISE_INT4.pack(
+            *(rows, calls.DTYPES[x.dtype], x.data_ptr(), width, width, gains.data_ptr()),
+            *(levels.data_ptr(), codes.data_ptr(), scales.data_ptr()),
+        )
+    )
+    return codes, scales

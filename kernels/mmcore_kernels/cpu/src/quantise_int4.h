@@ -1,0 +1,98 @@
+// Turns weights into 4-bit codes. Rows are mixed as in quantise.h, which makes each run of 64 nearly
+// normal, so one set of 16 levels suits them all.
+#pragma once
+
+#include "packed.h"
+#include "quantise.h"
+
+struct QuantiseInt4 {
+  i64 rows;
+  Dtype dtype;
+  const void* x;
+  i64 x_stride, width;
+  const float* gains;   // as in Quantise
+  const float* levels;  // 16, rising
+  uint8_t* codes;       // [rows][groups][kMixed]
+  float* scales;        // [rows][groups]; each is exact in bfloat16, and may be negative
+};
+
+namespace int4 {
+
+// The scales that are tried first, as shares of the one that puts the largest value on the last level.
+constexpr float kShares[] = {0.88f, 0.92f, 0.96f, 1.0f, 1.04f, 1.09f, 1.15f};
+
+struct Search {
+  FloatTable levels, borders;  // a border lies half-way from a level to the next
+  float reach;
+
+  explicit Search(const float* values) : levels(values), borders(values), reach(-values[0]) {
+    float* between = (float*)borders.parts;
+    for (int i = 0; i < 15; i++) between[i] = (values[i] + values[i + 1]) / 2;
+  }
+
+  INLINE vu nearest(vf x) const {
+    vu index = {};
+    UNROLL for (int step = 8; step; step /= 2) index = x > borders[index + (step - 1)] ? index + step : index;
+    return index;
+  }
+
+  // The codes nearest at `scale` fit best at some other scale. `gain` is the square that they explain.
+  struct Fit {
+    float scale, gain;
+  };
+
+  INLINE Fit fit(const float* x, float scale) const {
+    const float inverse = 1 / scale;
+    vf products = {}, squares = {};
+    UNROLL for (i64 i = 0; i < kMixed; i += kLanes) {
+      const vf level = levels[nearest(load(x + i) * inverse)];
+      products = mul_add(level, load(x + i), products);
+      squares = mul_add(level, level, squares);
+    }
+    const float product = sum_lanes(products), best = product / sum_lanes(squares);
+    return {best, best * product};
+  }
+
+  // The levels are lopsided, so a negative scale offers a second set.
+  float best_scale(const float* x, float largest) const {
+    Fit best{largest / reach, 0};
+    for (float share : kShares) {
+      for (float sign : {1.0f, -1.0f}) {
+        const Fit own = fit(x, sign * share * largest / reach);
+        if (own.gain > best.gain) best = own;
+      }
+    }
+    const Fit again = fit(x, best.scale);
+    return again.gain > best.gain ? again.scale : best.scale;
+  }
+};
+
+INLINE float nearest_bf16(float x) {
+  bf16 rounded[kLanes];
+  store(rounded, splat(x));
+  return load(rounded)[0];
+}
+
+template <class T>
+void row(const QuantiseInt4& op, i64 index, float* mixed) {
+  const Search search(op.levels);
+  const i64 groups = ceil_div(op.width, kMixed);
+  for (i64 g = 0, own = index * groups; g < groups; g++, own++) {
+    const T* x = (const T*)op.x + index * op.x_stride + g * kMixed;
+    const float largest = quantise::mix_group(x, op.gains + g * kMixed, op.width - g * kMixed, kMixed, mixed);
+    const bool ordinary = std::isfinite(largest) && largest > 0x1p-60f;
+    const float scale = ordinary ? nearest_bf16(search.best_scale(mixed, largest)) : largest * 0;
+    for (i64 i = 0; i < kMixed; i += kLanes) {
+      const vu codes = search.nearest(load(mixed + i) * (1 / scale));
+      store_bits(op.codes + own * kMixed + i, __builtin_convertvector(codes, vb));
+    }
+    op.scales[own] = scale;
+  }
+}
+
+}  // namespace int4
+
+inline void plan(const QuantiseInt4& op, Team& team) {
+  auto row = with_type(op.dtype, [](auto t) { return &int4::row<decltype(t)>; });
+  for_each_row(team, op.rows, round_up(op.width, kMixed), [=](i64 index, float* mixed) { row(op, index, mixed); });
+}
