@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from mmcore_kernels import int4, packed
 from mmcore_kernels.defaults import ACTIVATIONS
-from mmcore_kernels.interface import Activation, Kernels, Matrix, QuantScheme, Visibility
+from mmcore_kernels.interface import (
+    Activation,
+    Kernels,
+    Matrix,
+    QuantScheme,
+    SplitMatrix,
+    Visibility,
+)
+from mmcore_kernels.quantised import QuantisedData
+from mmcore_kernels.splitting import pack_by_format, split_linear
 from mmcore_kernels.stored import StoredMatrix
 
 _QUERY_BLOCK = 512  # bounds the mask, and the score matrix where torch builds one
@@ -51,11 +62,29 @@ class ReferenceKernels(Kernels):
     ) -> Matrix:
         if bias is not None:
             bias = bias.to(self.device, weight.dtype, copy=True)
+        if self.device.type == "meta":  # regrouping needs values
+            return self._pack_dense(weight.dense(), bias, gated, scheme=scheme)
+        pack_dense = partial(self._pack_dense, scheme=scheme)
+        pack_quantised = partial(self._pack_quantised, dtype=weight.dtype)
+        return pack_by_format(weight, bias, gated, pack_dense, pack_quantised)
+
+    def _pack_dense(
+        self, weight: Tensor, bias: Tensor | None, gated: bool, *, scheme: QuantScheme | None
+    ) -> Matrix:
         rows, inputs = weight.shape
-        data = weight.dense().to(self.device, copy=True)
+        if scheme == "int4":
+            return packed.pack(int4.quantise(weight, self.device), inputs, bias, gated, self.device)
+        data = weight.to(self.device, copy=True)
         plain = Matrix(data, bias, inputs, rows // (2 if gated else 1), gated)
         # Activations are not quantised here, so int8_coarse would gain nothing.
         return _quantise_int8(plain) if scheme == "int8_fine" else plain
+
+    def _pack_quantised(
+        self, data: QuantisedData, bias: Tensor | None, gated: bool, *, dtype: torch.dtype
+    ) -> Matrix:
+        if regular := packed.in_kernel_groups(data):
+            return packed.pack(regular, len(data.groups), bias, gated, self.device)
+        return self._pack_dense(data.dense().to(dtype), bias, gated, scheme=None)
 
     def linear(
         self,
@@ -67,11 +96,16 @@ class ReferenceKernels(Kernels):
         add_to: Tensor | None = None,
     ) -> Tensor:
         self.on_progress()
+        if isinstance(matrix, SplitMatrix):
+            return split_linear(self, x, matrix, activation, as_float, add_to)
         weight = matrix.data
         if isinstance(matrix, Int8Matrix):
             weight = (weight * matrix.scales[..., None].float()).flatten(1)[:, : matrix.inputs]
             weight = weight.to(x.dtype)
-        y = functional.linear(x, weight, matrix.bias)
+        if isinstance(matrix, packed.QuantisedMatrix):
+            y = packed.product(x, matrix)
+        else:
+            y = functional.linear(x, weight, matrix.bias)
         if matrix.gated:
             gate, up = y.chunk(2, dim=-1)
             y = ACTIVATIONS[activation](gate) * up
@@ -82,6 +116,8 @@ class ReferenceKernels(Kernels):
         return y.float() if as_float else y
 
     def embed(self, ids: Tensor, matrix: Matrix) -> Tensor:
+        if isinstance(matrix, packed.QuantisedMatrix):
+            return packed.embed(ids, matrix)
         return functional.embedding(ids, matrix.data).float()
 
     def norm(

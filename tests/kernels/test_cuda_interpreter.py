@@ -41,10 +41,11 @@ def interpreted(*arguments, stdin=""):
     return done.stdout
 
 
-def test_every_kernel_equals_its_reference():
-    tests = Path(__file__).with_name("test_cuda_kernels.py")
+@pytest.mark.parametrize("files", [["kernels"], ["quantised", "fp8", "low_rank"]], ids="-".join)
+def test_every_kernel_equals_its_reference(files):
+    tests = [Path(__file__).with_name(f"test_cuda_{name}.py") for name in files]
 
-    report = interpreted("-m", "pytest", "--noconftest", "-q", "-p", "no:cacheprovider", tests)
+    report = interpreted("-m", "pytest", "--noconftest", "-q", "-p", "no:cacheprovider", *tests)
 
     assert "skipped" not in report.splitlines()[-1]
 

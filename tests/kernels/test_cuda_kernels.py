@@ -1,32 +1,22 @@
 """The GPU back ends against the float32 reference, on a GPU or else in Triton's interpreter."""
 
-import os
-import random
 from dataclasses import replace
 from itertools import accumulate, pairwise
 
 import pytest
 import torch
 
-if os.environ.get("TRITON_INTERPRET") == "1":
-    DEVICE, DTYPES = torch.device("cpu"), [torch.float32, torch.float16]
-elif torch.cuda.is_available():
-    DEVICE, DTYPES = torch.device("cuda", 0), [torch.float32, torch.float16]
-    DTYPES += [torch.bfloat16] if torch.cuda.get_device_capability() >= (8, 0) else []
-else:
-    pytest.skip("test_cuda_interpreter.py runs these", allow_module_level=True)
-
 from mmcore_kernels import Visibility, select_kernels
 from mmcore_kernels.capture_safety import CaptureSafety
-from mmcore_kernels.cuda.card import Card
 from mmcore_kernels.cuda.fallback import TorchKernels
 from mmcore_kernels.packing import plan_packing
 from mmcore_kernels.reference import ReferenceKernels
 from support import kernel_cases
+from support.gpu_device import TOLERANCES, device_and_dtypes, seeded, triton_kernels
 from support.kernel_cases import ConvolutionCase, DeltaRuleCase, ExpertsCase, States
 
+DEVICE, DTYPES = device_and_dtypes()
 REFERENCE = ReferenceKernels(torch.device("cpu"))
-TOLERANCES = {torch.float32: 3e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 HEAD_SIZES = [64, 80, 96, 104, 128, 256, 20, 7, 160, 512]
 HEADS_AND_DTYPES = [  # the interpreter is slow, so there each head size gets one dtype
     (size, dtype)
@@ -87,15 +77,6 @@ class FlashStandIn:
         return out
 
 
-def triton_kernels(flash=None):
-    """Interpreted too, with a real card's blocks, so that small cases span several."""
-    if Card.of(DEVICE).capability < (8, 0):
-        pytest.skip("this card is too old for Triton")
-    from mmcore_kernels.cuda.kernels import CudaKernels
-
-    return CudaKernels(DEVICE, flash, Card((8, 0), 6) if DEVICE.type == "cpu" else None)
-
-
 @pytest.fixture
 def kernels():
     return triton_kernels()
@@ -112,11 +93,6 @@ def attending(request):
 @pytest.fixture(params=DTYPES, ids=str)
 def dtype(request):
     return request.param
-
-
-def seeded(seed):
-    torch.manual_seed(seed)
-    return random.Random(seed)
 
 
 def noise(*shape, dtype=torch.float32):

@@ -5,34 +5,21 @@ A row and one of its experts make a pair. Pairs are sorted by expert and cut int
 program multiplies one tile by some of its expert's outputs.
 """
 
-from collections.abc import Iterable
-from dataclasses import replace
-
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from mmcore_kernels.cuda import quantised_experts
 from mmcore_kernels.cuda.card import Card
+from mmcore_kernels.cuda.expert_tiles import find_tile, most_tiles, sort_pairs
 from mmcore_kernels.cuda.int8 import load_weights
 from mmcore_kernels.cuda.rowwise import activated, block, dense_rows, power_of_two, tiling
-from mmcore_kernels.interface import Activation, ExpertMatrices, Matrix, Routing
+from mmcore_kernels.interface import Activation, ExpertMatrices, Routing
+from mmcore_kernels.packed import QuantisedMatrix
 from mmcore_kernels.reference import INT8_GROUP, Int8Matrix
 
 _SHORT_TILE, _TALL_TILE = 16, 64
-_SORTED_AT_ONCE = 1024
-
-
-def stack(matrices: Iterable[Matrix], count: int) -> ExpertMatrices:
-    """Copies each matrix as it arrives, so that the device never holds them all twice."""
-    stacked: dict[str, Tensor] = {}
-    for index, matrix in enumerate(matrices):
-        for name, tensor in vars(matrix).items():
-            if isinstance(tensor, Tensor):
-                if not index:
-                    stacked[name] = tensor.new_empty((count, *tensor.shape))
-                stacked[name][index] = tensor
-    return ExpertMatrices([replace(matrix, **stacked)], count)  # type: ignore[arg-type]
 
 
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["source"])
@@ -92,23 +79,6 @@ def route(
     return Routing(ids, shares)
 
 
-@triton.jit(do_not_specialize=["pairs"])
-def _sort_pairs(ids, order, sizes, pairs, BLOCK: tl.constexpr):
-    """Each program lists one expert's pairs, after those of the experts before it."""
-    expert = tl.program_id(0)
-    first = 0
-    for start in range(0, pairs, BLOCK):
-        own = start + tl.arange(0, BLOCK)
-        first += tl.sum((tl.load(ids + own, own < pairs, other=expert) < expert).to(tl.int32))
-    size = 0
-    for start in range(0, pairs, BLOCK):
-        own = start + tl.arange(0, BLOCK)
-        mine = (tl.load(ids + own, own < pairs, other=-1) == expert).to(tl.int32)
-        tl.store(order + first + size + tl.cumsum(mine, 0) - 1, own, mine != 0)
-        size += tl.sum(mine)
-    tl.store(sizes + expert, size)
-
-
 @triton.jit
 def _expert_weights(
     values,
@@ -158,16 +128,9 @@ def _multiply_pairs(
     # A tile's programs are adjacent, so that they find its rows in the L2 cache.
     COLUMN_BLOCKS: tl.constexpr = (OUTPUTS + BLOCK_N - 1) // BLOCK_N
     tile = tl.program_id(0) // COLUMN_BLOCKS
-    experts = tl.arange(0, BLOCK_EXPERTS)
-    counts = tl.load(sizes + experts, experts < EXPERTS, other=0)
-    tiles = (counts + (BLOCK_M - 1)) // BLOCK_M
-    earlier = tl.cumsum(tiles, 0) <= tile
-    expert = tl.sum(earlier.to(tl.int32))
+    expert, pairs, live = find_tile(order, sizes, tile, EXPERTS, BLOCK_EXPERTS, BLOCK_M)
     if expert >= EXPERTS:
         return
-    own = (tile - tl.sum(tl.where(earlier, tiles, 0))) * BLOCK_M + tl.arange(0, BLOCK_M)
-    live = own < tl.load(sizes + expert)
-    pairs = tl.load(order + tl.sum(tl.where(earlier, counts, 0)) + own, live, other=0).to(tl.int64)
     rows = source + (pairs // PAIRS_PER_ROW)[:, None] * STRIDE
     outputs = tl.program_id(0) % COLUMN_BLOCKS * BLOCK_N + tl.arange(0, BLOCK_N)
 
@@ -236,17 +199,20 @@ def _product(
     x: Tensor,
     layer: ExpertMatrices,
     activation: Activation | None,
+    ids: Tensor,
     order: Tensor,
     sizes: Tensor,
 ) -> Tensor:
     """A row for each pair. x has one for each pair too, or else one for each row of the batch."""
     [matrix], pairs, count = layer.matrices, len(order), layer.count
     scales = matrix.scales if isinstance(matrix, Int8Matrix) else None
-    stored_right = scales is not None or matrix.data.dtype == x.dtype
+    stored_right = isinstance(matrix, Int8Matrix | QuantisedMatrix) or matrix.data.dtype == x.dtype
     if (x.shape[1], len(sizes)) != (matrix.inputs, count) or not stored_right:
         raise ValueError(
             f"These are not {len(sizes)} experts packed for {x.shape[1]} inputs of {x.dtype}."
         )
+    if isinstance(matrix, QuantisedMatrix):
+        return quantised_experts.product(card, x, matrix, activation, ids, order, sizes)
     # Few pairs for each expert are bound by memory, and want many small programs.
     tall = pairs > count * _SHORT_TILE and x.itemsize == 2
     block_m, block_n, block_k = (
@@ -256,7 +222,7 @@ def _product(
         block_n = block_k = 256
     elif tall and not matrix.gated:
         block_n *= 2
-    tiles = min(pairs, pairs // block_m + count)
+    tiles = most_tiles(pairs, count, block_m)
     out = x.new_empty(pairs, matrix.outputs)
     _multiply_pairs[(tiles * -(-matrix.outputs // block_n),)](
         *(x, matrix.data, scales, order, sizes, out, x.stride(0), pairs // len(x)),
@@ -285,12 +251,9 @@ def mix(
         )
     if rows:
         ids = routing.ids.contiguous()
-        order, sizes = ids.new_empty(rows * top_k), ids.new_empty(gate_up.count)
-        _sort_pairs[(gate_up.count,)](
-            ids, order, sizes, len(order), _SORTED_AT_ONCE, enable_fp_fusion=True
-        )
-        hidden = _product(card, dense_rows(x), gate_up, activation, order, sizes)
-        results = _product(card, hidden, down, None, order, sizes)
+        order, sizes = sort_pairs(ids, gate_up.count)
+        hidden = _product(card, dense_rows(x), gate_up, activation, ids, order, sizes)
+        results = _product(card, hidden, down, None, ids, order, sizes)
         grid, blocks = tiling(card, rows, width)
         shape = out.stride(0), width, top_k, add_to is not None
         _sum_pairs[grid](results, routing.shares.contiguous(), out, rows, *shape, **blocks)

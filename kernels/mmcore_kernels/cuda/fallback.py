@@ -13,7 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from mmcore_kernels.cuda import fallback_recurrent
 from mmcore_kernels.cuda.runs import once_for_all_layers
-from mmcore_kernels.interface import Activation, Visibility
+from mmcore_kernels.interface import Activation, LowRank, Visibility, check_low_rank
 from mmcore_kernels.reference import ReferenceKernels
 from mmcore_kernels.state import StateArray
 
@@ -95,6 +95,18 @@ class TorchKernels(ReferenceKernels):
         slots = slots[rows].long()
         new = torch.stack([keys, values], dim=1)[rows]
         stored[slots] = torch.where(slots[:, None, None, None] >= 0, new, stored[slots])
+
+    def add_low_rank(self, total: Tensor, x: Tensor, weights: LowRank, slots: Tensor) -> None:
+        """Every row meets every adapter, and keeps its own: choosing rows would sync."""
+        check_low_rank(total, x, weights, slots)
+        count, most_ranks, _ = weights.down.shape
+        ranked = torch.arange(most_ranks, device=x.device) < weights.ranks[:, None]
+        chosen = slots[:, None] == torch.arange(count, device=x.device)
+        inner = (x.float() @ weights.down.flatten(0, 1).float().T).unflatten(1, ranked.shape)
+        # A NaN in `up` would reach every row, so it moves to the rows that use it.
+        inner = inner * weights.scales[:, None] + (weights.up * 0).sum(2)
+        inner = torch.where(chosen[..., None] & ranked, inner, 0)
+        total.add_(inner.flatten(1) @ weights.up.flatten(0, 1).nan_to_num().float())
 
     def convolve(
         self, x: Tensor, weight: Tensor, activation: Activation | None, state: StateArray

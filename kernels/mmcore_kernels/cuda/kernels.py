@@ -8,22 +8,39 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from mmcore_kernels.cuda import attention, experts, flash, int8, recurrent, rowwise
+from mmcore_kernels.cuda import (
+    attention,
+    experts,
+    flash,
+    fp8,
+    int8,
+    low_rank,
+    quantised,
+    recurrent,
+    rowwise,
+    stacking,
+)
 from mmcore_kernels.cuda.card import Card
 from mmcore_kernels.interface import (
     Activation,
     ExpertMatrices,
     Graph,
+    LowRank,
     Matrix,
     Packing,
     QuantScheme,
     Routing,
+    SplitMatrix,
     Visibility,
     check_experts,
     check_gate,
+    check_low_rank,
     check_top_k,
 )
+from mmcore_kernels.packed import QuantisedMatrix
+from mmcore_kernels.quantised import QuantisedData
 from mmcore_kernels.reference import Int8Matrix, ReferenceKernels
+from mmcore_kernels.splitting import split_linear
 from mmcore_kernels.state import StateArray
 from mmcore_kernels.stored import StoredMatrix
 
@@ -65,6 +82,7 @@ class CudaKernels(ReferenceKernels):
             self.description = "cuda (flash-attn for prefill and vision, Triton for the rest)"
         dtypes = torch.float16, torch.bfloat16, torch.float32
         self._accumulating = {dtype for dtype in dtypes if _can_accumulate(device, dtype)}
+        self._fp8 = fp8.TensorCores(self._card, device)
         self._capture: Callable[[Callable[[], Tensor], int], Graph] | None = None
 
     def capture(self, function: Callable[[], Tensor], rows: int) -> Graph:
@@ -76,6 +94,12 @@ class CudaKernels(ReferenceKernels):
             self._capture = CudaGraphs(self.device).capture
         return self._capture(function, rows)
 
+    def _pack_quantised(
+        self, data: QuantisedData, bias: Tensor | None, gated: bool, *, dtype: torch.dtype
+    ) -> Matrix:
+        matrix = super()._pack_quantised(data, bias, gated, dtype=dtype)
+        return self._fp8.prepare(matrix, dtype) if isinstance(matrix, QuantisedMatrix) else matrix
+
     def linear(
         self,
         x: Tensor,
@@ -86,6 +110,18 @@ class CudaKernels(ReferenceKernels):
         add_to: Tensor | None = None,
     ) -> Tensor:
         self.on_progress()
+        if isinstance(matrix, SplitMatrix):
+            return split_linear(self, x, matrix, activation, as_float, add_to)
+        if isinstance(matrix, QuantisedMatrix):
+            x = quantised.in_stored_order(self._card, x, matrix)
+            dtype = torch.float32 if as_float else x.dtype
+            if isinstance(matrix, fp8.Fp8Matrix) and fp8.is_faster(x):
+                y = fp8.product(self._card, x, matrix.data, matrix.product_scales)
+                return quantised.finish(self._card, y[None], matrix, activation, dtype, add_to)
+            if quantised.is_fused(len(x), matrix):
+                parts = quantised.partial_products(self._card, x, matrix)
+                return quantised.finish(self._card, parts, matrix, activation, dtype, add_to)
+            matrix = quantised.restored(self._card, x, matrix)
         if activation is None and self._accumulates(matrix):
             if add_to is not None:
                 return _accumulate(add_to, x, matrix.data, beta=1)
@@ -99,7 +135,7 @@ class CudaKernels(ReferenceKernels):
         else:
             y = functional.linear(x, matrix.data, matrix.bias)
         if activated:
-            y = rowwise.activate(self._card, y, activation, matrix.gated)
+            y = rowwise.activate(self._card, y, activation, matrix.gated, None)
         if add_to is not None:
             return add_to.add_(y)
         return y.float() if as_float else y
@@ -147,6 +183,17 @@ class CudaKernels(ReferenceKernels):
         check_gate(x, by)
         return rowwise.gate(self._card, x, by, activation)
 
+    def activate(
+        self, y: Tensor, activation: Activation | None, *, gated: bool, dtype: torch.dtype
+    ) -> Tensor:
+        if activation is None and not gated:
+            return y.to(dtype)
+        return rowwise.activate(self._card, y, activation, gated, dtype)
+
+    def add_low_rank(self, total: Tensor, x: Tensor, weights: LowRank, slots: Tensor) -> None:
+        check_low_rank(total, x, weights, slots)
+        low_rank.add(self._card, total, x, weights, slots)
+
     def pack_experts(
         self,
         weights: Sequence[StoredMatrix],
@@ -156,7 +203,7 @@ class CudaKernels(ReferenceKernels):
     ) -> ExpertMatrices:
         check_experts(weights)
         packed = (self.pack(one, gated=gated, scheme=scheme) for one in weights)
-        return experts.stack(packed, len(weights))
+        return stacking.stack(map(fp8.weight_only, packed), len(weights))
 
     def route(
         self, logits: Tensor, top_k: int, *, renormalise: bool, scales: Tensor | None = None
@@ -174,7 +221,11 @@ class CudaKernels(ReferenceKernels):
         add_to: Tensor | None = None,
     ) -> Tensor:
         self.on_progress()
-        return experts.mix(self._card, x, routing, gate_up, down, activation, add_to)
+        if all(isinstance(layer, stacking.StackedExperts) for layer in (gate_up, down)):
+            return experts.mix(self._card, x, routing, gate_up, down, activation, add_to)
+        # One after another, with a read on the host.
+        gate_up, down = stacking.apart(gate_up), stacking.apart(down)
+        return super().experts(x, routing, gate_up, down, activation, add_to)
 
     def convolve(
         self, x: Tensor, weight: Tensor, activation: Activation | None, state: StateArray

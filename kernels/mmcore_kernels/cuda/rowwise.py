@@ -168,6 +168,7 @@ def _activate(
     source,
     out,
     count,
+    STRIDE: tl.constexpr,
     WIDTH: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
@@ -176,7 +177,7 @@ def _activate(
 ):
     rows, columns = block(ROWS, COLUMNS)
     live = (rows < count) & (columns < WIDTH)
-    gates = source + rows * (2 * WIDTH if GATED else WIDTH) + columns
+    gates = source + rows * STRIDE + columns
     x = tl.load(gates, live, other=0.0).to(tl.float32)
     x = activated(x, ACTIVATION)
     if GATED:
@@ -184,13 +185,15 @@ def _activate(
     tl.store(out + rows * WIDTH + columns, x, live)
 
 
-def activate(card: Card, x: Tensor, activation: Activation | None, gated: bool) -> Tensor:
-    """For a contiguous `x`, which is overwritten unless `gated`."""
-    rows, width = len(x), x.shape[1] // (2 if gated else 1)
-    out = x.new_empty(rows, width) if gated else x
+def activate(
+    card: Card, x: Tensor, activation: Activation | None, gated: bool, dtype: torch.dtype | None
+) -> Tensor:
+    """With no `dtype`, x must be contiguous, and is overwritten unless `gated`."""
+    rows, width, x = len(x), x.shape[1] // (2 if gated else 1), dense_rows(x)
+    out = x.new_empty((rows, width), dtype=dtype) if gated or dtype else x
     if rows:
         grid, blocks = tiling(card, rows, width)
-        _activate[grid](x, out, rows, width, activation or "none", gated, **blocks)
+        _activate[grid](x, out, rows, x.stride(0), width, activation or "none", gated, **blocks)
     return out
 
 
