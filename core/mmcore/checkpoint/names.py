@@ -7,10 +7,11 @@ from pathlib import Path
 
 from mmcore.errors import StartupError
 
-NO_GGUF = (
-    "GGUF is not supported. Name the original checkpoint, with config.json and safetensors "
-    "weights; --quantization int8 makes it smaller."
+WORKING_FORMATS = (
+    "Name a checkpoint of the model in FP8, AWQ, GPTQ, compressed-tensors or bitsandbytes, or the "
+    "original checkpoint, which --quantization int8 or int4 makes smaller."
 )
+NO_GGUF = f"GGUF is not supported. {WORKING_FORMATS}"
 
 
 def check_name(name: str) -> None:

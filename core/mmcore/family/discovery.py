@@ -91,11 +91,6 @@ def find_claim(
     checkpoint: Checkpoint, chosen: str | None, model_impl: str = "auto", *, quiet: bool
 ) -> tuple[pluggy.HookRelay, Claim]:
     """`chosen` names the only plugin to ask, by its entry point or its distribution."""
-    if checkpoint.config.get("quantization_config"):
-        raise StartupError(
-            f"{checkpoint.name} is quantised, which is not supported. Use the original "
-            f"checkpoint; its name may end in -BF16."
-        )
     installed = discover()
     if model_impl == _TRANSFORMERS:
         answers, problems = _ask_transformers(installed, checkpoint, chosen)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from mmcore.checkpoint.quantised.weight import Region
 from mmcore.checkpoint.weights import Weights
 from mmcore.errors import StartupError
 from mmcore.layers.basic import Linear, read_stacked
 from mmcore.layers.gating import kernel_activation
 from mmcore_kernels.interface import Routing
-from mmcore_kernels.stored import DenseData, MatrixPart, Shard, StoredMatrix
+from mmcore_kernels.stored import MatrixData, MatrixPart, Shard, StoredMatrix
 
 _ROUTER_ALIGNMENT = 8  # cuBLAS has its fast kernels for multiples of this
 
@@ -19,10 +20,9 @@ class _FusedTensor:
     """One linear layer of all the experts, stored as one tensor with the experts first."""
 
     def __init__(self, weights: Weights, name: str, count: int, shape: tuple[int, int]) -> None:
-        stored = weights._source.shapes or {}
-        self._name = name if weights._full(name) in stored else f"{name}.weight"
+        self._name = name if weights._stored_shape(name) else f"{name}.weight"
         self._weights, self._count, self._shape = weights, count, shape
-        found = stored.get(weights._full(self._name))
+        found = weights._stored_shape(self._name)
         # None if it is square, so that its shape does not tell.
         self.transposed = None if shape[0] == shape[1] else found == (count, *shape[::-1])
 
@@ -31,15 +31,14 @@ class _FusedTensor:
         if self.transposed is not None:
             transposed = self.transposed
         shape, dtype = self._shape, self._weights.dtype
-        tensor = self._weights._open(self._name, (self._count, *shape[:: -1 if transposed else 1]))
+        stored = self._count, *shape[:: -1 if transposed else 1]
+        reader = self._weights._reader(self._name, stored)
 
         def matrix(index: int) -> StoredMatrix:
-            def read(rows: range, columns: range) -> DenseData:
-                if transposed:
-                    return DenseData(tensor.read_floats(expert, columns, rows)[0].T)
-                return DenseData(tensor.read_floats(expert, rows, columns)[0])
+            def read(rows: range, columns: range) -> MatrixData:
+                return reader(Region(rows, columns, index, transposed))
 
-            expert, name = range(index, index + 1), f"{tensor.name}[{index}]"
+            name = f"{self._weights._full(self._name)}[{index}]"
             parts = (MatrixPart(Shard(name, shape, own, columns), read) for own in rows)
             return StoredMatrix(tuple(parts), dtype)
 

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from torch import Tensor
 
 from mmcore.checkpoint.weights import Weights
 from mmcore_kernels import StoredMatrix
+from mmcore_kernels.stored import DenseData
 
 
 def _share(weights: Weights, size: int) -> range:
@@ -20,9 +23,19 @@ def _own_rows(weights: Weights, size: int, width: int) -> StoredMatrix:
     return weights._matrix((size, width), own).pad_rows(len(share))
 
 
+def _as_floats(weights: Weights, table: StoredMatrix) -> StoredMatrix:
+    """The kernels look up rows only in a matrix of floats."""
+    [part] = table.parts
+
+    def read(rows: range, columns: range) -> DenseData:
+        return DenseData(weights.read("weight", part.shard.shape, rows, columns))
+
+    return replace(table, parts=(replace(part, reader=read),))
+
+
 def has_own_head(embedding: Weights, head: Weights, size: int, width: int) -> bool:
     """Whether the checkpoint stores an output layer that differs from the embedding."""
-    if not head._has_matrix():
+    if not head.has("weight"):
         return False
     first, second = (_own_rows(one, size, width).parts[0].read() for one in (embedding, head))
     return not first.equals(second)
@@ -40,7 +53,9 @@ class Vocabulary:
         table, head = _own_rows(weights, size, width), weights._in_component("head")
         if scores:
             self._head = head._pack(table)
-        if embeds:  # a head that was quantised as it loaded cannot serve as the embedding
+        if embeds and weights.is_quantised("weight"):
+            self._matrix = self._kernels.pack(_as_floats(weights, table))
+        elif embeds:  # a head that was quantised as it loaded cannot serve as the embedding
             shared = scores and head._scheme is None
             self._matrix = self._head if shared else self._kernels.pack(table)
 

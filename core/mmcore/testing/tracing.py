@@ -6,13 +6,14 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
+import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from mmcore.checkpoint.sources import Part, Shape
+from mmcore.checkpoint.sources import Part, Shape, TypedSource
 from mmcore.layers import Weights
 from mmcore_kernels import ExpertMatrices, Matrix
 
@@ -59,6 +60,10 @@ class WeightTrace(TorchFunctionMode):
     @property
     def shapes(self) -> Mapping[str, Shape] | None:
         return self.source.shapes
+
+    @property
+    def dtypes(self) -> Mapping[str, torch.dtype]:
+        return cast(TypedSource, self.source).dtypes
 
     def read(self, name: str, shape: Shape, part: Part) -> Tensor:
         tensor = self.source.read(name, shape, part)

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+import re
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
@@ -14,6 +16,7 @@ from mmcore.step import NotFiniteError
 
 _DAMAGED = "The checkpoint is damaged, or its training diverged; fetch or export it again."
 _TOO_LARGE = "Use --dtype bfloat16 or float32."
+_SCALE = re.compile(r"(weight|proj)_(global_)?scale(_inv|_2)?$|qscale_weight$")
 
 
 class CheckedTensors:
@@ -21,20 +24,35 @@ class CheckedTensors:
 
     def __init__(self, source: TensorSource, dtype: torch.dtype) -> None:
         self.shapes = source.shapes
+        self.dtypes: Mapping[str, torch.dtype] = getattr(source, "dtypes", {})
         self.faults: dict[str, str] = {}  # the remedy, by tensor
         self._source, self._largest = source, torch.finfo(dtype).max
 
     def read(self, name: str, shape: Shape, part: Part) -> Tensor:
         tensor = self._source.read(name, shape, part)
-        if tensor.is_floating_point() and tensor.itemsize > 1 and tensor.numel():
+        # bitsandbytes may give its packed codes the dtype of a float.
+        if not tensor.is_floating_point() or not tensor.numel() or f"{name}.absmax" in self.dtypes:
+            return tensor
+        if tensor.itemsize == 1:
+            if _has_nan_code(tensor):
+                self.faults[name] = _DAMAGED
+        else:
             low, high = map(float, tensor.aminmax())  # both are NaN if any value is
-            if not tensor.dim() and math.isinf(low):  # a clipping bound that clips nothing
+            is_scale = _SCALE.search(name) is not None  # and so kept in its own dtype
+            if not (tensor.dim() or is_scale) and math.isinf(low):  # a bound that clips nothing
                 return tensor
             if not (math.isfinite(low) and math.isfinite(high)):
                 self.faults[name] = _DAMAGED
-            elif max(-low, high) > self._largest:
+            elif max(-low, high) > self._largest and not is_scale:
                 self.faults[name] = _TOO_LARGE
         return tensor
+
+
+def _has_nan_code(tensor: Tensor) -> bool:
+    """In an 8-bit float, with no copy. A NaN has all bits set, but perhaps the sign."""
+    if int(tensor.view(torch.uint8).amax()) == 255:
+        return True
+    return tensor.dtype == torch.float8_e4m3fn and int(tensor.view(torch.int8).amax()) == 127
 
 
 def report_faults(faults: dict[str, str], *, trial_was_finite: bool, quantised: bool) -> None:

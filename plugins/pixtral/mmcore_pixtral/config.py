@@ -150,11 +150,6 @@ def _tekken_images(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def _native(checkpoint: Checkpoint, params: Mapping[str, Any]) -> Config:
     file, tower, images = "params.json", params["vision_encoder"], _tekken_images(checkpoint)
-    if params.get("quantization") or params.get("quantization_config"):
-        raise StartupError(
-            f"{file} of {checkpoint.name} states a quantization, which is not supported. Use the "
-            f"model's BF16 repository, such as mistralai/Ministral-3-8B-Instruct-2512-BF16."
-        )
     _require(file, params, moe=None, lora=None, kv_lora_rank=None)
     merge = None
     if tower.get("mm_projector_id") == "patch_merge":

@@ -40,7 +40,7 @@ def read_config(checkpoint: Checkpoint) -> Config | None:
         return None
     with refusing("building it"):
         model_class = getattr(transformers, name)
-        stated = transformers.CONFIG_MAPPING[kind].from_dict(copy.deepcopy(checkpoint.config))
+        stated = transformers.CONFIG_MAPPING[kind].from_dict(_unquantised(checkpoint.config))
         _check_layers(stated)
         with torch.device("meta"):
             # The config's own choice of kernels could name code to download.
@@ -64,6 +64,15 @@ def read_config(checkpoint: Checkpoint) -> Config | None:
         text = _text_config(sizes, switch, images.axes if images else 0)
     template = str(front.chat_template or tokenizer.chat_template or "")
     return Config(skeleton, text, tokenizer, images, template, not switch)
+
+
+def _unquantised(config: dict[str, Any]) -> dict[str, Any]:
+    """A copy. mmcore reads quantised weights itself, so transformers must not set up to."""
+    return {
+        key: _unquantised(value) if key == "text_config" and value else copy.deepcopy(value)
+        for key, value in config.items()
+        if key not in ("quantization_config", "compression_config")
+    }
 
 
 def _check_layers(stated: Any) -> None:

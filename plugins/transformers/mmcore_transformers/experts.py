@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 from functools import partial
 from typing import Any
@@ -21,6 +22,27 @@ def serve_experts(language: nn.Module, weights: Weights) -> None:
     for module in language.modules():
         if _is_plain(module, weights) and (activation := _activation(module)):
             _serve(module, activation, weights)
+
+
+def servable_activation(unloaded: Any, weights: Weights) -> str | None:
+    """For a module on the meta device: its activation, if `Experts` computes the same as it does.
+
+    It is tried as two experts with random weights.
+    """
+    trial, random = copy.copy(unloaded), torch.Generator().manual_seed(0)
+    trial.num_experts, trial._parameters = 2, {}
+    for name, parameter in unloaded.named_parameters(recurse=False):
+        values = torch.randn(2, *parameter.shape[1:], generator=random)
+        values *= parameter.shape[-1] ** -0.5
+        trial._parameters[name] = nn.Parameter(values.to(weights.dtype), requires_grad=False)
+    activation = _activation(trial) if _is_plain(trial, weights) else None
+    return activation if activation and _agrees(trial, activation, weights) else None
+
+
+def serve_stored_experts(module: Any, activation: str, stored: Weights) -> None:
+    """Packs the checkpoint's own tensors. The module holds only stand-ins of their shapes."""
+    count, width, hidden = _tensors(module)[1].shape
+    _replace(module, Experts(stored, width, hidden, count, 1, activation), stored.dtype)
 
 
 def find_routers(language: nn.Module) -> set[nn.Module]:
@@ -76,9 +98,12 @@ def _build(weights: Weights, gate_up: Tensor, down: Tensor, activation: str) -> 
 
 def _serve(module: Any, activation: str, weights: Weights) -> None:
     if _agrees(module, activation, weights):
-        experts = _build(weights.sharded(), *_tensors(module), activation)
-        module.forward = partial(_forward, experts, weights.dtype)
-        del module.gate_up_proj, module.down_proj
+        _replace(module, _build(weights.sharded(), *_tensors(module), activation), weights.dtype)
+
+
+def _replace(module: Any, experts: Experts, dtype: torch.dtype) -> None:
+    module.forward = partial(_forward, experts, dtype)
+    del module.gate_up_proj, module.down_proj
 
 
 def _agrees(module: Any, activation: str, weights: Weights) -> bool:

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from mmcore_transformers.config import Config
     from mmcore_transformers.model import ServedModel
 
-MMCORE_API_VERSION = 2
+MMCORE_API_VERSION = 3
 
 
 @hookimpl

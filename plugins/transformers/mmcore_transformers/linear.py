@@ -42,14 +42,17 @@ class ServedLinear(nn.Module):
     """It gives zeros until it is packed, so that the model can be observed at little cost.
 
     `stored` names the layer in the checkpoint. It is None if transformers holds the weight, having
-    converted or tied it.
+    converted or tied it. Such a weight is never quantised if `exact`.
     """
 
-    def __init__(self, layer: nn.Linear, weights: Weights, stored: str | None) -> None:
+    def __init__(
+        self, layer: nn.Linear, weights: Weights, stored: str | None, *, exact: bool = False
+    ) -> None:
         super().__init__()
         self.in_features, self.out_features = layer.in_features, layer.out_features
         self.bias = None if layer.bias is None else layer.bias.detach().to(weights.device)
         self._stored, self._dtype = stored, weights.dtype
+        self._exact = weights if exact else None
         self._packed: Linear | None = None
         self._pack_with: Weights | None = None
         self.was_called = False
@@ -70,7 +73,8 @@ class ServedLinear(nn.Module):
         """`rows` or `columns` of the weight are this rank's share."""
         inputs, outputs, bias = self.in_features, self.out_features, self.bias is not None
         if self._stored is None:
-            self._packed = Linear(weights, self.weight, self.bias.cpu() if bias else None)
+            biases = self.bias.cpu() if bias else None
+            self._packed = Linear(self._exact or weights, self.weight, biases)
         elif columns:
             self._packed = RowParallelLinear(
                 weights.at(self._stored), inputs, outputs, columns, bias

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
 from mmcore.layers import Weights
 from mmcore.plugin import StartupError
-from mmcore_transformers.experts import serve_experts
+from mmcore_transformers.experts import serve_experts, serve_stored_experts
 from mmcore_transformers.linear import ServedLinear
+from mmcore_transformers.names import Names
 from mmcore_transformers.parts import find_language_model
+from mmcore_transformers.quantised_experts import find_quantised_experts
 
 Shape = tuple[int, ...]
 
@@ -43,10 +43,18 @@ def load_model(skeleton: Any, weights: Weights) -> Any:
     if shapes is None:
         expected, tied = skeleton.state_dict(), skeleton.all_tied_weights_keys
         shapes = {name: tuple(expected[name].shape) for name in expected if name not in tied}
-    stored = _stored_linears(skeleton, shapes, weights.dtype)
+    names = Names(skeleton, shapes)
+    stored = _stored_linears(skeleton, names, shapes, weights.dtype)
+    experts = find_quantised_experts(skeleton, names, weights)
     tensors: dict[str, Any] = {name: _Unread(weights, name, shapes[name]) for name in shapes}
+    stand_in = torch.zeros((), dtype=weights.dtype).expand
     for name in (f"{layer}.weight" for layer in stored.values()):
-        tensors[name] = torch.zeros((), dtype=weights.dtype).expand(shapes[name])
+        tensors[name] = stand_in(shapes[name])
+    for module, found in experts.items():
+        for name in found.tensors:
+            del tensors[name]
+        for name, parameter in skeleton.get_submodule(module).named_parameters(module):
+            tensors[name] = stand_in(parameter.shape)
     with _quietly():
         model, report = type(skeleton).from_pretrained(
             None,
@@ -58,29 +66,28 @@ def load_model(skeleton: Any, weights: Weights) -> Any:
             output_loading_info=True,
         )
     _check(report)
-    for name, tensor in tensors.items():  # as in transformers, a spare tensor does no harm
-        if isinstance(tensor, _Unread) and not tensor.was_read:
-            weights.skip(name)
+    offered = [tensor for tensor in tensors.values() if isinstance(tensor, _Unread)]
+    for tensor in offered:
+        if not tensor.was_read:  # as in transformers, a spare tensor does no harm
+            weights.skip(tensor.name)
+    # What transformers has made from a quantised weight must not be quantised a second time.
+    exact = any(tensor.was_read and weights.is_quantised(tensor.name) for tensor in offered)
     for name, layer in list(model.named_modules(remove_duplicate=False)):
         if type(layer) is nn.Linear and layer.weight.dtype == weights.dtype:
-            model.set_submodule(name, ServedLinear(layer, weights, stored.get(name)))
+            model.set_submodule(name, ServedLinear(layer, weights, stored.get(name), exact=exact))
+    for module, found in experts.items():
+        serve_stored_experts(model.get_submodule(module), found.activation, found.weights)
     serve_experts(find_language_model(model.requires_grad_(False)), weights)
     return model.to(weights.device)
 
 
 def _stored_linears(
-    skeleton: Any, shapes: Mapping[str, Shape], dtype: torch.dtype
+    skeleton: Any, names: Names, shapes: Mapping[str, Shape], dtype: torch.dtype
 ) -> dict[str, str]:
     """The checkpoint's name for each linear layer that transformers would load as it is stored."""
-    expected, changes = skeleton.state_dict(), get_model_conversion_mapping(skeleton)
-    renamings = [change for change in changes if isinstance(change, WeightRenaming)]
-    converters = [change for change in changes if isinstance(change, WeightConverter)]
-    sources = {}
-    for name in shapes:
-        own, converter = rename_source_key(
-            name, renamings, converters, skeleton.base_model_prefix, expected
-        )
-        if converter is None and own in expected and shapes[name] == expected[own].shape:
+    expected, sources = names.expected, {}
+    for name, (own, conversion) in names.loaded_as.items():
+        if conversion is None and own in expected and shapes[name] == expected[own].shape:
             sources[own] = name
     tied, in_float = skeleton.all_tied_weights_keys, skeleton._get_dtype_plan(dtype)
     found = {}

@@ -1,0 +1,1 @@
+"""Reads checkpoints that were published with quantised weights. Only `config` needs no torch."""
