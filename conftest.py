@@ -3,6 +3,7 @@
 `make gpu-check` runs without the development tools, so none of them may be needed up here.
 """
 
+import os
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,6 +15,9 @@ from support import checkpoints
 
 # A plugin's tests import their helpers by name, as pytest allows when it runs that folder alone.
 sys.path += map(str, sorted(Path(__file__).parent.glob("plugins/*/tests")))
+
+# No test, nor any process that it starts, may use the user's cache of quantised weights.
+os.environ["MMCORE_CACHE_DIR"] = "off"
 
 # Seconds for a test and the fixtures that it sets up. A slow one may download weights.
 TIMEOUT, SLOW_TIMEOUT = 600, 3600

@@ -116,3 +116,15 @@ def test_no_other_module_asks_the_system():
     files = Path(mmcore.__file__).parent.rglob("*.py")
 
     assert [file.name for file in files if asking.search(file.read_text())] == ["machine.py"]
+
+
+def test_mapped_weights_are_not_available_though_the_system_could_drop_them(pretend):
+    maps = [
+        f"7f0000000000-7f0000002000 rw-p 00000000 fe:00 12 /cache/a{machine.MAPPED_WEIGHTS}",
+        f"7f0000004000-7f0000005000 rw-p 00000000 fe:00 13 /b{machine.MAPPED_WEIGHTS} (deleted)",
+        "7f0000008000-7f0000009000 r-xp 00000000 fe:00 14 /lib/libc.so.6",
+    ]
+    pretend({"self/maps": "\n".join(maps)})
+
+    assert machine.available_memory() == (99 - 12) * 1024
+    assert machine.available_memory(sharers=3) == (33 - 12) * 1024

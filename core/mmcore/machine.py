@@ -21,6 +21,8 @@ _MAPPING_LIMITS = {
 }
 _STRICT_OVERCOMMIT = "2"
 
+MAPPED_WEIGHTS = ".mmcore-matrix"  # the suffix of files that a model reads in every step
+
 
 def usable_cores() -> int:
     """Those of its affinity mask, or its cgroups' quota rounded up if that is fewer."""
@@ -39,6 +41,8 @@ def available_memory(sharers: int = 1) -> int:
     kilobytes = _field(meminfo, "MemAvailable:")
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     shared = [physical // 2 if kilobytes is None else kilobytes * 1024, *_room_in_cgroups()]
+    # The system counts mapped files as available, but dropping these would stall every step.
+    shared = [min(shared) - _mapped_weights() * sharers]
     if _read(_PROC / "sys/vm/overcommit_memory").strip() == _STRICT_OVERCOMMIT:
         shared.append(_bytes(meminfo, "CommitLimit:") - _bytes(meminfo, "Committed_AS:"))
     return max(0, min([min(shared) // sharers, *room_under_ulimits().values()]))
@@ -59,6 +63,11 @@ def resident_memory() -> int:
     return _bytes(_read(_PROC / "self/status"), "RssAnon:")
 
 
+def files_in_huge_pages() -> int:
+    """The bytes of files that it has mapped in huge pages. 0 if the system won't say."""
+    return _bytes(_read(_PROC / "self/smaps_rollup"), "FilePmdMapped:")
+
+
 def max_open_files() -> int:
     return resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
@@ -75,6 +84,12 @@ def confine(memory: int) -> None:
     for limit, most in ((resource.RLIMIT_DATA, memory), (resource.RLIMIT_CORE, 0)):
         with suppress(ValueError):  # it is already lower
             resource.setrlimit(limit, (most, most))
+
+
+def _mapped_weights() -> int:
+    lines = _read(_PROC / "self/maps").splitlines()
+    spans = (line.split()[0].split("-") for line in lines if MAPPED_WEIGHTS in line)
+    return sum(int(end, 16) - int(start, 16) for start, end in spans)
 
 
 def _room_in_cgroups() -> Iterator[int]:

@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, fields
+from functools import partial
+
+import torch
 
 from mmcore.args import EngineArgs
 from mmcore.checkpoint.adaptable import AdaptableLayers
-from mmcore.checkpoint.quantization import choose_quantization
+from mmcore.checkpoint.quantised.catalogue import Catalogue
+from mmcore.checkpoint.quantization import QuantizationConfig, choose_quantization
 from mmcore.checkpoint.shards import Ranks
-from mmcore.checkpoint.sources import TensorSource, open_tensors
-from mmcore.errors import StartupError
+from mmcore.checkpoint.sources import open_tensors
 from mmcore.family import Family
 from mmcore.layers import Model, Weights
 from mmcore.log import logger
 from mmcore.worker.device import Device
 from mmcore.worker.finite_weights import CheckedTensors
-from mmcore.worker.memory import more_memory, readable
+from mmcore.worker.weight_cache.folders import Entry, cache_root
+from mmcore.worker.weight_cache.keys import code_digest, digest, source_digest
+from mmcore.worker.weight_cache.store import CachedMatrices
+from mmcore.worker.weight_cache.trials import Trials
+from mmcore.worker.weight_sizes import WeightSizes
 
 
 @dataclass(frozen=True)
@@ -25,6 +32,8 @@ class LoadedModel:
     quantization: str | None  # its name
     weight_bytes: int  # about one rank's share
     faults: dict[str, str]  # as in `CheckedTensors`
+    trials: Trials  # what earlier starts of this model found
+    advise: Callable[[int], str]  # how to fit the weights in so many bytes
 
 
 def load_model(
@@ -39,25 +48,52 @@ def load_model(
         *(family.checkpoint.name, family.claim.family, precision, kernels.description),
     )
     tensors = CheckedTensors(open_tensors(family.checkpoint, family.claim.weights_file), dtype)
-    weight_bytes = _check_weights_fit(
-        tensors, quantization.bytes_per_weight or dtype.itemsize, device
+    catalogue = Catalogue.of(tensors, quantization.published)
+    published = {name: one.nbytes for name, one in catalogue.weights.items()} if catalogue else {}
+    floats, ranks = catalogue.floats if catalogue else tensors.shapes or {}, device.group or Ranks()
+    sizes = WeightSizes.of(
+        floats, published, family.claim.decoder, ranks.size, device.kind == "cpu"
     )
-    ranks = device.group or Ranks()
-    weights = Weights(tensors, kernels, dtype, ranks, quantization, _adaptable=adaptable)
-    model = family.build_model(weights)
-    return LoadedModel(model, quantization.name, weight_bytes, tensors.faults)
+    sizes.check_fit(dtype, quantization, device.usable_memory(1.0))
+    weights = Weights(
+        tensors, kernels, dtype, ranks, quantization, _adaptable=adaptable, _catalogue=catalogue
+    )
+    entry = _cache_entry(family, device, quantization)
+    store = entry and CachedMatrices(entry, kernels.device, tensors.faults, published)
+    kernels._store = store
+    try:
+        model = family.build_model(weights)
+    finally:
+        kernels._store = None
+    if store:
+        store.finish()
+    # On a GPU the trials are quick, and they compile the kernels.
+    trials = Trials(entry if device.kind == "cpu" else None, _settings(args))
+    weight_bytes, advise = (
+        sizes.bytes_in(dtype, quantization),
+        partial(sizes.advice, dtype, quantization),
+    )
+    return LoadedModel(model, quantization.name, weight_bytes, tensors.faults, trials, advise)
 
 
-def _check_weights_fit(tensors: TensorSource, itemsize: float, device: Device) -> int:
-    """Returns about one rank's share. A CPU's system would kill the process without a word."""
-    size = int(
-        sum(map(math.prod, (tensors.shapes or {}).values())) * itemsize / device.rank_info.size
+def _cache_entry(family: Family, device: Device, quantization: QuantizationConfig) -> Entry | None:
+    """None unless a checkpoint's weights are quantised as they load."""
+    checkpoint, root, rank_info = family.checkpoint, cache_root(), device.rank_info
+    if not (root and quantization.schemes) or checkpoint.load_format == "dummy":
+        return None
+    card = torch.cuda.get_device_capability() if device.kind == "cuda" else None
+    variant = (
+        *(quantization.name, device.dtype, device.kernels.description, card),
+        *(rank_info.rank, rank_info.size),
     )
-    if size > (free := device.usable_memory(1.0)):
-        smaller = "a smaller model" if device.kind == "cpu" else "a larger --tensor-parallel-size"
-        remedy = {4: "--dtype bfloat16", 2: f"--quantization int8 or {smaller}"}
-        raise StartupError(
-            f"The weights need {readable(size)} on each device, but only {readable(free)} "
-            f"is free. {more_memory()}, or use {remedy.get(int(itemsize), smaller)}."
-        )
-    return size
+    source = source_digest(checkpoint, checkpoint.weight_files(family.claim.weights_file))
+    stamp = digest(variant, source, code_digest(()))
+    name = checkpoint.name if checkpoint.on_hub else checkpoint.folder.name
+    return Entry(root, f"{name}-{quantization.name}", checkpoint.folder, variant, stamp)
+
+
+def _settings(args: EngineArgs) -> object:
+    """Beside the checkpoint and the code, all that may change what a trial step does."""
+    ignored = "model", "hf_token", "seed"
+    flags = [(f.name, getattr(args, f.name)) for f in fields(args) if f.name not in ignored]
+    return flags, torch.get_num_threads()

@@ -40,10 +40,12 @@ def plan_memory(
     wanted: Capacity,
     on_cpu: bool,
     mappable: float = math.inf,
+    advice: str = "",
 ) -> Capacity:
     """Gives `wanted` its blocks and piece rows, and cuts its context and sequences to fit them.
 
-    `mappable` is what a ulimit leaves after the profile, which limits only a CPU's caches.
+    `mappable` is what a ulimit leaves after the profile, which limits only a CPU's caches. `advice`
+    says how to leave more room, if there is none for the KV cache.
     """
     context = wanted.context
     if on_cpu:
@@ -66,6 +68,8 @@ def plan_memory(
 
     fits = wanted.tokens_within(blocks - profile.image_blocks)
     remedy = f"{more_memory()}, or raise --gpu-memory-utilization"
+    if not fits and advice:
+        remedy += f", or {advice}"
     if args.kv_cache_memory_bytes or args.num_gpu_blocks_override:
         remedy = "Enlarge the KV cache that you set"
         if not fits and blocks > profile.image_blocks:

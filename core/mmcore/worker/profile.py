@@ -5,14 +5,14 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from itertools import count
 
 import torch
 
 from mmcore.family import Family
 from mmcore.layers import Model
-from mmcore.machine import resident_memory
+from mmcore.machine import resident_memory, room_under_ulimits
 from mmcore.sampling_params import SamplingParams
 from mmcore.step import (
     Capacity,
@@ -31,12 +31,14 @@ from mmcore.worker.batch import BatchBuffers
 from mmcore.worker.cache.layout import CacheLayout
 from mmcore.worker.cache.storage import KVCache, dummy_block
 from mmcore.worker.capture import encoder_batch_sizes
+from mmcore.worker.device import Device
 from mmcore.worker.dummies import cheap_piece, dummy_images
 from mmcore.worker.encoder import LocalEncoderRunner
 from mmcore.worker.graphs import batch_sizes
 from mmcore.worker.launched import LaunchedStep
 from mmcore.worker.model_runner import ModelRunner
 from mmcore.worker.sampler import Sampler
+from mmcore.worker.weight_cache.trials import Trials
 from mmcore_kernels import Kernels
 
 # A CPU is saturated by one piece; a GPU wants many at once.
@@ -60,6 +62,20 @@ class Profile:
     pixel_bytes_per_patch: float = 0
     finite: bool = True  # whether the step's values were
     longest_span: int = 0  # of two-way attention
+
+
+def recall_or_measure(
+    trials: Trials, device: Device, tokens: int, measure: Callable[[], Profile]
+) -> Profile:
+    """An earlier start's profile of a step of `tokens`, if every rank has one."""
+    # Under a ulimit, the plan also depends on what the step leaves mapped.
+    known = None if room_under_ulimits() else trials.recall("profile", tokens)
+    if all(device.all_gather(known is not None)) and known:
+        return Profile(**known)
+    measured = measure()
+    if measured.finite:
+        trials.keep(asdict(measured), "profile", tokens)
+    return measured
 
 
 def profile(

@@ -1,0 +1,115 @@
+"""Gives `Kernels.pack` the matrices that an earlier start packed, and keeps new ones."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from mmcore.log import logger
+from mmcore.machine import MAPPED_WEIGHTS, files_in_huge_pages
+from mmcore.worker.weight_cache import matrix_file
+from mmcore.worker.weight_cache.folders import Entry
+from mmcore.worker.weight_cache.keys import matrix_digest
+from mmcore.worker.weight_cache.trials import TRIALS
+from mmcore_kernels import Matrix, QuantScheme, StoredMatrix
+from mmcore_kernels.cpu.memory import Arena
+
+_LIBC = ctypes.CDLL(None)
+_LEAST_MAPPED_BYTES = 4 << 20  # two huge pages
+
+
+class CachedMatrices:
+    """A `PackedStore` with a file for each matrix.
+
+    `faults` is that of `CheckedTensors`, and `published` names the weights that the checkpoint
+    stores quantised.
+    """
+
+    def __init__(
+        self,
+        entry: Entry,
+        device: torch.device,
+        faults: Mapping[str, str],
+        published: Iterable[str],
+    ) -> None:
+        self._published = {name.removesuffix(".weight") for name in published}
+        self._entry, self._device, self._faults = entry, device, faults
+        self._arena = Arena()
+        self._used: set[Path] = set()
+        self._found = self._packed = self._damaged = 0
+
+    def fetch(
+        self,
+        weight: StoredMatrix,
+        bias: Tensor | None,
+        gated: bool,
+        scheme: QuantScheme | None,
+        pack: Callable[[], Matrix],
+    ) -> Matrix:
+        # An expert of a stacked tensor has its index in brackets.
+        layers = {
+            (shard.layer or "").split("[")[0].removesuffix(".weight") for shard in weight.shards
+        }
+        if scheme is None or layers <= self._published:
+            return pack()
+        path = self._entry.path(matrix_digest(weight, bias, gated, scheme) + MAPPED_WEIGHTS)
+        self._used.add(path)
+        try:
+            matrix = self._read(path)
+            self._found += 1
+            return matrix
+        except matrix_file.DamagedError:
+            self._damaged += 1
+        except (OSError, matrix_file.UnsupportedError):
+            pass
+        matrix = pack()
+        if type(matrix) is Matrix:  # the back end has left it unquantised
+            return matrix
+        self._packed += 1
+        if not self._faults:  # a start that found this matrix would not read the faulty tensor
+            with suppress(matrix_file.UnsupportedError):
+                parts = matrix_file.encode(matrix, path.name)
+                self._entry.write(path, parts, sum(map(len, parts)))
+        return matrix
+
+    def finish(self) -> None:
+        """Once the model is built: remove what it did not need, and say what happened."""
+        self._entry.remove(lambda file: file not in self._used and file.suffix != TRIALS)
+        if self._damaged:
+            logger.warning("Cached matrices were damaged, and were made again: %d.", self._damaged)
+        logger.info(
+            "Quantised %d matrices, and took %d from the cache in %s.",
+            *(self._packed, self._found, self._entry.folder),
+        )
+
+    def _read(self, path: Path) -> Matrix:
+        """On a CPU it stays mapped if the system maps it in huge pages, or else is copied to some.
+
+        Decoding from small pages is about 8% slower.
+        """
+        size, on_cpu = path.stat().st_size, self._device.type == "cpu"
+        may_stay = on_cpu and size >= _LEAST_MAPPED_BYTES
+        before = files_in_huge_pages() if may_stay else 0
+        contents = _map(path, size)
+        matrix_file.check(contents, path.name)
+        if on_cpu and not (may_stay and files_in_huge_pages() - before >= size // 2):
+            contents = self._arena.zeros((size,), torch.uint8).copy_(contents)
+        return matrix_file.decode(contents, self._device)
+
+
+def _map(path: Path, size: int) -> Tensor:
+    """Python's own mappings would each keep a descriptor open."""
+    try:
+        contents = torch.from_file(str(path), shared=False, size=size, dtype=torch.uint8)
+    except RuntimeError as error:
+        raise OSError(str(error)) from None
+    if hasattr(mmap, "MADV_HUGEPAGE"):  # it counts for what is not in the page cache yet
+        address = ctypes.c_void_p(contents.data_ptr())
+        _LIBC.madvise(address, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+    return contents
