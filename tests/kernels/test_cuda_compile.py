@@ -1,5 +1,7 @@
 """Compiles the back end's real launches for each kind of card, with no GPU."""
 
+import re
+import subprocess
 from collections import defaultdict
 from itertools import product
 from types import SimpleNamespace
@@ -15,12 +17,15 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 from triton.runtime import jit  # noqa: E402
 
 from mmcore_kernels import StoredMatrix, Visibility  # noqa: E402
+from mmcore_kernels.cuda import fp8  # noqa: E402
 from mmcore_kernels.cuda.card import Card  # noqa: E402
 from mmcore_kernels.cuda.kernels import CudaKernels  # noqa: E402
 from mmcore_kernels.packing import plan_packing  # noqa: E402
 from support.kernel_cases import ConvolutionCase, DeltaRuleCase, States  # noqa: E402
+from support.packed_cases import FORMATS, LowRankCase, draw_matrix  # noqa: E402
 
 SHARED_KB = {80: 163, 86: 99, 90: 227}  # the most for one block; sm_89 is as sm_86
+ALL_SHARED_KB = SHARED_KB | {89: 99, 100: 227, 120: 99}  # from sm_89 on, cards have 8-bit floats
 DTYPES = ["float16", "bfloat16", "float32"]
 HEAD_SIZES = [64, 80, 96, 104, 128, 256, 512]
 # Every head size, and every dtype on every card. The other combinations are marked slow.
@@ -53,7 +58,7 @@ def compiling(monkeypatch):
         def compile_only(self, *arguments, grid, warmup, **options):
             kernel = run(self, *arguments, grid=grid, warmup=True, **options)
             assert kernel.asm["cubin"]
-            assert kernel.metadata.shared <= SHARED_KB[architecture] * 1024, options
+            assert kernel.metadata.shared <= ALL_SHARED_KB[architecture] * 1024, options
             compiled[self.__name__][kernel.hash] = kernel
 
         monkeypatch.setattr(jit, "driver", SimpleNamespace(active=driver))
@@ -160,6 +165,109 @@ def test_experts_compile_for_at_most_two_sizes_of_batch(compiling, architecture,
     assert len(compiled.pop("_multiply_pairs")) == (2 if dtype == torch.float32 else 4)
     once = ["_route", "_sort_pairs", "_sum_pairs", "_gate", "_add_normalised"]
     assert {name: len(kinds) for name, kinds in compiled.items()} == dict.fromkeys(once, 1)
+
+
+def assert_nothing_spills(compiled, folder):
+    """The compiler may keep a few addresses on the stack, but no tile."""
+    for name, kinds in compiled.items():
+        for kernel in kinds.values():
+            (folder / "kernel").write_bytes(kernel.asm["cubin"])
+            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", folder / "kernel"]
+            usage = subprocess.check_output(command, text=True)
+            assert int(re.search(r"STACK:(\d+)", usage)[1]) <= 32, (name, usage)
+
+
+def quantised_cases(names, quick):
+    """Each card takes every format in one dtype or another."""
+    cases = [
+        (architecture, DTYPES[(turn + index) % 3], name)
+        for turn, architecture in enumerate(ALL_SHARED_KB)
+        for index, name in enumerate(names)
+    ]
+    return [*quick, *(pytest.param(*c, marks=pytest.mark.slow) for c in cases if c not in quick)]
+
+
+def packed_as(name, dtype, rows, inputs):
+    if name == "int4":
+        return StoredMatrix.of_tensor(torch.randn(rows, inputs), dtype)
+    return draw_matrix(dtype, [name], rows, inputs)[0]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "name"),
+    quantised_cases(["int4", *FORMATS], [(86, "bfloat16", "int4"), (90, "float16", "fp8_blocks")]),
+)
+def test_quantised_products_compile_for_three_sizes_of_batch(
+    compiling, architecture, dtype, name, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("MMCORE_FP8_MATMUL", "0")
+    kernels, compiled = compiling(architecture)
+    dtype = getattr(torch, dtype)
+    matrix = kernels.pack(packed_as(name, dtype, 128, 2048), gated=True, scheme="int4")
+
+    for rows in 1, 2, 16, 33, 256, 257, 300:
+        kernels.linear(torch.zeros(rows, 2048, dtype=dtype), matrix, activation="silu")
+
+    assert_nothing_spills(compiled, tmp_path)
+    products = compiled.pop("_multiply_quantised").values()
+    assert len(products) == (1 if dtype == torch.float32 else 2)
+    assert all(("mma." in one.asm["ptx"]) == (dtype != torch.float32) for one in products)
+    once = ["_finish", "_restore_quantised", "_activate"]
+    once += ["_gather"] * (matrix.columns is not None)
+    assert {name: len(kinds) for name, kinds in compiled.items()} == dict.fromkeys(once, 1)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "name"),
+    quantised_cases(["int4", "desc_act", "fp8_blocks", "nf4"], [(86, "bfloat16", "desc_act")]),
+)
+def test_quantised_experts_compile(compiling, architecture, dtype, name, tmp_path, monkeypatch):
+    monkeypatch.setenv("MMCORE_FP8_MATMUL", "0")
+    kernels, compiled = compiling(architecture)
+    dtype = getattr(torch, dtype)
+    layers = [
+        kernels.pack_experts([packed_as(name, dtype, *shape)] * 4, gated=gated, scheme="int4")
+        for shape, gated in [((2 * 704, 512), True), ((512, 704), False)]
+    ]
+
+    for rows in 1, 2, 16, 33, 512:
+        routing = kernels.route(torch.empty(rows, 4), 2, renormalise=True)
+        kernels.experts(torch.empty(rows, 512, dtype=dtype), routing, *layers, "silu")
+
+    assert_nothing_spills(compiled, tmp_path)
+    assert len(compiled["_multiply_quantised_pairs"]) == (2 if dtype == torch.float32 else 4)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "rank"), quantised_cases([8, 64, 256], [(86, "bfloat16", 64)])
+)
+def test_adapters_compile_for_two_sizes_of_batch(compiling, architecture, dtype, rank, tmp_path):
+    kernels, compiled = compiling(architecture)
+    dtype = getattr(torch, dtype)
+    weights = LowRankCase(kernels, dtype, [0], [rank] * 3, 2048, 1024).weights
+
+    for rows in 1, 2, 16, 256, 257, 4096:
+        x, slots = torch.empty(rows, 2048, dtype=dtype), torch.zeros(rows, dtype=torch.int32)
+        kernels.add_low_rank(torch.empty(rows, 1024), x, weights, slots)
+
+    assert_nothing_spills(compiled, tmp_path)
+    sizes = 1 if dtype == torch.float32 else 2
+    assert {name: len(kinds) for name, kinds in compiled.items()} == {
+        "_shrink": sizes,
+        "_expand": sizes,
+    }
+
+
+@pytest.mark.parametrize("architecture", [89, 90])
+def test_activations_are_quantised_to_fp8_by_one_kernel(compiling, architecture, tmp_path):
+    _, compiled = compiling(architecture)
+    card = Card(divmod(architecture, 10), 108)
+
+    for rows, (width, groups) in product([65, 128], [(5120, 1), (5120, 40), (28672, 1)]):
+        fp8.quantise(card, torch.empty(rows, width, dtype=torch.bfloat16), width, groups)
+
+    assert_nothing_spills(compiled, tmp_path)
+    assert {name: len(kinds) for name, kinds in compiled.items()} == {"_quantise_fp8": 3}
 
 
 @pytest.mark.parametrize("key_dim", [128, pytest.param(256, marks=pytest.mark.slow)])

@@ -86,7 +86,7 @@ def test_activations_round_to_the_nearest_code_and_ties_to_the_even_one():
     assert scales[5:].isfinite().all()
 
 
-@pytest.mark.parametrize("dtype", DTYPES[1:], ids=str)
+@pytest.mark.parametrize("dtype", [dtype for dtype in DTYPES if dtype.itemsize == 2], ids=str)
 @pytest.mark.parametrize(
     ("name", "outputs", "inputs", "layout"),
     [

@@ -51,6 +51,13 @@ def test_few_rows_are_multiplied_as_the_weights_are_read(kernels, dtype, name):
     assert isinstance(matrix, QuantisedMatrix)
 
 
+@pytest.mark.parametrize("zeros", [8, None])
+def test_scales_in_the_models_dtype(kernels, dtype, zeros, monkeypatch):
+    monkeypatch.setitem(FORMATS, "own", replace(FORMATS["symmetric"], scales=dtype, zeros=zeros))
+
+    check_linear(kernels, seeded(0), dtype, TOLERANCES[dtype], ["own"], 2, 20, 256)
+
+
 @pytest.mark.parametrize("rows", [70, 257], ids=["tall_tiles", "restored"])
 @pytest.mark.parametrize(("name", "dtype"), FORMATS_AND_DTYPES, ids=str)
 def test_many_rows(kernels, dtype, name, rows):
@@ -77,7 +84,10 @@ def test_projections_in_different_formats(kernels, dtype, names, rows):
     assert isinstance(matrix, SplitMatrix)
 
 
-def test_every_float_code_and_scale_has_its_exact_value(kernels):
+@pytest.mark.parametrize("card", [(8, 0), (8, 9)], ids=["ampere", "ada"])
+def test_every_float_code_and_scale_has_its_exact_value(dtype, card, monkeypatch):
+    monkeypatch.setenv("MMCORE_FP8_MATMUL", "0")
+    kernels = triton_kernels(pretended=card)
     codes, ones = torch.arange(256).byte(), torch.ones(1, 1)
     codes[127::128] = 0  # not NaN
     values, one_group = E4M3[codes.long()], torch.zeros(256, dtype=torch.int64)
@@ -90,7 +100,7 @@ def test_every_float_code_and_scale_has_its_exact_value(kernels):
         (as_codes, values[:, None]),
         (as_scales, torch.tensor(FP4)[:, None] * values),
     ):
-        x = torch.eye(len(expected), device=DEVICE)
+        x = torch.eye(len(expected), dtype=dtype, device=DEVICE)
         assert torch.equal(exact(kernels.linear(x, kernels.pack(stored(x.dtype, data)))), expected)
 
 

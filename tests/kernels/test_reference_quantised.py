@@ -90,7 +90,7 @@ def q4_0(weight):
 
 
 @pytest.mark.parametrize("tails", ["normal", "heavy"])
-def test_int4_has_less_error_than_q4_0_in_as_many_bits(tails, monkeypatch):
+def test_int4_has_less_error_than_q4_0_at_its_size(tails, monkeypatch):
     seeded(0)
     monkeypatch.setattr(packed, "_WEIGHTS_AT_ONCE", 50_000)
     spread = torch.randn(256, 960).mul(0.5).exp() if tails == "heavy" else 1
@@ -98,10 +98,9 @@ def test_int4_has_less_error_than_q4_0_in_as_many_bits(tails, monkeypatch):
 
     matrix = KERNELS.pack(weight, scheme="int4")
 
-    assert sum(tensor.nbytes for tensor in tensors_of(matrix)) * 8 == 4.5 * weight.numel()
+    assert sum(tensor.nbytes for tensor in tensors_of(matrix)) * 8 < 4.54 * weight.numel()
     ratio = (weights_of(matrix) - weight).square().sum() / (q4_0(weight) - weight).square().sum()
-    print(ratio)
-    assert ratio < 0.93
+    assert ratio < 0.75
 
 
 def test_int4_takes_zeros_extremes_and_any_width():

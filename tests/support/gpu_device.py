@@ -2,6 +2,7 @@
 
 import os
 import random
+from functools import cache
 
 import pytest
 import torch
@@ -11,10 +12,16 @@ from mmcore_kernels.cuda.card import Card
 TOLERANCES = {torch.float32: 3e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
 
+@cache
 def device_and_dtypes():
     """Skips the calling module if there is neither."""
     dtypes = [torch.float32, torch.float16]
     if os.environ.get("TRITON_INTERPRET") == "1":
+        if os.environ.get("INTERPRET_BFLOAT16") == "1":
+            from support import interpreted_bfloat16
+
+            interpreted_bfloat16.install()
+            dtypes = [torch.bfloat16]
         return torch.device("cpu"), dtypes
     if not torch.cuda.is_available():
         pytest.skip("test_cuda_interpreter.py runs these", allow_module_level=True)

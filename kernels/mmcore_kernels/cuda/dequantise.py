@@ -12,45 +12,72 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mmcore_kernels.cuda.card import Card
 from mmcore_kernels.packed import QuantisedMatrix
 
 
-def arguments(matrix: QuantisedMatrix) -> dict[str, Any]:
+def arguments(card: Card, matrix: QuantisedMatrix) -> dict[str, Any]:
     """By the names that every kernel gives them. A stack of experts has one more axis."""
-    scales, zeros = matrix.scales, matrix.zeros
+    e4m3 = torch.float8_e4m3fn if card.capability >= (8, 9) else torch.uint8
+    codes, scales, zeros = matrix.data, matrix.scales, matrix.zeros
     return {
-        "codes": matrix.data,
-        "scales": scales.view(torch.uint8) if scales.itemsize == 1 else scales,
+        "codes": codes.view(e4m3) if matrix.encoding == "e4m3" else codes,
+        "scales": scales.view(e4m3) if scales.itemsize == 1 else scales,
         "zeros": zeros if isinstance(zeros, Tensor) else None,
         "table": matrix.table if matrix.encoding == "table" else None,
         "factors": matrix.factors,
         "ENCODING": matrix.encoding,
         "ZERO": 0 if isinstance(zeros, Tensor) else zeros,
-        "HEIGHT": matrix.data.shape[-2],
-        "BYTES": matrix.data.shape[-1],
+        "HEIGHT": codes.shape[-2],
+        "BYTES": codes.shape[-1],
         "GROUP": matrix.group,
         "GROUPS": scales.shape[-2],
     }
 
 
 @triton.jit
-def _e4m3_over_256(bits):
-    """The same sign, exponent and fraction in a float16, whose exponent's bias is 8 more."""
-    wide = bits.to(tl.int8, bitcast=True).to(tl.int16) << 7
-    return (wide & ~0x4000).to(tl.float16, bitcast=True).to(tl.float32)
+def _from_e4m3(stored):
+    """In float16, which holds every value."""
+    if stored.dtype == tl.uint8:  # the same fields, under an exponent's bias that is 8 more
+        wide = stored.to(tl.int8, bitcast=True).to(tl.int16) << 7
+        values = (wide & ~0x4000).to(tl.float16, bitcast=True) * 256.0
+    else:
+        values = stored.to(tl.float16)
+    return values
+
+
+@triton.jit
+def _from_e2m1(stored, HALF: tl.constexpr, DTYPE: tl.constexpr):
+    """The same fields in a 16-bit float. The product makes up for its exponent's bias."""
+    SHIFT: tl.constexpr = 6 if tl.bfloat16 == DTYPE else 3
+    BIAS: tl.constexpr = 127 if tl.bfloat16 == DTYPE else 15
+    top = stored.to(tl.int16) << (12 - 4 * HALF)
+    bits = (top >> SHIFT) & (-0x8000 | 0x7000 >> SHIFT)
+    return bits.to(DTYPE, bitcast=True) * tl.full((1, 1), 2.0 ** (BIAS - 1), DTYPE)
+
+
+@triton.jit
+def _from_integers(stored, zero, HALF: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr):
+    """The codes minus `zero`. Each lands in the fraction of a float whose last place is worth 1."""
+    if tl.float32 == DTYPE:  # the high half stays where it is, under a smaller exponent
+        POWER: tl.constexpr = 23 - 4 * HALF
+        bits = (stored.to(tl.int32) & ((1 << BITS) - 1 << 4 * HALF)) | (127 + POWER << 23)
+    else:
+        POWER: tl.constexpr = 7 if tl.bfloat16 == DTYPE else 10
+        bits = ((stored >> 4 * HALF) & 15).to(tl.int16) | (0x4300 if POWER == 7 else 0x6400)
+    offset = _spread((zero.to(tl.float32) + 2.0**POWER).to(DTYPE), stored.shape[1])
+    return bits.to(DTYPE, bitcast=True) - offset
 
 
 @triton.jit
 def _of_groups(
-    source, rows, groups, HEIGHT: tl.constexpr, GROUPS: tl.constexpr, SCALE: tl.constexpr
+    source, rows, groups, HEIGHT: tl.constexpr, GROUPS: tl.constexpr, PAST: tl.constexpr
 ):
-    live = (rows[:, None] < HEIGHT) & (groups[None, :] < GROUPS)
-    stored = tl.load(source + groups[None, :] * HEIGHT + rows[:, None], live, other=0)
-    if SCALE and stored.dtype == tl.uint8:
-        values = _e4m3_over_256(stored) * 256.0
-    else:
-        values = stored.to(tl.float32)
-    return values
+    """With PAST, the last step goes past the last group."""
+    live = rows[:, None] < HEIGHT
+    if PAST:
+        live &= groups[None, :] < GROUPS
+    return tl.load(source + groups[None, :] * HEIGHT + rows[:, None], live, other=0.0)
 
 
 @triton.jit
@@ -67,17 +94,21 @@ def _spread(values, BLOCK_B: tl.constexpr):
 @triton.jit
 def load_bytes(codes, rows, step, HEIGHT: tl.constexpr, BYTES: tl.constexpr, BLOCK_B: tl.constexpr):
     places = step * BLOCK_B + tl.arange(0, BLOCK_B)[None, :]
-    live = (rows[:, None] < HEIGHT) & (places < BYTES)
-    return tl.load(codes + rows[:, None].to(tl.int64) * BYTES + places, live, other=0)
+    live = rows[:, None] < HEIGHT
+    if BYTES % BLOCK_B:
+        live &= places < BYTES
+    return tl.load(codes + rows[:, None].to(tl.int64) * BYTES + places, live, other=0.0)
 
 
 @triton.jit
-def factors_of(factors, rows, HEIGHT: tl.constexpr):
-    if factors is None:
-        found = 1.0
-    else:
-        found = tl.load(factors + rows[:, None], rows[:, None] < HEIGHT, other=0.0)
-    return found
+def load_constants(table, factors, rows, HEIGHT: tl.constexpr):
+    """The table's values and the rows' factors."""
+    values, factor = 0.0, 1.0
+    if table is not None:
+        values = tl.load(table + tl.arange(0, 16))
+    if factors is not None:
+        factor = tl.load(factors + rows[:, None], rows[:, None] < HEIGHT, other=0.0)
+    return values, factor
 
 
 @triton.jit
@@ -95,10 +126,11 @@ def weights_of(
     stored,
     scales,
     zeros,
-    table,
+    table_values,
     factor,
     rows,
     step,
+    DTYPE: tl.constexpr,
     HALF: tl.constexpr,
     HALVES: tl.constexpr,
     ENCODING: tl.constexpr,
@@ -107,7 +139,7 @@ def weights_of(
     GROUP: tl.constexpr,
     GROUPS: tl.constexpr,
 ):
-    """The float32 weights at `columns_of`."""
+    """The weights at `columns_of`. Only float32 includes the `factor`."""
     BLOCK_B: tl.constexpr = stored.shape[1]
     BLOCK_K: tl.constexpr = BLOCK_B * HALVES
     if GROUPS == 1:
@@ -118,27 +150,28 @@ def weights_of(
         groups = step * (BLOCK_K // 16) + tl.arange(0, BLOCK_K // 32) * 2 + HALF
     else:
         groups = step * (BLOCK_K // GROUP) + tl.arange(0, BLOCK_K // GROUP)
-    scale = _of_groups(scales, rows, groups, HEIGHT, GROUPS, True) * factor
+    PAST: tl.constexpr = GROUPS > 1 and GROUPS * GROUP // BLOCK_K * BLOCK_K < GROUPS * GROUP
+    scale = _of_groups(scales, rows, groups, HEIGHT, GROUPS, PAST)
+    if scale.dtype.primitive_bitwidth == 8:
+        scale = _from_e4m3(scale).to(tl.float32)
+    scale = scale.to(DTYPE)
+    if tl.float32 == DTYPE:
+        scale *= factor
 
     if ENCODING == "e4m3":
-        values, scale = _e4m3_over_256(stored), scale * 256.0
-    elif ENCODING == "e2m1":  # as for e4m3, where the biases differ by 14
-        nibble = stored.to(tl.int32) << (12 - 4 * HALF)
-        bits = (nibble & 0x8000) | ((nibble & 0x7000) >> 3)
-        values, scale = bits.to(tl.int16).to(tl.float16, bitcast=True).to(tl.float32), scale * 2**14
+        values = _from_e4m3(stored)
+    elif ENCODING == "e2m1":
+        values = _from_e2m1(stored, HALF, tl.float16 if tl.float32 == DTYPE else DTYPE)
     elif ENCODING == "table":
-        values = tl.load(table + ((stored.to(tl.int32) >> (4 * HALF)) & 15))
+        places = tl.reshape((stored.to(tl.int32) >> 4 * HALF) & 15, (stored.numel,))
+        values = tl.reshape(tl.gather(table_values, places, 0), stored.shape)
     else:
-        # In the fraction of this power of two, the code's lowest bit is worth 1.
-        POWER: tl.constexpr = 23 - 4 * HALF
-        MASK: tl.constexpr = (255 if HALVES == 1 else 15) << (4 * HALF)
-        bits = (stored.to(tl.int32) & MASK) | ((127 + POWER) << 23)
         if zeros is None:
-            values = bits.to(tl.float32, bitcast=True) - (2.0**POWER + ZERO)
+            zero = tl.full((1, 1), ZERO, tl.int32)
         else:
-            zero = _of_groups(zeros, rows, groups, HEIGHT, GROUPS, False) + 2.0**POWER
-            values = bits.to(tl.float32, bitcast=True) - _spread(zero, BLOCK_B)
-    return values * _spread(scale, BLOCK_B)
+            zero = _of_groups(zeros, rows, groups, HEIGHT, GROUPS, PAST)
+        values = _from_integers(stored, zero, HALF, 8 // HALVES, DTYPE)
+    return values.to(DTYPE) * _spread(scale, BLOCK_B)
 
 
 @triton.jit
@@ -167,21 +200,29 @@ def multiply(
     The weights are on the left, since Hopper's tensor cores take only that side from registers.
     """
     HALVES: tl.constexpr = 1 if ENCODING == "uint8" or ENCODING == "e4m3" else 2
+    # Where 16 bits hold the codes and scales exactly, an instruction decodes two weights.
+    X: tl.constexpr = x_rows.dtype.element_ty
+    SCALE: tl.constexpr = scales.dtype.element_ty
+    EXACT: tl.constexpr = SCALE.primitive_bitwidth == 8 or (SCALE == X and factors is None)
+    DTYPE: tl.constexpr = X if EXACT and HALVES == 2 and table is None else tl.float32
+    values, factor = load_constants(table, factors, rows, HEIGHT)
     sums = tl.zeros((rows.shape[0], x_rows.shape[0]), tl.float32)
-    factor = factors_of(factors, rows, HEIGHT)
     for step in range(first_step, end_step):
         stored = load_bytes(codes, rows, step, HEIGHT, BYTES, BLOCK_B)
         for half in tl.static_range(HALVES):
-            columns = columns_of(step, half, HALVES, BLOCK_B)[None, :]
-            x = tl.load(x_rows[:, None] + columns, x_live[:, None] & (columns < INPUTS), other=0.0)
+            columns, live = columns_of(step, half, HALVES, BLOCK_B)[None, :], x_live[:, None]
+            if INPUTS != BYTES * HALVES or BYTES % BLOCK_B:
+                live &= columns < INPUTS
+            x = tl.load(x_rows[:, None] + columns, live, other=0.0)
             weights = weights_of(
                 stored,
                 scales,
                 zeros,
-                table,
+                values,
                 factor,
                 rows,
                 step,
+                DTYPE,
                 half,
                 HALVES,
                 ENCODING,
@@ -190,5 +231,7 @@ def multiply(
                 GROUP,
                 GROUPS,
             )
-            sums = tl.dot(weights.to(x.dtype), tl.trans(x), sums, input_precision="ieee")
+            sums = tl.dot(weights.to(X), tl.trans(x), sums, input_precision="ieee")
+    if tl.float32 != DTYPE:
+        sums *= factor
     return sums

@@ -85,6 +85,7 @@ def quantise(card: Card, x: Tensor, width: int, groups: int) -> tuple[Tensor, Te
     _quantise_fp8[-(-rows // block_rows), groups](
         *(x, codes, scales, len(x), rows, x.stride(0), x.shape[1], width, block_rows, columns),
         num_warps=min(max(columns // 1024, 4), 32),
+        enable_fp_fusion=False,  # a fused product would be rounded once less
     )
     return codes.view(torch.float8_e4m3fn), scales.view(rows, 1) if groups == 1 else scales.T
 

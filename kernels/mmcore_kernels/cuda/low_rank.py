@@ -127,7 +127,9 @@ def add(card: Card, total: Tensor, x: Tensor, weights: LowRank, slots: Tensor) -
     short = rows <= _MOST_SHORT_ROWS
     block_m = _SHORT_TILE if short or exact else _TALL_TILE
     block_r = 16 if exact else min(max(power_of_two(most_ranks), 16), 32)
-    block_k, block_n = (512, 512) if card.interpreted else (32, 64) if exact else (128, 128)
+    block_k, block_n = (
+        (512, 512) if card.interpreted else (32, 64) if exact else (128 if short else 64, 128)
+    )
     tiles, lanes = -(-rows // block_m), min(count, rows, _SHORT_TILE) if short else 1
     # A rank is too few outputs to fill the card, so the inputs are split.
     blocks = -(-inputs // block_k)
@@ -139,12 +141,14 @@ def add(card: Card, total: Tensor, x: Tensor, weights: LowRank, slots: Tensor) -
         *(x, down, ranks, slots, inner, rows, steps, x.stride(0), *down.stride()[:2], inputs),
         *(*shared, block_k),
         num_stages=3,
+        enable_fp_fusion=True,
     )
     # TF32 holds 16-bit weights exactly, and unlike float16 it cannot overflow.
     _expand[tiles, -(-outputs // block_n), lanes](
         *(dense, up, scales, ranks, slots, inner, rows, splits, dense.stride(0), *up.stride()[:2]),
         *(outputs, "ieee" if exact else "tf32", *shared, block_n),
         num_stages=1,
+        enable_fp_fusion=True,
         num_warps=8 if block_m == _TALL_TILE else 4,
     )
     if dense is not total:

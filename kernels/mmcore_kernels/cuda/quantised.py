@@ -8,7 +8,13 @@ from torch import Tensor
 
 from mmcore_kernels.cuda import dequantise
 from mmcore_kernels.cuda.card import Card
-from mmcore_kernels.cuda.dequantise import columns_of, factors_of, load_bytes, multiply, weights_of
+from mmcore_kernels.cuda.dequantise import (
+    columns_of,
+    load_bytes,
+    load_constants,
+    multiply,
+    weights_of,
+)
 from mmcore_kernels.cuda.rowwise import activated, block, dense_rows, tiling
 from mmcore_kernels.interface import Activation, Matrix
 from mmcore_kernels.packed import QuantisedMatrix
@@ -17,7 +23,7 @@ SHORT_TILE, TALL_TILE = 16, 64
 # Each tile of rows decodes the weights again. With more than four, once for cuBLAS is cheaper.
 _MOST_FUSED_ROWS = 4 * TALL_TILE
 _MOST_RESTORED_WEIGHTS = 1 << 29  # bounds the copy, which for a vocabulary would take gigabytes
-_PROGRAMS_PER_SM = 4  # enough loads in flight to hide the memory's latency
+_WARPS_PER_SM = 16  # enough loads in flight to hide the memory's latency
 _FEWEST_STEPS = 4  # that fill a program's pipeline
 
 
@@ -67,14 +73,21 @@ def in_stored_order(
 
 
 def blocks_for(card: Card, x: Tensor, matrix: QuantisedMatrix, tall: bool) -> dict[str, int]:
-    """A program's share: rows of x, rows of the matrix, and bytes of those at each step."""
+    """A program's rows of x, its rows of the matrix, and the bytes of those at each step.
+
+    At least two programs fit in any card's shared memory.
+    """
+    warps, stages = 4, 4
     if x.dtype == torch.float32:  # with no tensor cores, each thread holds whole rows
-        rows, outputs, inputs = SHORT_TILE, 32, 32
+        rows, outputs, size = SHORT_TILE, 32, 32 // matrix.codes_per_byte
+    elif tall:
+        rows, outputs, size, warps, stages = TALL_TILE, 128, 64, 8, 3
     else:
-        rows, outputs, inputs = TALL_TILE if tall else SHORT_TILE, 64, 128
+        rows, outputs, size = SHORT_TILE, 64, 128 // matrix.codes_per_byte
     if card.interpreted:
-        outputs = inputs = 256
-    return {"BLOCK_M": rows, "BLOCK_N": outputs, "BLOCK_B": inputs // matrix.codes_per_byte}
+        outputs, size = 256, 128
+    blocks = {"BLOCK_M": rows, "BLOCK_N": outputs, "BLOCK_B": size}
+    return blocks | {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
 
 
 @triton.jit(do_not_specialize=["count", "steps"])
@@ -204,15 +217,14 @@ def partial_products(card: Card, x: Tensor, matrix: QuantisedMatrix) -> Tensor:
     blocks = blocks_for(card, x, matrix, tall=rows > 2 * SHORT_TILE)
     programs = -(-rows // blocks["BLOCK_M"]) * -(-height // blocks["BLOCK_N"])
     all_steps = -(-size // blocks["BLOCK_B"])
-    wanted = -(-_PROGRAMS_PER_SM * card.sm_count // max(programs, 1))
+    wanted = -(-_WARPS_PER_SM * card.sm_count // max(programs * blocks["num_warps"], 1))
     steps = max(-(-all_steps // wanted), _FEWEST_STEPS)
     parts = x.new_empty((-(-all_steps // steps), rows, height), dtype=torch.float32)
     if rows:
         _multiply_quantised[programs, len(parts)](
             *(x, parts, rows, steps, x.stride(0), inputs),
-            **dequantise.arguments(matrix),
+            **dequantise.arguments(card, matrix),
             **blocks,
-            num_stages=4,
         )
     return parts
 
@@ -238,17 +250,18 @@ def _restore_quantised(
 ):
     rows, step = tl.program_id(0) * BLOCK_N + tl.arange(0, BLOCK_N), tl.program_id(1)
     stored = load_bytes(codes, rows, step, HEIGHT, BYTES, BLOCK_B)
-    factor = factors_of(factors, rows, HEIGHT)
+    values, factor = load_constants(table, factors, rows, HEIGHT)
     for half in tl.static_range(HALVES):
         columns = columns_of(step, half, HALVES, BLOCK_B)[None, :]
         weights = weights_of(
             stored,
             scales,
             zeros,
-            table,
+            values,
             factor,
             rows,
             step,
+            tl.float32,
             half,
             HALVES,
             ENCODING,
@@ -268,8 +281,9 @@ def restored(card: Card, x: Tensor, matrix: QuantisedMatrix) -> Matrix:
     weight = x.new_empty(height, inputs)
     _restore_quantised[-(-height // block_n), -(-size // block_b)](
         *(weight, inputs, matrix.codes_per_byte),
-        **dequantise.arguments(matrix),
+        **dequantise.arguments(card, matrix),
         BLOCK_N=block_n,
         BLOCK_B=block_b,
+        enable_fp_fusion=True,
     )
     return Matrix(weight, matrix.bias, inputs, matrix.outputs, matrix.gated)

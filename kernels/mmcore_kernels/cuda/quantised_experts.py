@@ -106,8 +106,7 @@ def product(
     _multiply_quantised_pairs[(most_tiles(pairs, count, blocks["BLOCK_M"]) * column_blocks,)](
         *(x, order, sizes, out, x.stride(0), pairs // len(x), count, power_of_two(count)),
         *(x.shape[1], matrix.gated, activation or "none"),
-        **dequantise.arguments(matrix),
+        **dequantise.arguments(card, matrix),
         **blocks,
-        num_stages=4,
     )
     return out
