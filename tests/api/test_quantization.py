@@ -44,5 +44,5 @@ def test_an_answer_does_not_depend_on_the_batch_the_chunks_or_the_graph(vision_m
 
 
 def test_another_method_is_refused_by_name(text_model):
-    with pytest.raises(StartupError, match="quantization is 'awq'; choose from int8"):
+    with pytest.raises(StartupError, match=r"quantization is 'awq'.*Choose from int8"):
         LLM(text_model, quantization="awq")

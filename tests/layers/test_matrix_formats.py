@@ -1,7 +1,4 @@
-"""A format that the core has never seen goes through every loader, and never becomes dense.
-
-All that it takes is below: a layout, a format that reads it, and kernels that multiply by it.
-"""
+"""A quantised weight goes through every loader to the kernels, and never becomes dense."""
 
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -12,6 +9,7 @@ import torch
 from torch.nn import functional
 
 from mmcore import StartupError
+from mmcore.checkpoint.quantised.config import PublishedFormat
 from mmcore.checkpoint.quantization import QUANTIZATIONS, QuantizationConfig
 from mmcore.checkpoint.shards import Ranks
 from mmcore.checkpoint.sources import RandomTensors
@@ -29,8 +27,8 @@ from mmcore.layers import (
 from mmcore.layers.attention import load_qkv
 from mmcore.plugin import TextConfig, VisionConfig
 from mmcore_kernels import Matrix, Visibility
+from mmcore_kernels.quantised import QuantisedData
 from mmcore_kernels.reference import Int8Matrix, ReferenceKernels
-from mmcore_kernels.stored import MatrixData
 
 CPU, GROUP, TOKENS, WIDTH = torch.device("cpu"), 4, 5, 16
 # Half of the MLP's width is no whole number of groups, and the vocabulary needs padding.
@@ -49,31 +47,6 @@ on_one_and_two_ranks = pytest.mark.parametrize("size", [1, 2])
 fused_or_not = pytest.mark.parametrize("fused", [False, True])
 
 
-@dataclass(frozen=True, eq=False)
-class ToyData(MatrixData):
-    codes: torch.Tensor  # int8 [rows, columns]
-    scales: torch.Tensor  # [rows, groups]
-    groups: torch.Tensor  # of each column
-
-    def take_rows(self, rows):
-        return ToyData(self.codes[rows], self.scales[rows], self.groups)
-
-    def dense(self):
-        raise AssertionError("A packed matrix was made dense.")
-
-
-class ToyFormat:
-    def stores(self, layer):
-        return layer.has("codes")
-
-    def open(self, layer, shape):
-        codes = layer._open("codes", shape)
-        scales = layer._open("scales", (shape[0], shape[1] // GROUP))
-        return lambda rows, columns: ToyData(
-            codes.read(rows, columns), scales.read(rows), torch.tensor(columns) // GROUP
-        )
-
-
 @dataclass(frozen=True)
 class ToyMatrix(Matrix):
     parts: list
@@ -81,7 +54,9 @@ class ToyMatrix(Matrix):
 
     def unpacked(self):
         rows = [
-            part.codes * part.scales[:, part.groups] if isinstance(part, ToyData) else part.values
+            (part.codes.float() - part.zeros) * part.scales[:, part.groups]
+            if isinstance(part, QuantisedData)
+            else part.values
             for part in self.parts
         ]
         return replace(self, data=torch.cat([*rows, torch.zeros(self.padding, self.inputs)]))
@@ -109,6 +84,10 @@ class Checkpoint:
     def shapes(self):
         return {name: tuple(tensor.shape) for name, tensor in self.tensors.items()}
 
+    @property
+    def dtypes(self):
+        return {name: tensor.dtype for name, tensor in self.tensors.items()}
+
     def read(self, name, shape, part):
         tensor = self.tensors[name][part]
         self.numbers_read[name] = self.numbers_read.get(name, 0) + tensor.numel()
@@ -118,7 +97,7 @@ class Checkpoint:
         codes = torch.randint(-127, 128, (outputs, inputs), dtype=torch.int8)
         scales = torch.rand(outputs, inputs // GROUP) / 200
         weight = codes * scales.repeat_interleave(GROUP, dim=1)
-        stored = {"codes": codes, "scales": scales} if packed else {"weight": weight}
+        stored = {"weight": codes, "weight_scale": scales} if packed else {"weight": weight}
         stored |= {"bias": torch.randn(outputs)} if bias else {}
         self.tensors |= {f"{name}.{key}": tensor for key, tensor in stored.items()}
         self.layers[name] = weight, stored.get("bias")
@@ -142,7 +121,7 @@ class Checkpoint:
         return functional.rms_norm(x, x.shape[-1:], self.tensors[f"{name}.weight"], 1e-5)
 
     def weights(self, ranks=None):
-        formats = QuantizationConfig(stored_formats=[ToyFormat()])
+        formats = QuantizationConfig(published=PublishedFormat("compressed-tensors", 8))
         return Weights(self, ToyKernels(CPU), torch.float32, ranks or Ranks(), formats)
 
 
@@ -176,7 +155,8 @@ def assert_every_rank_gives(expected, run, checkpoint, size):
 
 
 @pytest.fixture
-def checkpoint():
+def checkpoint(monkeypatch):
+    monkeypatch.setattr(QuantisedData, "dense", lambda _: pytest.fail("It was made dense."))
     torch.manual_seed(0)
     return Checkpoint()
 
@@ -282,20 +262,21 @@ def test_a_gated_mlp_of_which_a_rank_reads_only_its_shard(checkpoint, x, size, f
     assert_every_rank_gives(gated_mlp(checkpoint, "", x), lambda w: load(w)(x), checkpoint, size)
     checkpoint.numbers_read.clear()
     load(checkpoint.weights(ThreadRanks(size - 1, Barrier(size), [])).sharded())
-    codes = sum(n for name, n in checkpoint.numbers_read.items() if name.endswith("codes"))
+    codes = sum(n for name, n in checkpoint.numbers_read.items() if name.endswith("weight"))
     assert codes == 3 * 20 * WIDTH // size
 
 
 @on_one_and_two_ranks
 @pytest.mark.parametrize("head", ["untied", "tied", "tied and stored", "tied but different"])
-def test_the_vocabulary(checkpoint, size, head):
+def test_the_vocabulary(checkpoint, monkeypatch, size, head):
+    monkeypatch.undo()  # the embedding does become dense
     checkpoint.add_linear("embed_tokens", 11, WIDTH)
     checkpoint.add_norm("norm", WIDTH)
     differs = head in ("untied", "tied but different")
     if differs:
         checkpoint.add_linear("head", 11, WIDTH)
     elif head == "tied and stored":
-        for key in ("codes", "scales"):
+        for key in ("weight", "weight_scale"):
             checkpoint.tensors[f"head.{key}"] = checkpoint.tensors[f"embed_tokens.{key}"].clone()
     ids = torch.tensor([0, 5, 6, 10]).int()
 
@@ -382,7 +363,7 @@ def test_what_a_stored_matrix_cannot_describe_is_refused(checkpoint):
 def test_codes_that_no_format_claims_are_refused(checkpoint):
     checkpoint.tensors["weight"] = torch.ones(2, WIDTH, dtype=torch.int8)
 
-    with pytest.raises(StartupError, match=r"weight is torch\.int8\. Quantised checkpoints"):
+    with pytest.raises(StartupError, match=r"weight is torch\.int8, but it has no scales"):
         Linear.load(checkpoint.weights(), WIDTH, 2)
 
 

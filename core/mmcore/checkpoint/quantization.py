@@ -27,10 +27,6 @@ class QuantizationConfig:
     published: PublishedFormat | None = None  # how the checkpoint stores its quantised layers
     name: str | None = None  # as the log and /version give it
 
-    @property
-    def stored_formats(self) -> PublishedFormat | None:
-        return self.published
-
 
 # By the value of --quantization.
 QUANTIZATIONS: Mapping[str | None, QuantizationConfig] = {

@@ -112,6 +112,8 @@ class Weights:
         self._used.update(self._under(name))
         if self._catalogue and (weight := self._catalogue.weights.get(self._full(name))):
             self._used.update(weight.tensors)
+        if self._adaptable:
+            self._adaptable.skip(self._full(name))
 
     def check_all_used(self) -> None:
         stored = set(self._source.shapes or ())

@@ -58,15 +58,9 @@ class BoundPlugin:
 
     def build_model(self) -> Model:
         """Build the model from the checkpoint's weights, on the CPU and in float32."""
-        import torch
+        from mmcore.testing.dequantised import open_weights
 
-        from mmcore.checkpoint.sources import open_tensors
-        from mmcore.layers import Weights
-        from mmcore_kernels.reference import ReferenceKernels
-
-        tensors = open_tensors(self.checkpoint, self.claim.weights_file)
-        kernels = ReferenceKernels(torch.device("cpu"))
-        return self._family.build_model(Weights(tensors, kernels, torch.float32))
+        return self._family.build_model(open_weights(self.checkpoint, self.claim.weights_file))
 
     def build_on_meta(self, shapes: Mapping[str, Sequence[int]]) -> Model:
         """Build the model in bfloat16 on torch's meta device, where any size takes no memory.

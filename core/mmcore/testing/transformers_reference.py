@@ -16,6 +16,8 @@ from typing import TYPE_CHECKING, Any
 
 from PIL import Image
 
+from mmcore.checkpoint.files import Checkpoint
+from mmcore.checkpoint.quantised.config import published_format
 from mmcore.testing.golden_chats import Chat, standard_chats, story, words_for
 from mmcore.testing.goldens import image_parts
 from mmcore.testing.lengths import lengths_in
@@ -33,7 +35,8 @@ class TransformersReference:
     """Makes golden cases with transformers. It needs no torchvision, and runs no remote code.
 
     `class_name` is by default the config's first architecture, and `mm_processor_kwargs` go to the
-    processor with every image. Each token is a whole pass, so nothing rests on a cache.
+    processor with every image. Each token is a whole pass, so nothing rests on a cache. A
+    quantised checkpoint is run on the floats that mmcore reads from it.
     """
 
     def __init__(
@@ -46,6 +49,8 @@ class TransformersReference:
         import torch
         import transformers
 
+        from mmcore.testing.dequantised import load_dequantised
+
         self._folder, self._settings = Path(model), dict(mm_processor_kwargs or {})
         self._config = json.loads((self._folder / "config.json").read_bytes())
         name = class_name or next(iter(self._config.get("architectures") or ()), None)
@@ -55,9 +60,12 @@ class TransformersReference:
             raise LookupError(f"transformers {transformers.__version__} has no class {name}")
         self._version = transformers.__version__
         self.model: Any
-        self.model, loaded = getattr(transformers, name).from_pretrained(
-            self._folder, dtype=torch.float32, output_loading_info=True
-        )
+        model_class, checkpoint = getattr(transformers, name), Checkpoint(str(model), self._folder)
+        options = {"dtype": torch.float32, "output_loading_info": True}
+        if published_format(checkpoint):
+            self.model, loaded = load_dequantised(model_class, checkpoint, **options)
+        else:
+            self.model, loaded = model_class.from_pretrained(self._folder, **options)
         if missing := sorted(loaded["missing_keys"]):  # it would answer with random weights
             raise LookupError(f"transformers' {name} finds no {missing[0]} in the checkpoint")
 

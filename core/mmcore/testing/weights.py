@@ -20,9 +20,13 @@ def listed(names: Sequence[str]) -> str:
 
 def skipped_tensors(harness: Harness) -> list[str]:
     trace = harness.built.trace
-    return sorted(
-        n for n in trace.shapes or () if n not in trace.read_names and not n.endswith(_DERIVED)
-    )
+    left = set(trace.shapes or ()) - trace.read_names
+    if catalogue := trace.weights._catalogue:
+        left -= catalogue.spare
+        for weight in catalogue.weights.values():
+            if trace.read_names.intersection(weight.tensors):  # some only state its shape
+                left.difference_update(weight.tensors)
+    return sorted(name for name in left if not name.endswith(_DERIVED))
 
 
 def weights(harness: Harness) -> str:
@@ -39,9 +43,8 @@ def weights(harness: Harness) -> str:
         trace.weights.check_all_used()
     skipped = skipped_tensors(harness)
     for name in skipped:
-        if (why := _why_needed(name, trace.read_names)) and trace.source.read(
-            name, trace.shapes[name], ()
-        ).any():
+        why = _why_needed(name, trace.read_names)
+        if why and trace.source.read(name, trace.shapes[name], ()).bool().any():
             raise Failure(MODEL, f"skips {name}, though {why}", f"the tensor {name}")
 
     if harness.family.claim.image_marker and not harness.family.takes_images:

@@ -30,15 +30,16 @@ class CheckedTensors:
 
     def read(self, name: str, shape: Shape, part: Part) -> Tensor:
         tensor = self._source.read(name, shape, part)
+        is_scale = _SCALE.search(name) is not None  # and so kept in its own dtype
+        is_float = tensor.is_floating_point() or (is_scale and tensor.dtype == torch.uint8)
         # bitsandbytes may give its packed codes the dtype of a float.
-        if not tensor.is_floating_point() or not tensor.numel() or f"{name}.absmax" in self.dtypes:
+        if not is_float or not tensor.numel() or f"{name}.absmax" in self.dtypes:
             return tensor
         if tensor.itemsize == 1:
             if _has_nan_code(tensor):
                 self.faults[name] = _DAMAGED
         else:
             low, high = map(float, tensor.aminmax())  # both are NaN if any value is
-            is_scale = _SCALE.search(name) is not None  # and so kept in its own dtype
             if not (tensor.dim() or is_scale) and math.isinf(low):  # a bound that clips nothing
                 return tensor
             if not (math.isfinite(low) and math.isfinite(high)):
@@ -49,7 +50,7 @@ class CheckedTensors:
 
 
 def _has_nan_code(tensor: Tensor) -> bool:
-    """In an 8-bit float, with no copy. A NaN has all bits set, but perhaps the sign."""
+    """In an 8-bit float or exponent, with no copy. A NaN has all bits set, but perhaps the sign."""
     if int(tensor.view(torch.uint8).amax()) == 255:
         return True
     return tensor.dtype == torch.float8_e4m3fn and int(tensor.view(torch.int8).amax()) == 127

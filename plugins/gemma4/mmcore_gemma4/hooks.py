@@ -23,7 +23,7 @@ from mmcore_gemma4.config import Config, read_config
 if TYPE_CHECKING:
     from mmcore.layers import Model, Weights
 
-MMCORE_API_VERSION = 2
+MMCORE_API_VERSION = 3
 # By model type. transformers' 12B masks images otherwise than the model was trained to.
 _REFERENCES = {
     "gemma4": "Gemma4ForConditionalGeneration",

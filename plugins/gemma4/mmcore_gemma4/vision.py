@@ -43,8 +43,7 @@ class ClippedLinear:
     def __init__(
         self, weights: Weights, shape: tuple[int, int], clipped: bool, order: Tensor | None = None
     ) -> None:
-        weight = weights.read("linear.weight", shape)
-        self._linear = Linear(weights, weight if order is None else weight[order])
+        self._linear = Linear.load(weights.at("linear"), shape[1], shape[0], order=order)
         names = ("input_min", "input_max", "output_min", "output_max") if clipped else ()
         # As numbers, because torch does not vectorise a clamp between two tensors with no axis.
         bounds = [weights.read(name, ()).to(weights.dtype) for name in names]

@@ -13,10 +13,10 @@ from mmcore_phi3v.images import Layout
 
 @dataclass(kw_only=True)
 class PhiVision(Model):
-    """The projector works row by row, so the separators go through it once, at loading."""
+    """The separators are projected at each merge, since an adapter may change the projector."""
 
-    row_end: Tensor
-    divider: Tensor  # between the grid and the overview
+    separators: Tensor  # one ends a row, and one lies between the grid and the overview
+    project: MLP
 
 
 class CropEncoder:
@@ -44,19 +44,22 @@ def build(config: Config, weights: Weights) -> PhiVision:
     project = MLP.load(
         images.at("img_projection"), (merged, width, width), "gelu", names=("0", "2")
     )
-    row_end, divider = (
-        project(images.parameter(name, shape, weights.dtype).view(1, merged))
+    separators = [
+        images.parameter(name, shape, weights.dtype).view(1, merged)
         for name, shape in (("sub_GN", (1, 1, 1, merged)), ("glb_GN", (1, 1, merged)))
-    )
-    return PhiVision(decoder, CropEncoder(tower, project, config), row_end=row_end, divider=divider)
+    ]
+    encoder = CropEncoder(tower, project, config)
+    return PhiVision(decoder, encoder, separators=torch.cat(separators), project=project)
 
 
 def merge(config: Config, model: PhiVision, layout: Layout, pieces: Sequence[Tensor]) -> Tensor:
+    row_end, divider = model.project(model.separators).chunk(2)
+
     def stitched(crops: Sequence[Tensor], columns: int) -> Tensor:
         side, width = config.side, model.decoder.width
         cells = torch.stack(list(crops)).view(-1, columns, side, side, width)
         rows = cells.transpose(1, 2).reshape(-1, columns * side, width)
-        return torch.cat([rows, model.row_end.expand(len(rows), 1, width)], dim=1).flatten(0, 1)
+        return torch.cat([rows, row_end.expand(len(rows), 1, width)], dim=1).flatten(0, 1)
 
-    parts = [stitched(pieces[:-1], layout.columns), model.divider, stitched(pieces[-1:], 1)]
+    parts = [stitched(pieces[:-1], layout.columns), divider, stitched(pieces[-1:], 1)]
     return torch.cat(parts[::-1] if config.overview_first else parts)

@@ -129,11 +129,11 @@ def test_another_decoder_or_tower_is_left_to_other_plugins(tmp_path, part, chang
     assert mmcore_claim(Checkpoint.locate(folder)) is None
 
 
-def test_fp8_is_refused_with_the_bf16_repository_as_the_remedy(tmp_path):
+def test_a_number_format_that_mmcore_lacks_is_refused(tmp_path):
     folder = copied(tmp_path, "ministral3_native")
-    edit(tmp_path / "params.json", quantization={"qformat_weight": "fp8_e4m3"})
+    edit(tmp_path / "params.json", quantization={"qformat_weight": "fp8_e5m2"})
 
-    with pytest.raises(StartupError, match="BF16"):
+    with pytest.raises(StartupError, match="fp8_e5m2.*original checkpoint"):
         BoundPlugin(folder)
 
 

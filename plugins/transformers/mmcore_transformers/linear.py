@@ -46,12 +46,12 @@ class ServedLinear(nn.Module):
     """
 
     def __init__(
-        self, layer: nn.Linear, weights: Weights, stored: str | None, *, exact: bool = False
+        self, name: str, layer: nn.Linear, weights: Weights, stored: str | None, *, exact: bool
     ) -> None:
         super().__init__()
         self.in_features, self.out_features = layer.in_features, layer.out_features
         self.bias = None if layer.bias is None else layer.bias.detach().to(weights.device)
-        self._stored, self._dtype = stored, weights.dtype
+        self._name, self._stored, self._dtype = name, stored, weights.dtype
         self._exact = weights if exact else None
         self._packed: Linear | None = None
         self._pack_with: Weights | None = None
@@ -84,6 +84,7 @@ class ServedLinear(nn.Module):
             self._packed = Linear.load(
                 weights.at(self._stored), inputs, outputs, bias=bias, shares=shares
             )
+        self._packed.known_as(self._name)
 
     def pack_when_needed(self, weights: Weights) -> None:
         """For a layer that no image or text has reached, such as a video tower's."""

@@ -74,7 +74,8 @@ def load_model(skeleton: Any, weights: Weights) -> Any:
     exact = any(tensor.was_read and weights.is_quantised(tensor.name) for tensor in offered)
     for name, layer in list(model.named_modules(remove_duplicate=False)):
         if type(layer) is nn.Linear and layer.weight.dtype == weights.dtype:
-            model.set_submodule(name, ServedLinear(layer, weights, stored.get(name), exact=exact))
+            served = ServedLinear(name, layer, weights, stored.get(name), exact=exact)
+            model.set_submodule(name, served)
     for module, found in experts.items():
         serve_stored_experts(model.get_submodule(module), found.activation, found.weights)
     serve_experts(find_language_model(model.requires_grad_(False)), weights)

@@ -38,6 +38,7 @@ class PublishedFormat:
     # cut short.
     block_sizes: tuple[int, ...] = ()
     zero_offset: int = 0  # what GPTQ's first format subtracts from the zeros that it stores
+    has_zeros: bool = False  # whether every layer of integers must store its zeros
 
 
 class _Lacking(Exception):
@@ -140,7 +141,8 @@ def _compressed_tensors(stated: Stated) -> PublishedFormat:
         block = scheme.get("block_structure") or ()
         sizes += [scheme.get("group_size"), *(block.split("x") if type(block) is str else block)]
     bits = _bits("compressed-tensors", [*(scheme.get("num_bits") for scheme in schemes), 16])
-    return PublishedFormat("compressed-tensors", bits, _sizes(sizes))
+    has_zeros = not any(scheme.get("symmetric", True) for scheme in schemes)
+    return PublishedFormat("compressed-tensors", bits, _sizes(sizes), has_zeros=has_zeros)
 
 
 def _check_transforms(stated: Stated) -> None:
@@ -163,7 +165,7 @@ def _packed_integers(method: str, stated: Stated, zero_offset: int) -> Published
     schemes = [stated, *(own for own in by_layer.values() if isinstance(own, Mapping))]
     bits = _bits(method, (own.get("bits", own.get("w_bit")) for own in schemes))
     sizes = _sizes(own.get("group_size", own.get("q_group_size")) for own in schemes)
-    return PublishedFormat(method, bits, sizes, zero_offset)
+    return PublishedFormat(method, bits, sizes, zero_offset, stated.get("zero_point") is True)
 
 
 def _awq(stated: Stated) -> PublishedFormat:

@@ -35,7 +35,7 @@ class QWeight(QuantisedWeight):
         return self._matrix_shape("qweight")[1] != self._matrix_shape("scales")[1]
 
     def _per_word(self, name: str, bits: int) -> int:
-        return self.source.dtypes[self._named(name)].itemsize * 8 // bits
+        return self.source.dtypes[self._tensor(self._named(name)).name].itemsize * 8 // bits
 
     @property
     def _bits(self) -> int:
@@ -54,9 +54,9 @@ class QWeight(QuantisedWeight):
     @property
     def shape(self) -> Shape:
         outputs, words = self._matrix_shape("scales")[1], self._matrix_shape("qweight")[0]
+        per_word, index = self._per_word("qweight", self._bits), self._named("g_idx")
         if self._is_awq:
             return outputs, words
-        per_word, index = self._per_word("qweight", self._bits), self._named("g_idx")
         if not self._has(index):
             return outputs, words * per_word
         inputs = self._tensor(index).shape
@@ -75,7 +75,7 @@ class QWeight(QuantisedWeight):
             words = qweight.read(covering(columns, per_word), rows)
             codes = unpack_columns(words.T, bits)[:, within(columns, per_word)]
         zeros: Tensor | int = 1 << bits - 1
-        if self._has(qzeros := self._named("qzeros")):
+        if self._has(qzeros := self._named("qzeros")) or self.published.has_zeros:
             words_wide = -(-scales.shape[1] // self._per_word("qzeros", bits))
             self._tensor(qzeros, (scales.shape[0], words_wide))
             zeros = self._packed_outputs("qzeros", used, rows)

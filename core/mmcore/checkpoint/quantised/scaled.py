@@ -93,7 +93,7 @@ class ScaledWeight(QuantisedWeight):
         zeros: Tensor | int = 0
         if self._encoding in ("uint4", "uint8"):
             zeros = 1 << self._bits - 1
-            if self._has(f"{self.name}_zero_point"):
+            if self._has(f"{self.name}_zero_point") or self.published.has_zeros:
                 zeros = for_each_row(self._zeros(grid, region, rows, used))
         table = _FP4 if self._encoding == "table" else ()
         codes, factors = self._read_codes(region), self._factors(region, outputs)
@@ -153,7 +153,7 @@ class ScaledWeight(QuantisedWeight):
 
     def _zeros(self, grid: tuple[int, int], region: Region, rows: range, used: range) -> Tensor:
         name, bits = f"{self.name}_zero_point", self._bits
-        if self.source.dtypes[name] != torch.int32:
+        if self.source.dtypes.get(name) != torch.int32:
             signed = self._read_grid(name, grid, region, rows, used)
             return (signed.int() + (1 << bits - 1)).to(torch.uint8)
         per_word = 32 // bits
@@ -164,7 +164,8 @@ class ScaledWeight(QuantisedWeight):
     def _factors(self, region: Region, outputs: int) -> Tensor | None:
         """NVFP4's scale for the whole tensor: ModelOpt's multiplies, and the other divides."""
         for name, power in ((f"{self._scales}_2", 1), (f"{self.name}_global_scale", -1)):
-            if self._has(name):
+            is_nvfp4 = self.source.dtypes[self._scales] == torch.float8_e4m3fn and self._bits == 4
+            if self._has(name) or (is_nvfp4 and power < 0):
                 count = math.prod(self._own_shape(name, region))  # one for each fused half
                 if not count or outputs % count:
                     raise self._misfit(name)
