@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from mmcore.errors import EngineError as EngineError
     from mmcore.errors import InvalidRequest as InvalidRequest
     from mmcore.errors import StartupError as StartupError
+    from mmcore.inputs.adapters import LoRARequest as LoRARequest
     from mmcore.outputs import CompletionOutput as CompletionOutput
     from mmcore.outputs import Logprob as Logprob
     from mmcore.outputs import RequestOutput as RequestOutput
@@ -37,6 +38,7 @@ _HOMES = {
     "StructuredOutputsParams": "sampling_params",
     "RepetitionDetectionParams": "sampling_params",
     "RequestOutputKind": "sampling_params",
+    "LoRARequest": "inputs.adapters",
     "PromptType": "prompt_types",
     "TextPrompt": "prompt_types",
     "TokensPrompt": "prompt_types",

@@ -11,6 +11,7 @@ from fnmatch import fnmatchcase
 from types import UnionType
 from typing import Any, TypeVar, get_args, get_origin, get_type_hints
 
+from mmcore.compat.lora_modules import LoRAModule, read_lora_modules
 from mmcore.compat.rules import as_flag
 from mmcore.compat.table import IDLE_VALUES, SETTINGS
 from mmcore.errors import StartupError
@@ -32,7 +33,6 @@ _DTYPES = {
 _CHOICES = {
     "device": ("auto", "cpu", "cuda"),
     "scheduling_policy": ("fcfs", "priority"),
-    "quantization": (None, "int8", "int4"),
     "attention_backend": ("auto", "flash", "triton", "torch"),
     "distributed_executor_backend": ("mp", "uni", "ray"),
     "load_format": ("auto", "safetensors", "pt", "hf", "mistral", "dummy"),
@@ -40,6 +40,7 @@ _CHOICES = {
     "config_format": ("auto", "hf", "mistral"),
     "model_impl": ("auto", "vllm", "transformers"),
 }
+_LORA_LIMITS = ("max_loras", "max_lora_rank", "max_cpu_loras")
 
 T = TypeVar("T")
 
@@ -115,7 +116,7 @@ class EngineArgs:
     download_dir: str | None = _setting(None, "where to cache downloads")
     load_format: str = _setting("auto", "auto, safetensors, pt, mistral, or dummy (random weights)")
     dtype: Any = _setting("auto", "auto, bfloat16, float16 (half) or float32 (float)")
-    quantization: str | None = _setting(None, "int8 quantises the weights as they are loaded")
+    quantization: str | None = _setting(None, "int8 or int4 quantises weights as they load")
     plugin: str | None = _setting(None, "the plugin to use, where several claim the checkpoint")
     device: str = _setting("auto", "auto, cpu or cuda")
     seed: int | None = _setting(None, "makes the sampling of unseeded requests repeatable")
@@ -174,6 +175,11 @@ class EngineArgs:
     scheduling_policy: str = _setting("fcfs", "fcfs, or priority to heed each request's priority")
     reasoning_parser: str | None = _setting(None, "any name: says that this checkpoint thinks")
     model_impl: str = _setting("auto", "transformers runs that library's model; vllm never does")
+    enable_lora: bool = _setting(False, "let requests bring LoRA adapters")
+    lora_modules: Sequence[Any] | None = _setting(None, "adapters to serve, each as name=path")
+    max_loras: int | None = _setting(None, "adapters in one step (those named, up to 8; or 4)")
+    max_lora_rank: int | None = _setting(None, "the largest rank (16, or that of a named adapter)")
+    max_cpu_loras: int | None = _setting(None, "adapters kept in host memory (those named)")
 
     def __post_init__(self) -> None:
         self._ignored: dict[str, str] = getattr(self, "_ignored", {})  # from a name to the reason
@@ -193,6 +199,11 @@ class EngineArgs:
         self.quantization = None if self.quantization in ("", "None") else self.quantization
         self.generation_config = self.generation_config or "auto"
         self.model_impl = str(self.model_impl or "auto").lower()
+        self.enable_lora = bool(self.enable_lora)
+        self.lora_modules = read_lora_modules(self.lora_modules) or None
+        for name in _LORA_LIMITS:  # 0 and -1 ask for the default
+            if getattr(self, name) in (0, -1):
+                setattr(self, name, None)
         self._drop_idle_values()
         dtype = str(self.dtype).removeprefix("torch.")
         self.dtype = _DTYPES.get(dtype, dtype)
@@ -200,6 +211,8 @@ class EngineArgs:
 
     def _drop_idle_values(self) -> None:
         for name, rule in IDLE_VALUES.items():
+            if name == "quantization":  # whether it has an effect depends on the checkpoint
+                continue
             if any(fnmatchcase(str(getattr(self, name)), pattern) for pattern in rule.kinds):
                 self._ignored[name] = rule.reason
                 setattr(self, name, getattr(EngineArgs, name))
@@ -232,6 +245,25 @@ class EngineArgs:
     def config_overrides(self) -> dict[str, Any]:
         rope = {"rope_scaling": self.rope_scaling, "rope_theta": self.rope_theta}
         return {**{key: value for key, value in rope.items() if value}, **(self.hf_overrides or {})}
+
+    @property
+    def _named_adapters(self) -> list[LoRAModule]:
+        return read_lora_modules(self.lora_modules)
+
+    def _check_adapter_names(self, model_names: Sequence[str]) -> None:
+        for module in self._named_adapters:
+            if module.name in model_names:
+                raise StartupError(
+                    f"{module.name!r} names both the model and an adapter. Rename the adapter in "
+                    f"--lora-modules."
+                )
+
+    def _refuse_named_adapters(self, command: str) -> None:
+        for module in self._named_adapters:
+            raise StartupError(
+                f"{command} has no requests that could pick one of --lora-modules. Give the "
+                f"adapter as the model: --model {module.path}"
+            )
 
     @property
     def image_limit(self) -> int:

@@ -13,6 +13,8 @@ from enum import Enum
 from functools import cached_property
 from typing import Any, Protocol
 
+from mmcore.checkpoint.adapter_files import Adapter
+from mmcore.checkpoint.adapter_fit import AdapterRoom
 from mmcore.layer_state import LayerState, PagedState, RecurrentState
 from mmcore.plugin import ImagePlan, Pixels
 from mmcore.sampling_params import SamplingParams
@@ -27,10 +29,11 @@ TokenLogprobs = list[tuple[int, float, int]]
 
 @dataclass(frozen=True)
 class Piece:
-    key: bytes  # a hash of the pixels
+    key: bytes  # a hash of the pixels and the adapter
     pixels: Pixels | SharedArray  # shared if an image worker has cut them
     cost: int
     rows: int
+    adapter: Adapter | None = None  # only one that changes the encoder
 
 
 @dataclass(frozen=True)
@@ -105,6 +108,7 @@ class CacheOp:
     run_id: int
     group: int
     image: PlacedImage | None  # if the op takes one in; its pieces are released afterwards
+    adapter: Adapter | None = field(default=None, kw_only=True)
 
 
 @dataclass(frozen=True)
@@ -168,6 +172,7 @@ class Chunk:
     regime: int = 0
     shift: int = 0  # each token's rotary position, less its index in the request
     coordinates: Sequence[Sequence[int]] = ()  # instead, by axis, if an image has rope offsets here
+    adapter: Adapter | None = None
 
     @property
     def stop(self) -> int:
@@ -186,6 +191,11 @@ class EncoderJob:
     def cost(self) -> int:
         return sum(piece.cost for piece in self.pieces)
 
+    @property
+    def adapter(self) -> Adapter | None:
+        """All its pieces have the same."""
+        return self.pieces[0].adapter
+
 
 @dataclass
 class StepPlan:
@@ -198,6 +208,12 @@ class StepPlan:
     paced: bool = False  # others wait for this step, so it should fit a slice of time
     extra_rows: int = 0  # decode chunks beyond one for each caller
     interruptible: bool = False  # the worker may raise Interrupted if a newcomer is waiting
+
+    @property
+    def adapters(self) -> list[Adapter]:
+        """With repeats. There are no more different ones than `Capacity.adapter_slots`."""
+        parts: list[Chunk | CacheOp | EncoderJob | None] = [*self.chunks, *self.cache_ops, self.job]
+        return [part.adapter for part in parts if part and part.adapter]
 
 
 @dataclass(slots=True)
@@ -256,6 +272,7 @@ class Capacity:
     # Two-way attention cannot be cut, so one chunk of this many tokens may pass a step's budget.
     longest_span: int = 0
     steps_in_flight: int = 2
+    adapter_slots: int = 0  # the different adapters that running requests may have
 
     @property
     def step_rows(self) -> int:
@@ -312,3 +329,4 @@ class WorkerInfo:
     asynchronous: bool  # whether a launched step runs while the host goes on
     pixel_bytes_per_patch: float = 0  # what a waiting piece takes on the host
     quantization: str | None = None
+    adapter_room: AdapterRoom | None = None  # None unless adapters are enabled

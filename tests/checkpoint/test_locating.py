@@ -8,6 +8,8 @@ from pathlib import Path
 
 import huggingface_hub
 import pytest
+import safetensors.torch
+import torch
 
 from mmcore import LLM, EngineArgs, StartupError
 from mmcore.api.frontend import open_family
@@ -123,13 +125,11 @@ def test_the_token_and_the_tokenizers_revision_reach_the_hub(hub):
 @pytest.mark.parametrize(
     ("files", "why"),
     [
-        (ADAPTER, "is a LoRA adapter.* into owner/base"),
-        ({**ADAPTER, "config.json": b'{"a": 1}'}, "is a LoRA adapter"),
         ({"model-Q4_K_M.gguf": b"GGUF"}, "GGUF is not supported"),
         ({"model-Q4_K_M.gguf": b"GGUF", "config.json": b'{"a": 1}'}, "GGUF is not supported"),
     ],
 )
-def test_an_adapter_or_gguf_is_called_that_in_a_folder_or_a_repository(hub, tmp_path, files, why):
+def test_gguf_is_called_that_in_a_folder_or_a_repository(hub, tmp_path, files, why):
     hub.files = files
     for name, content in files.items():
         (tmp_path / name).write_bytes(content)
@@ -137,6 +137,23 @@ def test_an_adapter_or_gguf_is_called_that_in_a_folder_or_a_repository(hub, tmp_
     for args in (hub.args(), EngineArgs(tmp_path)):
         with pytest.raises(StartupError, match=why):
             open_family(args)
+
+
+@pytest.mark.parametrize("others", [{}, {"config.json": b'{"a": 1}'}])
+def test_an_adapters_repository_is_loaded_with_its_base(hub, text_model, others):
+    halves = {"A": torch.ones(8, 72), "B": torch.ones(72, 8)}
+    tensors = {f"layers.0.self_attn.q_proj.lora_{half}.weight": t for half, t in halves.items()}
+    hub.files = {
+        "adapter_config.json": json.dumps({"base_model_name_or_path": text_model}).encode(),
+        "adapter_model.safetensors": safetensors.torch.save(tensors),
+        "checkpoint-10/adapter_model.safetensors": b"x",
+        **others,
+    }
+
+    source = open_family(hub.args(lora_modules=["again=owner/model"])).source
+
+    assert (source.name, source.checkpoint.name) == ("owner/model", text_model)
+    assert [adapter.rank for adapter in source.adapters] == [8]
 
 
 def test_an_adapter_beside_whole_weights_is_a_warning(text_model, tmp_path, caplog):

@@ -25,9 +25,9 @@ TINY = {
 # From a word of a command to what its refusal must name.
 REFUSED_AS_FLAGS = {
     "--logits_processors": "custom logits processors are not run",
-    "modelopt": "quantization is 'modelopt'; choose from int8",
 }
 REFUSED_BY_THE_MODEL = {
+    "modelopt": "is not quantised",  # unlike the real checkpoint, the tiny one holds floats
     "1000000": "supports at most 786432 tokens",  # YaRN triples 262,144
 }
 each_command = pytest.mark.parametrize("words", COMMANDS, ids=lambda words: words[0])

@@ -41,7 +41,7 @@ def test_arguments_that_would_change_the_answer_are_refused(llm):
     from mmcore.lora.request import LoRARequest
 
     adapter = LoRARequest("mine", 1, "/adapters/mine")
-    with pytest.raises(InvalidRequest, match=r"lora_request .*merge_and_unload"):
+    with pytest.raises(InvalidRequest, match=r"lora_request .*enable_lora"):
         llm.generate("fox", lora_request=adapter)
     with pytest.raises(InvalidRequest, match="lora_request"):
         llm.llm_engine.add_request("a", "fox", lora_request=adapter)

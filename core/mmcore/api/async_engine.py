@@ -13,6 +13,7 @@ from mmcore.args import EngineArgs
 from mmcore.compat.rules import also_takes
 from mmcore.compat.table import CALLS
 from mmcore.errors import EngineError
+from mmcore.inputs.adapters import LoRARequest
 from mmcore.inputs.budget import Reservations
 from mmcore.outputs import RequestOutput
 from mmcore.sampling_params import SamplingParams
@@ -32,7 +33,13 @@ class AsyncLLMEngine:
 
     @also_takes(CALLS)
     async def generate(
-        self, prompt: Any, sampling_params: SamplingParams, request_id: str, *, priority: int = 0
+        self,
+        prompt: Any,
+        sampling_params: SamplingParams,
+        request_id: str,
+        lora_request: LoRARequest | None = None,
+        *,
+        priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yield results as they grow. Leaving the loop early, or cancelling it, aborts the request.
 
@@ -44,13 +51,23 @@ class AsyncLLMEngine:
             self._preparing[request_id] = False
             try:
                 prepared = await client.in_thread(
-                    client.frontend.prepare, prompt, sampling_params, reservations, origin
+                    client.frontend.prepare,
+                    prompt,
+                    sampling_params,
+                    reservations,
+                    origin,
+                    lora_request,
                 )
             finally:
                 aborted = self._preparing.pop(request_id, False)
             async with aclosing(client.stream(request_id, *prepared, aborted=aborted)) as outputs:
                 async for output in outputs:
                     yield output
+
+    async def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Check an adapter ahead of its first request, or raise InvalidRequest."""
+        find = self._client.frontend.admission.adapters.find
+        return await self._client.in_thread(find, lora_request) is not None
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         """The requests' streams end with the finish reason "abort". Unknown ids are ignored."""

@@ -66,7 +66,9 @@ class Choice:
             params = copy.copy(params)
             params.stop = []
         output = list(self.output.token_ids)
-        return replace(self.request, params=params, output=output, isolated_tokens=isolated)
+        return replace(
+            self.request, params=params, output=output, isolated_tokens=isolated, lora_request=None
+        )
 
     def add(self, new: EngineOutput) -> None:
         """Any tokens that follow a stop string are dropped."""

@@ -31,7 +31,7 @@ _GREETING = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
 class EngineClient:
     def __init__(self, args: EngineArgs, threads: int = 256) -> None:
         """Blocks until the model is loaded. `threads` prepare requests, and mostly wait."""
-        family = open_family(args)
+        self.args, family = args, open_family(args)
         if args.load_format != "dummy":  # a download shows no progress, so the engine makes none
             with showing_progress(lambda: "the download of the weights"):
                 family.checkpoint.weight_files(family.claim.weights_file)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from concurrent.futures import wait
+from dataclasses import replace
 from typing import Any
 
 from mmcore.args import EngineArgs
@@ -77,8 +78,11 @@ class Frontend:
         params: SamplingParams,
         reservations: Reservations | None = None,
         origin: Origin | None = None,
+        lora_request: Any = None,
     ) -> tuple[Prompt, list[Request]]:
         if not isinstance(params, SamplingParams):
             raise InvalidRequest(f"Expected SamplingParams, not {type(params).__name__}.")
         built = self.prompts.from_input(prompt, reservations)
+        if lora_request is not None:
+            built = replace(built, lora_request=lora_request)
         return built, self.admission.admit(built, params.clone(), reservations, origin)

@@ -18,6 +18,7 @@ from mmcore.compat.rules import also_takes
 from mmcore.compat.table import CALLS
 from mmcore.errors import InvalidRequest
 from mmcore.grammar.tools import ToolUse, read_tool_choice, read_tools
+from mmcore.inputs.adapters import LoRARequest
 from mmcore.inputs.admission import Origin
 from mmcore.inputs.images import RawImage
 from mmcore.inputs.prompts import Prompt
@@ -26,6 +27,7 @@ from mmcore.sampling_params import RequestOutputKind, SamplingParams
 from mmcore.tokenizing.base import ChatOptions
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+LoRARequests = LoRARequest | Sequence[LoRARequest | None] | None
 
 _BAR_AFTER_SECONDS = 1.0
 
@@ -58,12 +60,13 @@ class LLM:
         use_tqdm: bool = True,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
         priority: Sequence[int] | None = None,
+        lora_request: LoRARequests = None,
     ) -> list[RequestOutput]:
         """Answer one prompt or a list of them, in order.
 
         Every prompt is checked before any runs. One that fails while it runs comes back with the
         finish reason "error", and the others are unaffected. `priority` has a number for each
-        prompt, lower for sooner.
+        prompt, lower for sooner. `lora_request` is one adapter for all, or one for each.
         """
         if isinstance(prompts, str | Mapping):
             prompts = [prompts]
@@ -76,7 +79,7 @@ class LLM:
                 for prompt in prompts
             ]
         build = self._frontend.prompts.from_input
-        return self._run(prompts, build, sampling_params, use_tqdm, priority=priority)
+        return self._run(prompts, build, sampling_params, use_tqdm, None, priority, lora_request)
 
     @also_takes(CALLS)
     def chat(
@@ -84,6 +87,7 @@ class LLM:
         messages: Sequence[Any],
         sampling_params: Params = None,
         use_tqdm: bool = True,
+        lora_request: LoRARequests = None,
         *,
         priority: Sequence[int] | None = None,
         chat_template: str | None = None,
@@ -119,7 +123,8 @@ class LLM:
             sampling_params,
             use_tqdm,
             use,
-            priority=priority,
+            priority,
+            lora_request,
         )
 
     def get_default_sampling_params(self) -> SamplingParams:
@@ -137,10 +142,11 @@ class LLM:
         use_tqdm: bool,
         use: ToolUse | None = None,
         priority: Sequence[int] | None = None,
+        lora_request: LoRARequests = None,
     ) -> list[RequestOutput]:
         # Pixels are made only for as many requests as keep the engine busy.
         window, origins = self._frontend.window, self._origins(priority, len(inputs))
-        jobs = self._checked(inputs, build, params, window, use)
+        jobs = self._checked(inputs, build, params, window, use, lora_request or None)
         ids = [next(self._request_ids) for _ in jobs]
         queue = sorted(zip(origins, ids, jobs, strict=True), key=lambda job: job[0].priority)[::-1]
         results: dict[str, RequestOutput | None] = dict.fromkeys(ids)
@@ -174,7 +180,13 @@ class LLM:
         return [origins.setdefault(origin.priority, origin) for origin in fresh]
 
     def _checked(
-        self, inputs: Sequence[Any], build: Any, params: Params, window: int, use: ToolUse | None
+        self,
+        inputs: Sequence[Any],
+        build: Any,
+        params: Params,
+        window: int,
+        use: ToolUse | None,
+        lora_request: LoRARequests,
     ) -> list[tuple[Prompt, SamplingParams]]:
         params = self.get_default_sampling_params() if params is None else params
         each = params if isinstance(params, Sequence) else [params] * len(inputs)
@@ -182,10 +194,20 @@ class LLM:
             raise InvalidRequest(
                 f"Give one SamplingParams, or one for each of the {len(inputs)} prompts."
             )
+        adapters = (
+            lora_request if isinstance(lora_request, list | tuple) else [lora_request] * len(inputs)
+        )
+        if len(adapters) != len(inputs):
+            raise InvalidRequest(
+                f"Give one LoRARequest, or a list with one or None for each of the {len(inputs)} "
+                f"prompts.",
+                "lora_request",
+            )
         jobs = []
         for index, (one, own) in enumerate(zip(inputs, each, strict=True)):
             try:
                 prompt, own = build(one), replace(own, output_kind=RequestOutputKind.FINAL_ONLY)
+                prompt = replace(prompt, lora_request=adapters[index])
                 own = self._frontend.admission.grammars.constrain(
                     own, use, thoughts=prompt.thoughts
                 )

@@ -11,6 +11,7 @@ from mmcore.args import EngineArgs
 from mmcore.compat.rules import also_takes
 from mmcore.compat.table import ABORTS, CALLS
 from mmcore.errors import InvalidRequest
+from mmcore.inputs.adapters import LoRARequest
 from mmcore.outputs import RequestOutput
 from mmcore.sampling_params import SamplingParams
 
@@ -37,6 +38,7 @@ class LLMEngine:
         *,
         inputs: Any = None,
         priority: int = 0,
+        lora_request: LoRARequest | None = None,
     ) -> None:
         """Queue a request, or raise InvalidRequest. `inputs` is an older name of `prompt`."""
         if (prompt is None) == (inputs is None):
@@ -45,7 +47,12 @@ class LLMEngine:
             params = self._frontend.family.sampling_defaults.params()
         prompt = inputs if prompt is None else prompt
         origin = self._frontend.admission.new_origin(priority)
-        self._steps.add(request_id, *self._frontend.prepare(prompt, params, origin=origin))
+        prepared = self._frontend.prepare(prompt, params, None, origin, lora_request)
+        self._steps.add(request_id, *prepared)
+
+    def add_lora(self, lora_request: LoRARequest) -> bool:
+        """Check an adapter ahead of its first request, or raise InvalidRequest."""
+        return self._frontend.admission.adapters.find(lora_request) is not None
 
     def step(self) -> list[RequestOutput]:
         """Run one step, and return the requests that it moved on."""

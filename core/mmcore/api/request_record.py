@@ -44,6 +44,7 @@ class RequestRecord:
         self._tokenizer, self._stat_logger, self._packed = tokenizer, stat_logger, packed
         prompt: Any = requests[0].prompt if packed else list(requests[0].prompt)
         self._whole = RequestOutput(request_id, text, prompt, None, [], False)
+        self._whole.lora_request = requests[0].lora_request
         self._prompt_scores: Any = None
         self._unfinished = len(requests)
         self._lock = threading.RLock()  # a finalizer may shut down in the middle of any call

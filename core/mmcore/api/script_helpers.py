@@ -6,7 +6,6 @@ import base64
 import io
 import uuid
 from contextlib import closing
-from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -14,19 +13,11 @@ from PIL import Image
 
 from mmcore.args import EngineArgs
 from mmcore.family import Family
+from mmcore.inputs.adapters import LoRARequest as LoRARequest
 from mmcore.inputs.budget import Reservations
 from mmcore.inputs.colour import to_srgb
 from mmcore.inputs.images import RawImage
 from mmcore.inputs.media import MediaLoader
-
-
-@dataclass
-class LoRARequest:
-    """Scripts import it whether or not they use it. A request that carries one is refused."""
-
-    lora_name: str
-    lora_int_id: int
-    lora_path: str = ""
 
 
 def users_tokenizer(family: Family) -> Any:

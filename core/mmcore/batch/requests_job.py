@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import json
-from collections.abc import AsyncGenerator, Iterator
+import os
+from collections.abc import AsyncGenerator, Iterator, Sequence
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
@@ -19,6 +20,7 @@ from mmcore.batch.job import ReportRow, check_engine
 from mmcore.batch.tables import JsonLines, Row, Table
 from mmcore.batch.text_files import open_text
 from mmcore.batch.work_list import Entry, WorkList
+from mmcore.compat.lora_modules import LoRAModule
 from mmcore.errors import StartupError
 from mmcore.log import logger
 from mmcore.server.app import build_app
@@ -47,10 +49,15 @@ class RequestsJob:
     unit = "request"
     table: Table = JsonLines()
 
-    def __init__(self, path: Path, model: str) -> None:
+    def __init__(self, path: Path, model: str, adapters: Sequence[LoRAModule] = ()) -> None:
         self._path, self._model = path, model
+        self._names = [model, *(adapter.name for adapter in adapters)]
         self._model_is_named = False
         self.settings: dict[str, Any] = {"kind of input": "OpenAI requests"}
+        if adapters:
+            self.settings["list of adapters"] = {
+                name: os.path.realpath(at) if os.path.exists(at) else at for name, at, _ in adapters
+            }
 
     def list_entries(self, work_list: WorkList) -> None:
         usable, first_problem = 0, None
@@ -64,7 +71,7 @@ class RequestsJob:
             first_problem = first_problem or line.problem
             if not line.problem:
                 usable += 1
-                self._model_is_named |= line.request["body"].get("model") == self._model
+                self._model_is_named |= line.request["body"].get("model") in self._names
         if not usable:
             raise StartupError(f"{self._path} has no request. {first_problem or 'It is empty.'}")
 

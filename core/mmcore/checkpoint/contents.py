@@ -5,12 +5,12 @@ from __future__ import annotations
 from fnmatch import filter as matching
 
 from mmcore.checkpoint import hub
+from mmcore.checkpoint.adapter_files import CONFIG
 from mmcore.checkpoint.files import Checkpoint
 from mmcore.checkpoint.names import NO_GGUF
 from mmcore.errors import StartupError
 from mmcore.log import logger
 
-_ADAPTER = "adapter_config.json"
 # Without one of these a model may still run, but answer otherwise than its makers meant.
 _SHAPING = (
     "generation_config.json",
@@ -21,17 +21,33 @@ _SHAPING = (
 )
 
 
-def check_contents(checkpoint: Checkpoint) -> None:
-    name, folder = checkpoint.name, checkpoint.folder
-    cache = checkpoint.download_dir
+def is_an_adapter(checkpoint: Checkpoint) -> bool:
+    """Whether it holds an adapter, and no model of its own."""
+    return checkpoint.has(CONFIG) and _is_weightless(_files(checkpoint)[1])
+
+
+def _files(checkpoint: Checkpoint) -> tuple[list[str], list[str]]:
+    """Those that its repository lists, and all."""
+    name, folder, cache = checkpoint.name, checkpoint.folder, checkpoint.download_dir
     listed = hub.listed_files(name, folder.name, cache) if checkpoint.on_hub else []
-    files = [*listed, *(path.name for path in folder.glob("*"))]
+    return listed, [*listed, *(path.name for path in folder.glob("*"))]
+
+
+def _is_weightless(files: list[str]) -> bool:
+    """A trainer keeps its checkpoints in folders, which a repository lists too."""
     weights = matching(files, "*.safetensors") + matching(files, "pytorch_model*.bin")
-    weightless = all(file.startswith("adapter_") for file in weights)
-    if weightless and not (checkpoint.load_format == "dummy" and checkpoint.config):
+    return all(file.rpartition("/")[2].startswith("adapter_") for file in weights)
+
+
+def check_contents(checkpoint: Checkpoint) -> None:
+    name, (listed, files) = checkpoint.name, _files(checkpoint)
+    if _is_weightless(files) and not (checkpoint.load_format == "dummy" and checkpoint.config):
         _explain_other_kinds(checkpoint, files)
-    elif checkpoint.has(_ADAPTER):
-        logger.warning("%s also holds a LoRA adapter, which is not applied.", name)
+    elif checkpoint.has(CONFIG):
+        logger.warning(
+            "%s also holds a LoRA adapter, which is not applied unless --lora-modules names it.",
+            name,
+        )
     uncached = [file for file in listed if not checkpoint.has(file)]
     if "config.json" in uncached and not checkpoint.has("params.json"):
         raise hub.not_cached(name, "config.json")
@@ -42,12 +58,8 @@ def check_contents(checkpoint: Checkpoint) -> None:
 
 def _explain_other_kinds(checkpoint: Checkpoint, files: list[str]) -> None:
     name, folder = checkpoint.name, checkpoint.folder
-    if checkpoint.has(_ADAPTER):
-        base = checkpoint.read_json(_ADAPTER).get("base_model_name_or_path") or "its base model"
-        raise StartupError(
-            f"{name} is a LoRA adapter, and adapters are not supported. Merge it into {base} "
-            f"with PEFT's merge_and_unload(), and serve the saved result."
-        )
+    if checkpoint.has(CONFIG):
+        raise StartupError(f"{name} is itself a LoRA adapter, and adapters cannot be stacked.")
     if matching(files, "*.gguf"):
         raise StartupError(f"{name} holds only GGUF weights, and {NO_GGUF}")
     inner = sorted([*folder.glob("*/config.json"), *folder.glob("snapshots/*/config.json")])

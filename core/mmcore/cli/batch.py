@@ -74,6 +74,7 @@ def _job(options: argparse.Namespace, engine: EngineArgs) -> Job:
     elif options.keep_columns is not None:
         raise StartupError("--keep-columns is for a CSV manifest. Give one, or leave the flag out.")
     if not isinstance(source, Path):
+        engine._refuse_named_adapters("A batch of files")
         question = Question(
             prompt=options.prompt,
             schema=options.schema and read_schema(options.schema.expanduser()),
@@ -94,7 +95,8 @@ def _job(options: argparse.Namespace, engine: EngineArgs) -> Job:
             )
     if as_csv:
         raise StartupError("Requests are answered in OpenAI's format. Name a .jsonl --output.")
-    return RequestsJob(source, engine.model)
+    engine._check_adapter_names([engine.model])
+    return RequestsJob(source, engine.model, engine._named_adapters)
 
 
 def _skips_special_tokens(options: argparse.Namespace) -> bool:

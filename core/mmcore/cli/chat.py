@@ -65,7 +65,9 @@ def _model(options: argparse.Namespace) -> Model:
 
         if options.api_key:
             raise StartupError("--api-key is for a server. Give its --url too.")
-        return LocalModel(read_flags(options, EngineArgs), sampling)
+        engine = read_flags(options, EngineArgs)
+        engine._refuse_named_adapters("mmcore chat")
+        return LocalModel(engine, sampling)
 
     from mmcore.chat.remote import RemoteModel
 

@@ -38,6 +38,8 @@ def read_config(path: str, *settings: type[Any]) -> dict[str, Any]:
                 if kinds[name] not in (Mapping, object) or not isinstance(value, dict):
                     raise ValueError(f"{flag} has no members")
                 set_member(value, member, typed)
+            elif name == "lora_modules":  # its items may be mappings
+                value = written
             else:
                 value = _value(kinds[name], written, typed)
         except (ValueError, argparse.ArgumentTypeError) as error:

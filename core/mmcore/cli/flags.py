@@ -31,6 +31,8 @@ def flag_types(settings: type[Any]) -> dict[str, Any]:
     types = dict(setting_types(settings))
     if not issubclass(settings, EngineArgs):
         return types
+    # vLLM takes None for these.
+    types |= dict.fromkeys(("max_loras", "max_lora_rank", "max_cpu_loras"), object)
     taken = {*types, *setting_types(ServerArgs)}
     others = {name: kind for name, kind in SETTINGS.kinds.items() if name not in taken}
     return types | others | {old: types[new] for old, new in SETTINGS.renamed.items()}

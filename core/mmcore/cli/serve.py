@@ -34,6 +34,7 @@ def run(options: argparse.Namespace) -> None:
         in_file = read_config(options.config, EngineArgs, ServerArgs)
         options = argparse.Namespace(**{**in_file, **vars(options)})
     engine, server = read_flags(options, EngineArgs), read_flags(options, ServerArgs)
+    engine._check_adapter_names(server.served_model_name or [engine.model])
 
     from mmcore.server.run import serve
 

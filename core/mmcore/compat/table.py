@@ -8,8 +8,6 @@ from __future__ import annotations
 
 from mmcore.compat.rules import NoEffect, Refused, Table
 
-_NO_ADAPTERS = "LoRA adapters are not applied"
-_MERGE = "Merge the adapter into its base model, with PEFT's merge_and_unload(), and serve that."
 _NO_PROCESSORS = "custom logits processors are not run"
 _USE_PENALTIES = "Against repetition, use repetition_detection or a penalty."
 
@@ -26,7 +24,7 @@ SETTINGS = Table(
     distributed_executor_backend config host port api_key allowed_origins root_path ssl_keyfile
     ssl_certfile ssl_ca_certs ssl_cert_reqs ssl_ciphers enable_ssl_refresh disable_log_requests
     disable_uvicorn_access_log disable_access_log_for_endpoints uvicorn_log_level reasoning_parser
-    model_impl
+    model_impl enable_lora lora_modules max_loras max_lora_rank max_cpu_loras
     """,
     # The model
     NoEffect("a checkpoint's code is never run", "code_revision", "trust_remote_code"),
@@ -40,7 +38,7 @@ SETTINGS = Table(
         "ignore_patterns",
     ),
     NoEffect(
-        "weights keep their type, unless --quantization is int8",
+        "weights keep their type, unless --quantization is int8 or int4",
         """quantization_config mm_encoder_attn_dtype mm_encoder_fp8_scale_path
         mm_encoder_fp8_scale_save_path mm_encoder_fp8_scale_save_margin""",
         "allow_deprecated_quantization",
@@ -62,13 +60,17 @@ SETTINGS = Table(
         use_replayssm enable_hc_sp kv_sharing_fast_prefill swa_bounded_replay""",
     ),
     NoEffect(
-        _NO_ADAPTERS,
-        "max_loras max_lora_rank max_cpu_loras max_lora_cls_labels lora_dtype",
-        """enable_lora fully_sharded_loras enable_tower_connector_lora specialize_active_lora
+        "an adapter is applied whole, the tower's part too, in the model's dtype",
+        "max_lora_cls_labels lora_dtype",
+        """fully_sharded_loras enable_tower_connector_lora specialize_active_lora
         enable_mixed_moe_lora_format enable_moe_shared_loras""",
         "lora_target_modules",
     ),
-    Refused(_NO_ADAPTERS, "default_mm_loras", lists="lora_modules", remedy=_MERGE),
+    Refused(
+        "an adapter is not picked by the kind of input",
+        "default_mm_loras",
+        remedy="Give the adapter as the model, or name it in --lora-modules and in each request.",
+    ),
     Refused(
         "models only generate text, with no embeddings, classes or scores",
         "runner task convert pooler_config io_processor_plugin",
@@ -356,7 +358,7 @@ SHORT_FLAGS = {
 # Values of honoured settings that change only speed or memory, as patterns. The default is used.
 IDLE_VALUES = {
     "quantization": NoEffect(
-        "of the ways to quantise weights as they load there is only int8, so they keep their type",
+        "only int8 and int4 quantise weights as they load, so an original keeps its type",
         "fp8* ptpc_fp8 mxfp8 online bitsandbytes torchao experts_int8 int8_per_channel_weight_only",
     ),
     "attention_backend": NoEffect(
@@ -424,7 +426,7 @@ CALLS = Table(
     """
     prompts prompt messages sampling_params params request_id engine_args priority use_tqdm
     chat_template add_generation_prompt continue_final_message tools chat_template_kwargs
-    mm_processor_kwargs
+    mm_processor_kwargs lora_request
     """,
     NoEffect("the template's format is detected", "chat_template_content_format"),
     NoEffect(
@@ -439,7 +441,6 @@ CALLS = Table(
         "the engine starts its own processes, and reports to nobody",
         "usage_context stat_loggers start_engine_loop enable_multiprocessing",
     ),
-    Refused(_NO_ADAPTERS, "lora_request", remedy=_MERGE),
     Refused(
         "a prompt is tokenized whole, in one way",
         "tokenization_kwargs prompt_token_ids",

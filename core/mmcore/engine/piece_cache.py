@@ -136,14 +136,20 @@ class PieceCache:
 
 
 def _batch(pieces: Iterable[Piece], budget: int) -> list[Piece]:
-    """The leading pieces within the budget, or else the first alone."""
+    """The leading pieces within the budget, or else the first alone. They share its adapter."""
     batch: list[Piece] = []
     for piece in pieces:
+        if batch and _adapter_key(piece) != _adapter_key(batch[0]):
+            continue
         if piece.cost > budget and batch:
             break
         batch.append(piece)
         budget -= piece.cost
     return batch
+
+
+def _adapter_key(piece: Piece) -> bytes | None:
+    return piece.adapter.key if piece.adapter else None
 
 
 def _distinct(image: PlacedImage) -> Collection[Piece]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from mmcore.checkpoint.adapter_files import Adapter
 from mmcore.engine.scores import PackedScores
 from mmcore.sampling_params import SamplingParams
 from mmcore.step import UNENDING, PlacedImage, TokenLogprobs
@@ -26,6 +27,8 @@ class Request:
     caller_id: int | None = None  # shared by the requests of one HTTP request or library call
     priority: int = 0  # lower goes first; the same for all of a caller's requests
     isolated_tokens: int = 0  # if it may have crashed an engine: run it alone for this many tokens
+    adapter: Adapter | None = None
+    lora_request: object = None  # as the caller gave it; it stays in the frontend
 
 
 @dataclass(slots=True)

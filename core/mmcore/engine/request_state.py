@@ -56,6 +56,11 @@ class RequestState:
         return len(self.tokens) - len(self.request.prompt)
 
     @property
+    def generated_in_run(self) -> int:
+        """Since it last started."""
+        return len(self.tokens) - self._prefill_end
+
+    @property
     def phase(self) -> Phase:
         """That of its next chunk."""
         return Phase.PREFILL if self.planned < self._prefill_end else Phase.DECODE
@@ -86,11 +91,11 @@ class RequestState:
         """The choices of a prompt hash it once."""
         own, theirs = self.request, other.request
         same = own.prompt is theirs.prompt and own.images is theirs.images
-        if same and own.cache_salt == theirs.cache_salt:
+        if same and (own.cache_salt, own.adapter) == (theirs.cache_salt, theirs.adapter):
             self._prompt_hashes = other._prompt_hashes
 
     def block_hash(self, index: int) -> bytes:
-        """Covers all that the block's state depends on: the tokens and images up to its end."""
+        """Covers all that the block's state depends on: the adapter, tokens and images so far."""
         shared = self._prompt_hashes.setdefault(self._regime, [])
         in_prompt = len(self.request.prompt) // self._capacity.block_size
         while (known := len(shared) + len(self._hashes)) <= index:
@@ -101,14 +106,17 @@ class RequestState:
     def _hash(self, index: int, before: bytes) -> bytes:
         size = self._capacity.block_size
         start = index * size
-        before = before or sha256(f"{self._regime} {self.request.cache_salt}".encode()).digest()
-        digest = sha256(before)
+        digest = sha256(before or self._first_hash())
         digest.update(array("q", self.tokens[start : start + size]))
         for image in self.request.images:
             first = image.start if len(image.plan.rope_offsets) else image.span.start
             if start <= first < start + size:
                 digest.update(image.key + image.start.to_bytes(8, "little"))
         return digest.digest()
+
+    def _first_hash(self) -> bytes:
+        adapter = self.request.adapter.key.hex() if self.request.adapter else ""
+        return sha256(f"{self._regime} {adapter} {self.request.cache_salt}".encode()).digest()
 
     def begin(self, run_id: int, cached_tokens: int) -> None:
         """It has started, with that many tokens found in the prefix cache."""
@@ -138,6 +146,7 @@ class RequestState:
         request, start, params = self.request, self.planned, self.request.params
         token_ids = [IN_FLIGHT] if self.in_flight else self.tokens[start:stop]
         chunk = Chunk(self.run_id, self.phase, start, token_ids, cache, regime=self._regime)
+        chunk.adapter = request.adapter
         if self._positions:
             self._positions.place(chunk)
         if self.pending_images:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from itertools import count, islice
 
 from mmcore.engine import displacing
+from mmcore.engine.adapter_turns import AdapterTurns
 from mmcore.engine.cache.manager import CacheManager
 from mmcore.engine.callers import MUCH, Caller, Callers
 from mmcore.engine.encoder_queue import EncoderQueue
@@ -22,12 +23,16 @@ class Slots:
         self._capacity, self._callers = capacity, callers
         self._cache, self._encoder = cache, encoder
         self._run_ids = count()
+        self._turns = AdapterTurns(capacity.adapter_slots, callers)
 
     def start_waiting(self, step_tokens: int) -> None:
         """The caller that runs the fewest requests goes next; among equals, the first to come."""
         for caller in [c for c in self._callers.with_running if c.paused]:
             while caller.running:
                 self.preempt(caller.youngest)
+        for state in self._turns.begin_step() if self._capacity.adapter_slots else ():
+            self.preempt(state)
+            self.preemptions += 1
         slots = min(self._capacity.sequences, step_tokens)
         queue = [_in_order(caller) for caller in self._callers.with_waiting]
         heapq.heapify(queue)
@@ -56,7 +61,7 @@ class Slots:
         """For a request that is to run alone: the others give way."""
         running = self._callers.running
         while state.run_id not in running:
-            has_slot = len(running) < self._capacity.sequences
+            has_slot = len(running) < self._capacity.sequences and self._turns.has_room(state)
             if not (has_slot and self._start(state, self._cache.prefix_hit(state))):
                 self.preempt(next(reversed(running.values())))
 
@@ -87,10 +92,11 @@ class Slots:
         """Its requests that could start, with their prefix hits, until it has a step's work."""
         backlog = sum(map(self._encoder.tokens_ready, caller.running.values()))
         awaited = None
-        for state in list(islice(caller.waiting.values(), slots)):
+        may_start = self._turns.may_start
+        for state in list(islice(filter(may_start, caller.waiting.values()), slots)):
             if backlog >= step_tokens:
                 return
-            if state.request.prompt is awaited:
+            if state.request.prompt is awaited or not may_start(state):  # others may have started
                 continue
             hit = self._cache.prefix_hit(state)
             if self._prefix_is_coming(state, hit):
@@ -130,6 +136,7 @@ class Slots:
             return False
         state.begin(next(self._run_ids), hit)
         self._callers.start(state)
+        self._turns.note_start(state)
         return True
 
     def _displace(self, caller: Caller) -> None:

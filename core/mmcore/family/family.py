@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mmcore.args import EngineArgs
+from mmcore.checkpoint.quantization import choose_quantization
 from mmcore.errors import InvalidRequest, StartupError
 from mmcore.family import discovery
-from mmcore.family.chat_template import read_chat_template
+from mmcore.family.chat_template import adapters_template, read_chat_template
 from mmcore.family.formats import asked_to_think
 from mmcore.family.hooks import PluginHooks
 from mmcore.family.image_budget import check_default_limit, plan_within_limit, without_limit
@@ -37,6 +38,7 @@ class Family:
     def __init__(self, args: EngineArgs, source: Source, *, quiet: bool = False) -> None:
         self._args, self.source = args, source
         self.checkpoint = source.checkpoint
+        choose_quantization(self.checkpoint, args.quantization, quiet=quiet)  # may refuse it
         hooks, self.claim = discovery.find_claim(
             source.checkpoint, args.plugin, args.model_impl, quiet=quiet
         )
@@ -46,6 +48,8 @@ class Family:
         self._image_settings = default_image_settings(args)
         self._reasoning_parser = args.reasoning_parser
         self.chat_template = read_chat_template(args.chat_template)
+        if not (self.chat_template or args.tokenizer):
+            self.chat_template = adapters_template(source, self.claim.image_marker is not None)
         try:
             self.image_options()
         except InvalidRequest as error:
@@ -114,6 +118,10 @@ class Family:
 
     def dummy_images(self) -> Sequence[Image]:
         return self._hooks.dummy_images(self.dummy_options)
+
+    @property
+    def plugin_modules(self) -> list[str]:
+        return self._hooks.modules
 
     def build_model(self, weights: Weights) -> Model:
         return self._hooks.build_model(weights)

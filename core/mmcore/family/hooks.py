@@ -29,6 +29,11 @@ class PluginHooks:
     def __init__(self, hooks: pluggy.HookRelay, claim: Claim) -> None:
         self._hooks, self._claim = hooks, claim
 
+    @property
+    def modules(self) -> list[str]:
+        """The names of those that hold the plugin's `mmcore_build_model`."""
+        return [hook.function.__module__ for hook in self._hooks.mmcore_build_model.get_hookimpls()]
+
     def load_tokenizer(self, files: Checkpoint) -> Tokenizer | None:
         own: Tokenizer | None = self._at_start_up("mmcore_load_tokenizer", checkpoint=files)
         if own is not None and not hasattr(own, "encode_chat"):

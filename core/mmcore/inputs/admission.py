@@ -18,6 +18,7 @@ from mmcore.errors import ContextOverflow, InvalidRequest
 from mmcore.family import Family
 from mmcore.grammar.compiler import Compiler
 from mmcore.grammar.constraint import constraint_of
+from mmcore.inputs.adapters import Adapters
 from mmcore.inputs.budget import Budget, Reservations
 from mmcore.inputs.image_pipeline import ImagePipeline
 from mmcore.inputs.prompts import Prompt, check_unicode
@@ -51,6 +52,7 @@ class Admission:
         self._seeds = random.Random(args.seed)
         self._ids = count()
         self.grammars = Compiler(family, worker.output_vocab_size)
+        self.adapters = Adapters(args, family, worker.adapter_room)
 
     def check(self, prompt: Prompt, params: SamplingParams) -> SamplingParams:
         """Returns the params as the engine takes them, with their grammar compiled."""
@@ -114,6 +116,8 @@ class Admission:
         images = [
             self._images.cut(image, reservations or Reservations()) for image in prompt.images
         ]
+        if fitted := self.adapters.find(prompt.lora_request):
+            images = [*map(fitted.keyed, images)]
         origin, salt = origin or self.new_origin(), short_salt(prompt.cache_salt)
         token_ids, later_params = array("i", prompt.token_ids), _without_prompt_logprobs(params)
         if stop_token_ids is None:
@@ -132,6 +136,8 @@ class Admission:
                 cache_salt=salt,
                 caller_id=origin.caller_id,
                 priority=origin.priority,
+                adapter=fitted.adapter if fitted else None,
+                lora_request=prompt.lora_request,
             )
             for index in range(params.n)
         ]
@@ -176,6 +182,7 @@ class Admission:
             )
         self.check_token_ids("prompt", prompt.token_ids)
         check_unicode(prompt.cache_salt, "cache_salt")
+        self.adapters.find(prompt.lora_request)
         for image in prompt.images:
             pieces = image.plan.pieces
             too_costly = max(piece.cost for piece in pieces) > capacity.piece_budget

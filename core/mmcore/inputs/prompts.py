@@ -38,6 +38,7 @@ class Prompt:
     images: Sequence[PlannedImage] = ()
     cache_salt: str = ""
     thoughts: Thoughts | None = None
+    lora_request: Any = None
 
 
 class PromptBuilder:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
+from mmcore.checkpoint.adaptable import AdaptedLayer
 from mmcore.checkpoint.weights import Weights
 from mmcore.errors import StartupError
-from mmcore_kernels import Activation, StoredMatrix
+from mmcore_kernels import Activation, Matrix, StoredMatrix
 
 _ACTIVATIONS: dict[str | None, Activation | None] = {
     None: None,
@@ -73,7 +76,45 @@ class Linear:
         if isinstance(weight, Tensor):
             weight = StoredMatrix.of_tensor(weight, weights.dtype)
         self._shards = weight.shards  # where in the checkpoint the rows came from, in order
-        self.matrix = weights._pack(weight, bias, gated=gated)
+        self._adapted: AdaptedLayer | None = None
+        if weights._adaptable:
+            in_decoder = weights._component in ("decoder", "head")
+            self._adapted = AdaptedLayer(weights._adaptable, in_decoder=in_decoder)
+            self._adapted.add_parts(self._shards)
+        # An adapter's update goes between the product and the gate, so those are taken apart.
+        self._gates_apart = gated and self._adapted is not None
+        self._matrix = weights._pack(weight, bias, gated=gated and not self._gates_apart)
+        if self._gates_apart:
+            self._pack_gated = cache(partial(weights._pack, weight, bias, gated=True))
+
+    @property
+    def matrix(self) -> Matrix:
+        """For a plugin that calls the kernels itself. No adapter can then change this layer."""
+        if self._adapted:
+            self._adapted.note_bypass()
+        return self._pack_gated() if self._gates_apart else self._matrix
+
+    @matrix.setter
+    def matrix(self, matrix: Matrix) -> None:
+        if self._adapted:
+            self._adapted.note_bypass()
+        self._matrix, self._gates_apart = matrix, False
+
+    def known_as(self, module: str) -> None:
+        """Give the name that adapters have for this one projection, if not the checkpoint's."""
+        self._name_for_adapters(module)
+
+    def _name_for_adapters(self, module: str, shape: tuple[int, ...] | None = None) -> None:
+        if len(self._shards) != 1:
+            raise ValueError("A layer that fuses several projections cannot have one name.")
+        if self._adapted and self._adapted.parts:
+            self._adapted.aliases.append(module)
+        elif self._adapted:
+            self._adapted.add_parts([replace(self._shards[0], layer=module)], shape)
+
+    def _is_plain(self, rows: int) -> bool:
+        """Whether `_matrix` alone gives its result for the rows at hand."""
+        return not (self._gates_apart or (self._adapted and self._adapted.due(rows)))
 
     @staticmethod
     def load(
@@ -85,22 +126,38 @@ class Linear:
         activation: str | None = None,
         gated: bool = False,
         shares: Sequence[range] | None = None,
+        order: Tensor | None = None,
     ) -> Linear:
         """Read `weight` and `bias`. Given a mapping, fuse the layers that it names, in order.
 
-        `shares` are the outputs that this rank takes of each, from `weights.ranks.share`.
+        `shares` are the outputs that this rank takes of each, from `weights.ranks.share`. With
+        an `order`, output i is what output `order[i]` of the same layer would have been.
         """
         parts = {"": outputs} if isinstance(outputs, int) else outputs
-        stacked = read_stacked(weights, inputs, parts, bias, shares)
-        return Linear(weights, *stacked, activation=activation, gated=gated)
+        weight, biases = read_stacked(weights, inputs, parts, bias, shares)
+        if order is not None:
+            weight, biases = weight.permute_rows(order), None if biases is None else biases[order]
+        return Linear(weights, weight, biases, activation=activation, gated=gated)
 
     def __call__(
         self, x: Tensor, *, as_float: bool = False, add_to: Tensor | None = None
     ) -> Tensor:
         """With `add_to`, a float32 residual, the result is added there in place."""
-        return self._kernels.linear(
-            x, self.matrix, activation=self._activation, as_float=as_float, add_to=add_to
-        )
+        kernels, adapted, activation = self._kernels, self._adapted, self._activation
+        parts = adapted.due(len(x)) if adapted else ()
+        if not (adapted and (parts or self._gates_apart)):
+            return kernels.linear(
+                x, self._matrix, activation=activation, as_float=as_float, add_to=add_to
+            )
+        is_linear = activation is None and not self._gates_apart
+        total = kernels.linear(x, self._matrix, as_float=True, add_to=add_to if is_linear else None)
+        if parts:
+            adapted.add_updates(parts, x, total)
+        dtype = torch.float32 if as_float or add_to is not None else x.dtype
+        if is_linear and dtype == torch.float32:
+            return total
+        result = kernels.activate(total, activation, gated=self._gates_apart, dtype=dtype)
+        return result if add_to is None else add_to.add_(result)
 
 
 class RowParallelLinear(Linear):

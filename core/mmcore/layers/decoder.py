@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from mmcore.checkpoint.adaptable import AdaptableLayers, AdaptedEmbedding, AdaptedLayer
 from mmcore.checkpoint.text_config import TextConfig
 from mmcore.checkpoint.weights import Weights
 from mmcore.errors import StartupError
@@ -18,6 +20,7 @@ from mmcore.layers.basic import GatedMLP, RMSNorm
 from mmcore.layers.batch import Angles, Batch, only_wanted
 from mmcore.layers.rotary import Rotary
 from mmcore.layers.vocabulary import Vocabulary, has_own_head
+from mmcore_kernels.stored import Shard
 
 
 class Layer(Protocol):
@@ -137,6 +140,11 @@ class Decoder:
     `layer` builds each layer from its weights, its own config and its index.
     """
 
+    # These are set if adapters are enabled.
+    _adaptable: AdaptableLayers | None = None
+    _adapted_embedding: AdaptedEmbedding | None = None
+    _adapted_head: AdaptedLayer | None = None
+
     def __init__(
         self,
         weights: Weights,
@@ -183,10 +191,20 @@ class Decoder:
         )
         if not tied:
             self._head = Vocabulary(head, size, width, embeds=False, scores=True)
+        if adaptable := weights._adaptable:  # every rank adds the whole of these updates
+            table, output = (own._prefix.removesuffix(".") for own in (weights, head))
+            self._adaptable = adaptable
+            self._adapted_embedding = AdaptedEmbedding(
+                adaptable, table, self.input_vocab_size, width
+            )
+            self._adapted_head = AdaptedLayer(adaptable, in_decoder=True)
+            self._adapted_head.add_parts([Shard(output, (size, width), range(size), range(width))])
 
     def embed(self, token_ids: Tensor) -> Tensor:
         """The float32 residual stream, into which the core then puts the images' rows."""
         rows = self._embedding.embed(token_ids)
+        if self._adapted_embedding:
+            self._adapted_embedding.add_rows(token_ids, rows)
         return rows if self._scale == 1 else rows.mul_(self._scale)
 
     def write_cross(self, rows: Tensor, caches: Sequence[Tensor], slots: Tensor) -> None:
@@ -203,7 +221,8 @@ class Decoder:
             return self._run(layers, hidden, batch)
         self._run(layers[: self._tail], hidden, batch)
         if len(wanted):
-            own = self._run(layers[self._tail :], hidden[wanted], only_wanted(batch))
+            with self._adaptable.narrowed(wanted) if self._adaptable else nullcontext():
+                own = self._run(layers[self._tail :], hidden[wanted], only_wanted(batch))
             hidden.index_copy_(0, wanted, own)
         return hidden
 
@@ -218,5 +237,8 @@ class Decoder:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Float32 logits for some of the rows that `forward` returned."""
-        logits, cap = self._head.logits(self._norm(hidden)), self._logit_cap
+        x, adapted = self._norm(hidden), self._adapted_head
+        logits, cap = self._head.logits(x), self._logit_cap
+        if adapted and (parts := adapted.due(len(x))):
+            adapted.add_updates(parts, x, logits)
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits

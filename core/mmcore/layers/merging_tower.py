@@ -38,9 +38,11 @@ class MergingTower:
         self._weights, self._config = weights, config
         patches = weights.at("patch_embed.proj")
         # The frames are equal, so their kernels add up to one.
-        kernel = patches.read("weight", (vision.width, 3, config.frames, size, size)).float().sum(2)
+        shape = vision.width, 3, config.frames, size, size
+        kernel = patches.read("weight", shape).float().sum(2)
         bias = patches.read("bias", (vision.width,)) if config.patch_bias else None
         self._patches = Linear(patches, kernel.permute(0, 2, 3, 1).flatten(1), bias)
+        self._patches._name_for_adapters(patches._prefix.removesuffix("."), shape)
         self._positions = None
         if side := vision.side:
             table = weights.parameter("pos_embed.weight", (side**2, vision.width))

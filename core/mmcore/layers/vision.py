@@ -58,6 +58,7 @@ class PatchEmbedding:
         kernel = weights.read("weight", (config.width, 3, self._size, self._size))
         biases = weights.read("bias", (config.width,)) if bias else None
         self._linear = Linear(weights, kernel.permute(0, 2, 3, 1).flatten(1), biases)
+        self._linear._name_for_adapters(weights._prefix.removesuffix("."), tuple(kernel.shape))
 
     def __call__(self, images: Tensor) -> Tensor:
         """From [images, height, width, 3] to float32 [images, patches, width], row by row."""
@@ -78,8 +79,10 @@ class _Norm(RMSNorm):
 
     def after_adding(self, layer: Linear, x: Tensor, hidden: Tensor) -> Tensor:
         """Add `layer(x)` to `hidden` in place, and return the sum's norm."""
+        if not layer._is_plain(len(x)):
+            return self(layer(x, add_to=hidden))
         return self._kernels.add_and_norm(
-            hidden, x, layer.matrix, self._weight, self._bias, self._epsilon, centred=self._centred
+            hidden, x, layer._matrix, self._weight, self._bias, self._epsilon, centred=self._centred
         )
 
 

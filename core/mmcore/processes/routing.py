@@ -40,6 +40,8 @@ def cacheable(request: Request) -> Cacheable:
     """Keys for its pieces and its prefixes, with the tokens of work that each would save."""
     worth: Cacheable = {p.key: p.cost for image in request.images for p in image.pieces}
     prefix = hash(request.cache_salt)
+    if request.adapter:  # a replica that has it in a slot need not load it
+        prefix, worth[request.adapter.key] = hash((prefix, request.adapter.key)), _STRIDE
     for start in range(0, len(request.prompt) - _STRIDE + 1, _STRIDE):
         images = [image.key for image in request.images if start <= image.start < start + _STRIDE]
         prefix = hash((prefix, *request.prompt[start : start + _STRIDE], *images))

@@ -15,6 +15,7 @@ from starlette.types import ASGIApp
 from mmcore.api.client import EngineClient
 from mmcore.args import ServerArgs
 from mmcore.errors import InvalidRequest
+from mmcore.inputs.adapters import LoRARequest
 from mmcore.inputs.budget import Reservations
 from mmcore.inputs.download_loop import server_loop
 from mmcore.server.chat import ChatGeneration
@@ -52,7 +53,8 @@ Prepared = Generation | Reply | Response
 class Routes:
     def __init__(self, client: EngineClient, args: ServerArgs) -> None:
         self._client, self._frontend, self._args = client, client.frontend, args
-        self._names = args.served_model_name or [client.frontend.family.checkpoint.name]
+        self._names = args.served_model_name or [client.frontend.family.source.name]
+        self._adapters = {module.name: module for module in client.args._named_adapters}
         self._limits = Limits(args)
         self._started = int(time.time())
         self.statistics = Metrics(client, self._names[0])
@@ -65,7 +67,9 @@ class Routes:
             self._check_model(body.model)
             body.refuse_unsupported()
             model = body.model or self._names[0]
-            return handle(RouteContext(self._client, self._limits, reservations, model), body)
+            adapter = LoRARequest(model, 1) if model in self._adapters else None
+            route = RouteContext(self._client, self._limits, reservations, model, adapter)
+            return handle(route, body)
 
         async def answer(raw: list[bytes], reservations: Reservations) -> Response:
             if self._client.failure:
@@ -117,8 +121,9 @@ class Routes:
         return json_response({"prompt": self._frontend.family.tokenizer.decode(body.tokens)})
 
     async def models(self) -> Response:
-        page = {"has_more": False, "first_id": self._names[0], "last_id": self._names[-1]}
-        return json_response({"object": "list", "data": [*map(self._card, self._names)], **page})
+        names = [*self._names, *self._adapters]
+        page = {"has_more": False, "first_id": names[0], "last_id": names[-1]}
+        return json_response({"object": "list", "data": [*map(self._card, names)], **page})
 
     async def model(self, name: str) -> Response:
         self._check_model(name)
@@ -161,13 +166,17 @@ class Routes:
 
     def _card(self, name: str) -> Json:
         """OpenAI's fields, vLLM's and Anthropic's, since all three ask on this route."""
-        context = self._frontend.worker_info.capacity.context
+        context, adapter = self._frontend.worker_info.capacity.context, self._adapters.get(name)
+        source = self._frontend.family.source
+        base = source.checkpoint.name if source.adapter else self._names[0]
+        parent = (adapter and adapter.base_model_name) or base
         return {
             "id": name,
             "object": "model",
             "created": self._started,
             "owned_by": "mmcore",
-            "root": self._frontend.family.checkpoint.name,
+            "root": adapter.path if adapter else source.name,
+            "parent": parent if adapter or source.adapter else None,
             "max_model_len": context,
             "type": "model",
             "display_name": name,
@@ -178,8 +187,10 @@ class Routes:
         }
 
     def _check_model(self, name: str | None) -> None:
-        if name and name not in self._names:
-            message = f"The model {name!r:.200} does not exist here. Use {self._names[0]!r}."
+        if name and name not in self._names and name not in self._adapters:
+            others = ", or an adapter that /v1/models lists" if self._adapters else ""
+            use = f"Use {self._names[0]!r}{others}."
+            message = f"The model {name!r:.200} does not exist here. {use}"
             raise ApiError(404, message, "model_not_found", "model")
 
 

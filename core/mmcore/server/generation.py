@@ -15,6 +15,7 @@ from starlette.responses import Response
 from mmcore.api.client import EngineClient
 from mmcore.api.streams import Job
 from mmcore.errors import InvalidRequest
+from mmcore.inputs.adapters import LoRARequest
 from mmcore.inputs.admission import short_salt
 from mmcore.inputs.budget import Reservations
 from mmcore.inputs.prompts import Prompt
@@ -59,6 +60,7 @@ class RouteContext:
     limits: Limits
     reservations: Reservations
     model: str
+    lora_request: LoRARequest | None = None  # if `model` is an adapter's name
 
 
 class Generation(ABC):
@@ -76,7 +78,7 @@ class Generation(ABC):
             "model": route.model,
         }
         self._origin = route.client.frontend.admission.new_origin(body.priority)
-        self._salt = short_salt(body.cache_salt)
+        self._salt, self._lora_request = short_salt(body.cache_salt), route.lora_request
         self._jobs: list[Job] = []
         self._cached: dict[int, int] = {}
         self._prompt_tokens = self._generated = 0
@@ -96,7 +98,8 @@ class Generation(ABC):
         """All its prompts have the same params, so those are checked and held only once."""
         frontend = self._client.frontend
         prompt = truncated(prompt, self._body, frontend.worker_info.capacity.context)
-        admission, prompt = frontend.admission, replace(prompt, cache_salt=self._salt)
+        admission = frontend.admission
+        prompt = replace(prompt, cache_salt=self._salt, lora_request=self._lora_request)
         admission.check_prompt(prompt)
         first = self._jobs[0].requests[0] if self._jobs else None
         params = first.params if first else admission.check(prompt, params)

@@ -98,9 +98,9 @@ _CHANGE_THE_ANSWER = (
     ),
     Refused("there is no moderation model", "moderation", remedy="Leave it out."),
     Refused(
-        "adapters are not applied",
+        "a request picks its adapter by `model`",
         "lora_path lora_request",
-        remedy="Merge the adapter into its base model, and serve that.",
+        remedy="Start the server with --lora-modules name=path, and give that name as the model.",
     ),
     Refused(
         "this route does not keep thoughts apart",

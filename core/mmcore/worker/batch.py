@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from mmcore.checkpoint.adaptable import NO_SLOT
 from mmcore.layer_state import CrossState, LayerState, PagedState, RecurrentState
 from mmcore.layers import Batch
 from mmcore.step import CacheOp, Capacity, Chunk
@@ -38,15 +39,21 @@ class BatchBuffers:
             KINDS[type(group.layer_state)](group, cache, capacity) for group in cache.groups
         ]
         self._fields = InputBuffer((_FIELDS, capacity.step_rows), cache.device)
-        self._buffers = [self._fields, *(b for group in self.groups for b in group.buffers)]
+        self._adapters = InputBuffer((1, capacity.step_rows), cache.device)
+        own = self._fields, self._adapters
+        self._buffers = [*own, *(b for group in self.groups for b in group.buffers)]
         self.token_ids = self._fields.device[_TOKEN]
+        self.adapter_slots = self._adapters.device[0]
 
     @property
     def groups_in_use(self) -> tuple[bool, ...]:
         """By the step that was last filled in. Each combination needs a graph of its own."""
         return tuple(group.in_use for group in self.groups)
 
-    def fill(self, chunks: Sequence[Chunk], padded_rows: int = 0) -> None:
+    def fill(
+        self, chunks: Sequence[Chunk], padded_rows: int = 0, slots: Sequence[int] | None = None
+    ) -> None:
+        """`slots` has that of each chunk's adapter, if adapters are enabled."""
         columns = [(len(c.token_ids), c.start, c.shift, c.regime) for c in chunks]
         lengths, starts, shifts, regimes = np.array(columns, np.int64).T
         firsts, sequences = lengths.cumsum() - lengths, np.arange(len(chunks)).repeat(lengths)
@@ -59,6 +66,9 @@ class BatchBuffers:
         fields[_SEQUENCE, :live] = sequences
         fields[_REGIME, :live] = regimes[sequences]
         fields[:, live:] = 0
+        if slots is not None:
+            [by_row] = self._adapters.write(1, rows.padded)
+            by_row[:live], by_row[live:] = np.repeat(slots, lengths), NO_SLOT
         for group in self.groups:
             group.fill(rows)
         if self.cache.device.type != "cpu":

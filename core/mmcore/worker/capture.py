@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import TypeVar
 
 from mmcore.family import Family
@@ -16,6 +17,7 @@ from mmcore.worker.batch import BatchBuffers
 from mmcore.worker.encoder_graphs import EncoderGraphs
 from mmcore.worker.faults import raise_if_device_is_lost
 from mmcore.worker.graphs import DecodeGraphs, batch_sizes
+from mmcore.worker.weight_cache.trials import Trials
 from mmcore_kernels import CaptureError, Kernels
 
 T = TypeVar("T")
@@ -41,6 +43,7 @@ def capture_graphs(
     *,
     eager: bool = False,
     agree: Callable[[bool], bool] = lambda succeeded: succeeded,
+    trials: Trials | None = None,
 ) -> CapturedGraphs:
     """`agree` is given each attempted stage's success, and says whether to use its graphs."""
     captured = CapturedGraphs()
@@ -61,9 +64,12 @@ def capture_graphs(
 
     declared, encoder = family.graphs(), model.encoder
     if declared.decode and (sizes := batch_sizes(declared.decode_batch_sizes, capacity.sequences)):
-        captured.decode = attempt(
-            "decode step", lambda: DecodeGraphs(kernels, model.decoder, buffers, sizes, capacity)
-        )
+        # The ranks run the check together, so all must shorten it or none.
+        passed = trials is not None and agree(bool(trials.recall("graphs", sizes)))
+        decode = partial(DecodeGraphs, kernels, model.decoder, buffers, sizes, capacity)
+        captured.decode = attempt("decode step", partial(decode, passed_before=passed))
+        if trials and passed != bool(captured.decode):
+            trials.keep(bool(captured.decode), "graphs", sizes)
     if encoder and (
         counts := encoder_batch_sizes(family, declared, kernels, capacity.piece_budget)
     ):

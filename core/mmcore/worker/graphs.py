@@ -10,8 +10,10 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from mmcore.checkpoint.adaptable import NO_SLOT
 from mmcore.layers import Decoder
 from mmcore.step import Capacity, Chunk, Phase
+from mmcore.worker.adapters import AdapterSlots
 from mmcore.worker.batch import BatchBuffers
 from mmcore_kernels import CaptureError, Graph, Kernels
 
@@ -33,6 +35,7 @@ class DecodeGraphs:
     """Raises if any size fails to be captured or to replay as it runs eagerly.
 
     If some layers hold images, each size has two graphs, so that a batch without any skips them.
+    If these graphs `passed_before`, at an earlier start, each is checked on only two rows.
     """
 
     def __init__(
@@ -42,19 +45,22 @@ class DecodeGraphs:
         buffers: BatchBuffers,
         sizes: Sequence[int],
         capacity: Capacity,
+        *,
+        passed_before: bool = False,
     ) -> None:
         self._decoder, self._buffers = decoder, buffers
         self._sizes, self._capacity = sizes, capacity
-        self._random = random.Random(0)
+        self._random, self._adapters = random.Random(0), AdapterSlots(decoder)
         self._graphs: dict[tuple[int, tuple[bool, ...]], Graph] = {}
         buffers.cache.clear(max(sizes) + 1)
         for images in (False, True) if capacity.request_image_blocks else (False,):
             for size in reversed(sizes):
-                buffers.fill(self._dummy_chunks(1, images), size)
+                self._fill(1, size, images)
                 graph = kernels.capture(partial(self._eager, size), size)
                 self._graphs[size, buffers.groups_in_use] = graph
             for smaller, size in zip([0, *sizes], sizes, strict=False):
-                self._verify(size, (smaller + size + 1) // 2, images)
+                live = min(size, 2) if passed_before else (smaller + size + 1) // 2
+                self._verify(size, live, images)
 
     def size_for(self, rows: int) -> int | None:
         index = bisect_left(self._sizes, rows)
@@ -66,7 +72,15 @@ class DecodeGraphs:
 
     def _eager(self, rows: int) -> Tensor:
         token_ids, batch = self._buffers.batch(rows, longest_run=1)
-        return self._decoder.logits(self._decoder.forward(self._decoder.embed(token_ids), batch))
+        decoder = self._decoder
+        with self._adapters.by_row(self._buffers.adapter_slots[:rows], None):
+            return decoder.logits(decoder.forward(decoder.embed(token_ids), batch))
+
+    def _fill(self, live: int, size: int, images: bool) -> None:
+        chunks, slots = self._dummy_chunks(live, images), None
+        if layers := self._adapters.layers:
+            slots = [self._random.randrange(NO_SLOT, layers.slots) for _ in chunks]
+        self._buffers.fill(chunks, size, slots)
 
     def _dummy_chunks(self, rows: int, images: bool) -> list[Chunk]:
         """With `images`, every other row has one, in a block that no row writes to."""
@@ -88,7 +102,7 @@ class DecodeGraphs:
         return chunks
 
     def _verify(self, size: int, live: int, images: bool) -> None:
-        self._buffers.fill(self._dummy_chunks(live, images), size)
+        self._fill(live, size, images)
         replayed = self.replay(size, live).clone()
         # A GPU picks its kernels by the number of rows, and each rounds in its own way.
         eager = self._eager(live if replayed.is_cpu else size)[:live]

@@ -87,7 +87,7 @@ def _cache_entry(family: Family, device: Device, quantization: QuantizationConfi
         *(rank_info.rank, rank_info.size),
     )
     source = source_digest(checkpoint, checkpoint.weight_files(family.claim.weights_file))
-    stamp = digest(variant, source, code_digest(()))
+    stamp = digest(variant, source, code_digest(family.plugin_modules))
     name = checkpoint.name if checkpoint.on_hub else checkpoint.folder.name
     return Entry(root, f"{name}-{quantization.name}", checkpoint.folder, variant, stamp)
 

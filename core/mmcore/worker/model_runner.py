@@ -15,6 +15,7 @@ from torch import Tensor
 from mmcore.family import Family
 from mmcore.layers import Model
 from mmcore.step import IN_FLIGHT, Chunk, EncoderJob, Phase, PlacedImage, StepPlan
+from mmcore.worker.adapters import AdapterSlots
 from mmcore.worker.batch import BatchBuffers
 from mmcore.worker.encoder import EncoderRunner
 from mmcore.worker.faults import is_out_of_memory, raise_if_device_is_lost
@@ -41,7 +42,9 @@ class ModelRunner:
         encoder: EncoderRunner,
         sampler: TokenSampler,
         graphs: DecodeGraphs | None = None,
+        adapters: AdapterSlots | None = None,
     ) -> None:
+        self._adapters = adapters or AdapterSlots(model.decoder)
         self.encoder, self._sampler = encoder, sampler
         self.time_slices = TimeSlices(kernels)
         self._kernels = kernels
@@ -67,9 +70,11 @@ class ModelRunner:
         step, began = LaunchedStep(plan, self._decoder.output_vocab_size), time.perf_counter()
         self._kernels.on_progress()  # a graph reports none
         self.encoder.drop(plan.dropped)
+        self._adapters.load(plan)
         for op in plan.cache_ops:
-            features = self._merged(op.image) if op.image else None
-            self._buffers.groups[op.group].run(op, self._decoder, features)
+            with self._adapters.for_all(op.adapter):
+                features = self._merged(op.image) if op.image else None
+                self._buffers.groups[op.group].run(op, self._decoder, features)
             del features  # so that the decoder can use its memory
         slices = self.time_slices
         if plan.chunks:
@@ -80,10 +85,11 @@ class ModelRunner:
             step.tokens_per_slice = slices.tokens_per_slice(plan, spent)
             if has_long_prefill(plan) or (plan.paced and plan.extra_rows):
                 seconds -= spent
-        if plan.finish_job:
-            step.job_done = self.encoder.advance(plan.job, math.inf)
-        elif not plan.job_waits:
-            step.job_done = self.encoder.advance(plan.job, seconds, slices.newcomer_waits)
+        with self._adapters.for_all(plan.job.adapter if plan.job else None, "encoder"):
+            if plan.finish_job:
+                step.job_done = self.encoder.advance(plan.job, math.inf)
+            elif not plan.job_waits:
+                step.job_done = self.encoder.advance(plan.job, seconds, slices.newcomer_waits)
         self._previous = step.tokens, step.rows
         if plan.job and step.job_done:
             self._check_pieces(step, plan.job)
@@ -104,12 +110,14 @@ class ModelRunner:
         ends = list(accumulate(len(chunk.token_ids) for chunk in chunks))
         replays = decoding and not self.time_slices.must_run_eagerly(step.plan)
         size = self._graphs.size_for(ends[-1]) if self._graphs and replays else None
-        self._buffers.fill(chunks, size or 0)
+        slots = self._adapters.slots_of(chunks)
+        self._buffers.fill(chunks, size or 0, slots)
         in_flight = self._feed_tokens_in_flight(chunks, ends)
         if self._graphs and size:
             logits = self._graphs.replay(size, ends[-1])
         else:
-            logits = self._run_eagerly(step, ends)
+            with self._adapters.by_row(self._buffers.adapter_slots[: ends[-1]], slots):
+                logits = self._run_eagerly(step, ends)
         self._sample(step, logits, in_flight)
         if decoding:
             self.time_slices.note_decode(step.plan, time.perf_counter() - began)
@@ -153,7 +161,8 @@ class ModelRunner:
         for chunk, own in zip(chunks, rows, strict=True):
             if chunk.targets:
                 step.prompt_logprobs[chunk.run_id] = self._prompt_logprobs(chunk, hidden[own])
-        return self._decoder.logits(take(hidden, sampled))
+        with self._adapters.narrowed(sampled):
+            return self._decoder.logits(take(hidden, sampled))
 
     def _merged(self, image: PlacedImage) -> Tensor:
         pieces = [self.encoder.encoded[piece.key] for piece in image.pieces]
@@ -166,7 +175,8 @@ class ModelRunner:
         positions, width = image.plan.feature_positions, self._decoder.width
         first, stop = (bisect_left(positions, p - image.start) for p in (chunk.start, chunk.stop))
         rows = [first_row + image.start + offset - chunk.start for offset in positions[first:stop]]
-        merged = self._merged(image)[first:stop]
+        with self._adapters.for_all(chunk.adapter):
+            merged = self._merged(image)[first:stop]
         put(hidden, rows, merged[:, :width])
         if merged.shape[1] == width or not rows:
             return None
@@ -178,10 +188,11 @@ class ModelRunner:
         parts = zip(
             hidden[: len(targets)].split(_SCORED_ROWS), targets.split(_SCORED_ROWS), strict=True
         )
-        return [
-            compute_logprobs(self._decoder.logits(rows), ids, chunk.alternatives)
-            for rows, ids in parts
-        ]
+        with self._adapters.for_all(chunk.adapter):
+            return [
+                compute_logprobs(self._decoder.logits(rows), ids, chunk.alternatives)
+                for rows, ids in parts
+            ]
 
     def _sample(self, step: LaunchedStep, logits: Tensor, in_flight: dict[int, Tensor]) -> None:
         sampled = [

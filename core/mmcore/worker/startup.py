@@ -6,16 +6,18 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 
 import torch
 
 from mmcore.args import EngineArgs
+from mmcore.checkpoint.adaptable import AdaptableLayers
 from mmcore.errors import StartupError
 from mmcore.family import Family
-from mmcore.layers import Model
 from mmcore.log import logger
 from mmcore.machine import room_under_ulimits
 from mmcore.step import Capacity, WorkerInfo
+from mmcore.worker.adapters import open_slots, plan_slots
 from mmcore.worker.batch import BatchBuffers
 from mmcore.worker.cache.layout import CacheLayout
 from mmcore.worker.cache.storage import KVCache
@@ -26,12 +28,12 @@ from mmcore.worker.encoder import EncoderRunner, LocalEncoderRunner
 from mmcore.worker.encoder_parallel import ParallelEncoderRunner
 from mmcore.worker.faults import is_out_of_memory
 from mmcore.worker.finite_weights import report_faults
-from mmcore.worker.loading import load_model
+from mmcore.worker.loading import LoadedModel, load_model
 from mmcore.worker.lockstep import SharedSampler
 from mmcore.worker.memory import more_memory, plan_memory, readable, wanted_context
 from mmcore.worker.model_runner import ModelRunner
 from mmcore.worker.probes import check_probes
-from mmcore.worker.profile import Profile, profile
+from mmcore.worker.profile import Profile, profile, recall_or_measure
 from mmcore.worker.rank_info import CAPTURE, LOADING, PROFILING, Heartbeat, RankInfo
 from mmcore.worker.sampler import Sampler, TokenSampler
 
@@ -80,15 +82,21 @@ def start_worker(
     device = open_device(args, rank_info or RankInfo(), heartbeat, family.checkpoint.config)
     kernels, group, dtype = device.kernels, device.group, device.dtype
     heartbeat.enter(LOADING)
-    loaded = load_model(args, family, device)
+    room = predecessor.adapter_room if predecessor else None
+    adaptable = plan_slots(args, family.source, device, room)
+    loaded = load_model(args, family, device, adaptable)
     model, quantised = loaded.model, bool(loaded.quantization)
+    # A successor loads an adapter when it is needed, so one that has gone cannot stop it.
+    adapters = open_slots(args, family.source, model.decoder, adaptable, fill=not predecessor)
 
     heartbeat.enter(PROFILING)
     measured, layout = None, CacheLayout(kernels, model.decoder.layer_states, dtype)
     if predecessor:
         capacity, per_patch = predecessor.capacity, predecessor.pixel_bytes_per_patch
     else:
-        capacity, measured = _measure_capacity(args, family, model, device, layout, context)
+        with adapters.measuring():
+            capacity, measured = _measure_capacity(args, family, loaded, device, layout, context)
+        capacity = replace(capacity, adapter_slots=adaptable.slots if adaptable else 0)
         per_patch = measured.pixel_bytes_per_patch
         faults = {k: v for own in device.all_gather(loaded.faults) for k, v in own.items()}
         report_faults(faults, trial_was_finite=measured.finite, quantised=quantised)
@@ -106,15 +114,17 @@ def start_worker(
         own,
         eager=args.enforce_eager,
         agree=lambda fine: all(device.all_gather(fine)),
+        trials=loaded.trials,
     )
-    local = LocalEncoderRunner(graphs.encoder or model.encoder, kernels.device, kernels.on_progress)
+    encode = adapters.choosing(graphs.encoder, model.encoder)
+    local = LocalEncoderRunner(encode, kernels.device, kernels.on_progress)
     encoder: EncoderRunner = local
     own_sampler = Sampler(kernels, family)
     sampler: TokenSampler = own_sampler
     if group:
         encoder = ParallelEncoderRunner(local, group, own.piece_budget, kernels.device)
         sampler = SharedSampler(sampler, group)
-    runner = ModelRunner(family, model, kernels, buffers, encoder, sampler, graphs.decode)
+    runner = ModelRunner(family, model, kernels, buffers, encoder, sampler, graphs.decode, adapters)
     info = WorkerInfo(
         capacity=capacity,
         backend=kernels.name,
@@ -125,21 +135,22 @@ def start_worker(
         output_vocab_size=model.decoder.output_vocab_size,
         asynchronous=device.kind != "cpu",
         pixel_bytes_per_patch=per_patch,
+        adapter_room=room or (adaptable.room() if adaptable else None),
     )
     if measured:
-        logger.info("%s", _table(info, measured, loaded.weight_bytes))
+        logger.info("%s", _table(info, measured, loaded.weight_bytes, adaptable))
     return Worker(runner, info, group, own_sampler)
 
 
 def _measure_capacity(
     args: EngineArgs,
     family: Family,
-    model: Model,
+    loaded: LoadedModel,
     device: Device,
     layout: CacheLayout,
     context: int,
 ) -> tuple[Capacity, Profile]:
-    kind, page = device.kind, device.kernels.page_size
+    model, kind, page = loaded.model, device.kind, device.kernels.page_size
     sequences = args.max_num_seqs or _SEQUENCES[kind]
     tokens = min(
         args.max_num_batched_tokens or max(_STEP_TOKENS[kind], sequences), sequences * context
@@ -147,8 +158,11 @@ def _measure_capacity(
     usable = device.usable_memory(args.gpu_memory_utilization)
     while True:
         sequences = min(sequences, tokens)
+        run = partial(profile, family, model, layout, tokens, sequences, eager=args.enforce_eager)
         try:
-            measured = profile(family, model, layout, tokens, sequences, eager=args.enforce_eager)
+            # Only a step that is really run shows which layers adapters can change.
+            anew = args.enable_lora or family.source.adapters
+            measured = run() if anew else recall_or_measure(loaded.trials, device, tokens, run)
             break
         except MemoryError as error:
             if tokens == 1:
@@ -176,10 +190,13 @@ def _measure_capacity(
     )
     if kind == "cpu":
         wanted = replace(wanted, max_idle_blocks=_CPU_CACHED_TOKENS // page * wanted.token_blocks)
-    return plan_memory(args, measured, usable, wanted, kind == "cpu", mappable), measured
+    advice = loaded.advise(usable + loaded.weight_bytes - measured.activation_bytes)
+    return plan_memory(args, measured, usable, wanted, kind == "cpu", mappable, advice), measured
 
 
-def _table(info: WorkerInfo, measured: Profile, weight_bytes: int) -> str:
+def _table(
+    info: WorkerInfo, measured: Profile, weight_bytes: int, adaptable: AdaptableLayers | None
+) -> str:
     capacity = info.capacity
     at_full_context = capacity.blocks // capacity.blocks_for(capacity.context)
     tokens = max(capacity.cache_tokens, at_full_context * capacity.context)
@@ -197,4 +214,7 @@ def _table(info: WorkerInfo, measured: Profile, weight_bytes: int) -> str:
         "concurrency": f"{capacity.sequences} requests, or {at_full_context} at full context",
         "decode step": info.graphs["decode"],
     }
+    if adaptable:
+        size, slots, rank = readable(adaptable.nbytes), adaptable.slots, adaptable.rank
+        rows["adapters"] = f"{size}, for {slots} at once of rank up to {rank}"
     return "\n".join(["Memory plan:", *(f"  {name:<12} {value}" for name, value in rows.items())])

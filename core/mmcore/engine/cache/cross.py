@@ -38,7 +38,8 @@ class CrossCache(GroupCache):
                 return image.span.start
             _, rows = self._keys.places[self._planned]
             run_id, blocks = self.state.run_id, self._keys.blocks
-            ops.append(CrossWrite(run_id, self.group.index, image, blocks, rows))
+            adapter = self.state.request.adapter
+            ops.append(CrossWrite(run_id, self.group.index, image, blocks, rows, adapter=adapter))
             self._planned += 1
         return stop
 
