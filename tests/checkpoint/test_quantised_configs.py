@@ -91,7 +91,8 @@ def test_what_changes_no_tensor_is_accepted(chosen, stated):
         ({"hf_quant_config": {"quantization": {"quant_algo": "NVFP4"}}}, "modelopt"),
         ({"params": {"quantization": {"qformat_weight": "fp8_e4m3"}}}, "fp8"),
         ({"params": {"quantization_config": W4A16}}, "compressed-tensors"),
-        ({"params": {"dim": 8}}, None),
+        ({"params": {"dim": 8, "quantization": "none"}}, None),
+        ({"params": [1, 2], "quant_config": {"note": "merged from QLoRA"}}, None),
     ],
 )
 def test_the_format_may_be_stated_elsewhere(chosen, files, name):

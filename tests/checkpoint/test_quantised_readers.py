@@ -13,6 +13,7 @@ from mmcore.checkpoint.quantised.weight import Region
 from mmcore.checkpoint.quantization import choose_quantization
 from mmcore.checkpoint.sources import open_tensors
 from mmcore.layers import Weights
+from mmcore.layers.vocabulary import has_own_head
 from mmcore.worker.finite_weights import CheckedTensors
 from mmcore_kernels.quantised import QuantisedData
 from mmcore_kernels.reference import ReferenceKernels
@@ -72,7 +73,8 @@ def test_any_shard_holds_its_weights(opened, kind, shape):
 
     for rows, columns in zip(spans(shape[0]), spans(shape[1]), strict=True):
         [part] = weights.at("layer")._matrix(shape, rows, columns).parts
-        assert isinstance(data := part.read(), QuantisedData)
+        data = part.read()
+        assert isinstance(data, QuantisedData)
         assert_same(data.dense(), cut(expected, rows, columns))
     weights.check_all_used()
     assert not weights._source.faults
@@ -101,6 +103,18 @@ def test_a_quantised_layer_must_be_read_or_skipped(opened, kind, skipped):
     weights.skip(skipped)
 
     weights.check_all_used()
+
+
+@each_format
+def test_a_stored_head_is_told_from_a_copy_of_the_embedding(opened, kind):
+    tensors = {}
+    for layer, sign in {"embedding": 1, "copy": 1, "other": -1}.items():
+        tensors |= quantised(
+            f"{layer}.weight", sign * torch.linspace(-1, 1, 512).view(8, 64), kind
+        )[0]
+    embedding, copy, other = map(opened(tensors, kind).at, ("embedding", "copy", "other"))
+
+    assert has_own_head(embedding, other, 8, 64) and not has_own_head(embedding, copy, 8, 64)
 
 
 @each_format

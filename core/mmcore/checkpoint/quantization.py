@@ -44,7 +44,7 @@ QUANTIZATIONS: Mapping[str | None, QuantizationConfig] = {
 
 # The values of vLLM's --quantization that agree with each quant_method, as patterns.
 _AGREEING = {
-    "fp8": "fp8* ptpc_fp8",
+    "fp8": "fp8* ptpc_fp8 mxfp8",
     "fbgemm_fp8": "fbgemm_fp8 fp8*",
     "compressed-tensors": "compressed-tensors compressed_tensors",
     "awq": "awq awq_* auto_awq cpu_awq moe_wna16 ipex",

@@ -133,7 +133,7 @@ def test_a_number_format_that_mmcore_lacks_is_refused(tmp_path):
     folder = copied(tmp_path, "ministral3_native")
     edit(tmp_path / "params.json", quantization={"qformat_weight": "fp8_e5m2"})
 
-    with pytest.raises(StartupError, match="fp8_e5m2.*original checkpoint"):
+    with pytest.raises(StartupError, match=r"fp8_e5m2.*original checkpoint"):
         BoundPlugin(folder)
 
 

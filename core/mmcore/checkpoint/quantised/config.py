@@ -15,6 +15,18 @@ from mmcore.errors import StartupError
 
 Stated = Mapping[str, Any]
 
+_OTHER_FILES = ("params.json", "hf_quant_config.json", "quantize_config.json", "quant_config.json")
+_ALIASES = {"sparseml": "compressed-tensors", "intel/auto-round": "auto-round", "mxfp8": "fp8"}
+# For a config that does not name its method.
+_TELLING_KEYS = {
+    "quant_algo": "modelopt",
+    "config_groups": "compressed-tensors",
+    "qformat_weight": "fp8",
+    "load_in_4bit": "bitsandbytes",
+    "load_in_8bit": "bitsandbytes",
+    "w_bit": "awq",
+    "desc_act": "gptq",
+}
 _COMPRESSED_FORMATS = (
     *("dense", "int-quantized", "float-quantized", "naive-quantized", "pack-quantized"),
     *("nvfp4-pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized", "mixed-precision"),
@@ -51,6 +63,8 @@ def published_format(checkpoint: Checkpoint) -> PublishedFormat | None:
         if not (stated := _stated(checkpoint)):
             return None
         method = _method(stated)
+        if method is None:
+            raise _Lacking("a method that its config does not name")
         if method not in _METHODS:
             raise _Lacking(f"{method!r:.40}")
         return _METHODS[method](stated)
@@ -76,34 +90,24 @@ def _stated(checkpoint: Checkpoint) -> Stated:
             # Some writers state the version of GPTQ only in their own file.
             beside = _method(stated) == "gptq" and checkpoint.read_json("quantize_config.json")
             return {**(beside or {}), **stated}
-    params = checkpoint.read_json("params.json")
-    if stated := params.get("quantization_config") or params.get("quantization"):
-        return dict(stated)
-    if stated := checkpoint.read_json("hf_quant_config.json").get("quantization"):
-        return {"quant_method": "modelopt", **stated}
-    return checkpoint.read_json("quantize_config.json") or checkpoint.read_json("quant_config.json")
+    params, modelopt, *others = (_read_if_possible(checkpoint, file) for file in _OTHER_FILES)
+    elsewhere = params.get("quantization_config"), params.get("quantization"), modelopt, *others
+    # These files may be another program's, beside weights that are floats.
+    return next((own for own in elsewhere if isinstance(own, Mapping) and _method(own)), {})
 
 
-def _method(stated: Stated) -> str:
-    if method := stated.get("quant_method"):
-        method = str(method).lower()
-        return {"sparseml": "compressed-tensors", "intel/auto-round": "auto-round"}.get(
-            method, "modelopt" if method.startswith("modelopt") else method
-        )
-    telling = {
-        "config_groups": "compressed-tensors",
-        "qformat_weight": "fp8",
-        "load_in_4bit": "bitsandbytes",
-        "load_in_8bit": "bitsandbytes",
-        "w_bit": "awq",
-        "desc_act": "gptq",
-    }
-    if "quant_algo" in stated:
-        return "modelopt"
-    for key, method in telling.items():
-        if key in stated:
-            return method
-    raise _Lacking("a method that its config does not name")
+def _read_if_possible(checkpoint: Checkpoint, file: str) -> Stated:
+    try:
+        return checkpoint.read_json(file)
+    except StartupError:
+        return {}
+
+
+def _method(stated: Stated) -> str | None:
+    if method := str(stated.get("quant_method") or "").lower():
+        return "modelopt" if method.startswith("modelopt") else _ALIASES.get(method, method)
+    keys = {*stated, *(stated.get("quantization") or ())}
+    return next((method for key, method in _TELLING_KEYS.items() if key in keys), None)
 
 
 def _bits(method: str, stated: Iterable[Any]) -> int:
@@ -124,11 +128,11 @@ def _fp8(stated: Stated) -> PublishedFormat:
         if kind and ("e4m3" not in kind or "fnuz" in kind):
             raise _Lacking(f"the number format {kind!r:.40}")
     sizes = _sizes(stated.get("weight_block_size") or (128,))
-    return PublishedFormat(_method(stated), 8, sizes)
+    return PublishedFormat(str(_method(stated)), 8, sizes)
 
 
 def _compressed_tensors(stated: Stated) -> PublishedFormat:
-    if (stated.get("sparsity_config") or {}).get("format", "dense") != "dense":
+    if (stated.get("sparsity_config") or {}).get("format") not in (None, "dense"):
         raise _Lacking("compressed-tensors' sparse storage")
     _check_transforms(stated.get("transform_config") or {})
     groups = [g for g in (stated.get("config_groups") or {}).values() if isinstance(g, Mapping)]
@@ -141,7 +145,7 @@ def _compressed_tensors(stated: Stated) -> PublishedFormat:
         block = scheme.get("block_structure") or ()
         sizes += [scheme.get("group_size"), *(block.split("x") if type(block) is str else block)]
     bits = _bits("compressed-tensors", [*(scheme.get("num_bits") for scheme in schemes), 16])
-    has_zeros = not any(scheme.get("symmetric", True) for scheme in schemes)
+    has_zeros = {scheme.get("symmetric", True) for scheme in schemes} == {False}
     return PublishedFormat("compressed-tensors", bits, _sizes(sizes), has_zeros=has_zeros)
 
 

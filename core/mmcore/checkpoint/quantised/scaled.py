@@ -19,6 +19,7 @@ from mmcore.errors import StartupError
 from mmcore_kernels.quantised import Encoding, QuantisedData
 from mmcore_kernels.stored import MatrixData
 
+_E4M3 = torch.float8_e4m3fn
 _MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 _FP4 = (*_MAGNITUDES, *(-value for value in _MAGNITUDES))
 
@@ -58,7 +59,7 @@ class ScaledWeight(QuantisedWeight):
     def _encoding(self) -> Encoding:
         dtype = self.source.dtypes[self._codes]
         plain: dict[torch.dtype, Encoding]
-        plain = {torch.float8_e4m3fn: "e4m3", torch.int8: "uint8", torch.uint8: "table"}
+        plain = {_E4M3: "e4m3", torch.int8: "uint8", torch.uint8: "table"}
         if dtype in plain:
             return plain[dtype]
         if dtype != torch.int32:
@@ -163,8 +164,8 @@ class ScaledWeight(QuantisedWeight):
 
     def _factors(self, region: Region, outputs: int) -> Tensor | None:
         """NVFP4's scale for the whole tensor: ModelOpt's multiplies, and the other divides."""
+        is_nvfp4 = self._encoding == "table" and self.source.dtypes[self._scales] == _E4M3
         for name, power in ((f"{self._scales}_2", 1), (f"{self.name}_global_scale", -1)):
-            is_nvfp4 = self.source.dtypes[self._scales] == torch.float8_e4m3fn and self._bits == 4
             if self._has(name) or (is_nvfp4 and power < 0):
                 count = math.prod(self._own_shape(name, region))  # one for each fused half
                 if not count or outputs % count:
@@ -179,5 +180,5 @@ def _as_floats(scales: Tensor) -> Tensor:
     """An 8-bit exponent, ue8m0, is a bfloat16 without its sign and fraction."""
     if scales.dtype in (torch.uint8, torch.float8_e8m0fnu):
         return (scales.view(torch.uint8).to(torch.int16) << 7).view(torch.bfloat16)
-    stays = (torch.float32, torch.bfloat16, torch.float16, torch.float8_e4m3fn)
+    stays = (torch.float32, torch.bfloat16, torch.float16, _E4M3)
     return scales if scales.dtype in stays else scales.float()
