@@ -1,20 +1,27 @@
-"""Decode and prefill speed of a generated model, against transformers and memory bandwidth."""
+"""Decode and prefill speed of a generated model, against transformers and memory bandwidth.
+
+The model is also timed with int4 weights and with adapters, and one layer in each published layout.
+"""
 
 from __future__ import annotations
 
 import argparse
 import gc
+import json
 import random
 import tempfile
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import tokenizers
 import torch
 import transformers
+from safetensors.torch import save_file
 
-from mmcore import LLM, SamplingParams
+from gpu_products import product_times
+from mmcore import LLM, LoRARequest, SamplingParams
 
 _KEYS = ("hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size")
 _SHAPES = {
@@ -24,6 +31,7 @@ _SHAPES = {
 }
 _BYTES_FOR_7B = 22 << 30
 _BATCH, _SHORT_PROMPT = 16, 16
+_ADAPTERS, _RANK = 4, 16
 
 Generate = Callable[[list[list[int]], int], object]
 
@@ -76,7 +84,33 @@ def _transformers(config: Any, device: torch.device, dtype: torch.dtype) -> tupl
     return generate, read
 
 
-def _mmcore(config: Any, folder: str, device: torch.device, dtype: torch.dtype) -> Generate:
+def _write_adapter(config: Any, folder: Path) -> LoRARequest:
+    """A random one, for every projection of the decoder."""
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    tensors = {}
+    for name, layer in model.named_modules():
+        if name.endswith("_proj"):
+            shapes = {"A": (_RANK, layer.in_features), "B": (layer.out_features, _RANK)}
+            for side, shape in shapes.items():
+                tensors[f"base_model.model.{name}.lora_{side}.weight"] = torch.randn(shape) / 1000
+    folder.mkdir()
+    save_file(tensors, folder / "adapter_model.safetensors")
+    settings = {"peft_type": "LORA", "r": _RANK, "lora_alpha": _RANK}
+    (folder / "adapter_config.json").write_text(json.dumps(settings))
+    return LoRARequest(folder.name, 1 + int(folder.name), str(folder))
+
+
+def _mmcore(
+    config: Any,
+    folder: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    quantization: str | None = None,
+    adapters: int = 0,
+) -> Generate:
+    """The prompts of a batch take turns at the adapters."""
+    requests = [_write_adapter(config, Path(folder, str(n))) for n in range(adapters)]
     config.save_pretrained(folder)
     words = tokenizers.models.WordLevel({f"w{n}": n for n in range(config.vocab_size)}, "w0")
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizers.Tokenizer(words))
@@ -88,11 +122,14 @@ def _mmcore(config: Any, folder: str, device: torch.device, dtype: torch.dtype) 
         dtype=dtype,
         max_num_seqs=_BATCH,
         enable_prefix_caching=False,
+        quantization=quantization,
+        enable_lora=bool(adapters),
     )
 
     def generate(prompts: list[list[int]], new: int) -> None:
         params = SamplingParams(temperature=0, max_tokens=new, ignore_eos=True)
-        for result in llm.generate(prompts, params, use_tqdm=False):
+        chosen = [requests[n % adapters] if adapters else None for n in range(len(prompts))]
+        for result in llm.generate(prompts, params, use_tqdm=False, lora_request=chosen):
             if len(result.outputs[0].token_ids) != new:
                 raise RuntimeError(f"A request did not finish: {result.error}")
 
@@ -122,20 +159,35 @@ def main() -> None:
     generate, weight_bytes = _transformers(config, device, dtype)
     theirs = _rates(generate, device, prompt, steps)
     del generate
+
+    def measured(quantization: str | None = None, adapters: int = 0) -> dict[str, float]:
+        gc.collect()
+        torch.cuda.empty_cache()
+        with tempfile.TemporaryDirectory() as folder:
+            own = _mmcore(config, folder, device, dtype, quantization, adapters)
+            return _rates(own, device, prompt, steps)
+
+    ours, int4, adapted = measured(), measured("int4"), measured(adapters=_ADAPTERS)
     gc.collect()
     torch.cuda.empty_cache()
-    with tempfile.TemporaryDirectory() as folder:
-        ours = _rates(_mmcore(config, folder, device, dtype), device, prompt, steps)
 
     print(f"Random weights in the shape of {name}, {dtype}, on {where}")
-    print(f"{'tokens a second':<20}{'mmcore':>10}{'transformers':>14}{'ratio':>8}")
+    print(f"{'tokens a second':<20}{'mmcore':>10}{'transformers':>14}{'ratio':>8}", end="")
+    print(f"{'int4':>10}{f'{_ADAPTERS} adapters':>12}")
     for case, rate in ours.items():
-        print(f"{case:<20}{rate:>10.0f}{theirs[case]:>14.0f}{rate / theirs[case]:>8.2f}")
+        print(f"{case:<20}{rate:>10.0f}{theirs[case]:>14.0f}{rate / theirs[case]:>8.2f}", end="")
+        print(f"{int4[case]:>10.0f}{adapted[case]:>12.0f}")
     reached = ours["decode, batch 1"] * weight_bytes
     print(
         f"One request reads weights at {reached / 1e9:.0f} GB/s: {reached / bandwidth:.0%} "
         f"of the measured memory bandwidth, {bandwidth / 1e9:.0f} GB/s."
     )
+    shape = 2 * config.intermediate_size, config.hidden_size
+    batches = 1, _BATCH, 128, prompt
+    print(f"Microseconds for one product with weights of {shape}, by rows")
+    print(f"{'':<20}" + "".join(f"{rows:>10}" for rows in batches))
+    for layout, times in product_times(device, dtype, shape, batches):
+        print(f"{layout:<20}" + "".join(f"{seconds * 1e6:>10.0f}" for seconds in times))
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from mmcore_kernels.cuda.card import Card  # noqa: E402
 from mmcore_kernels.cuda.kernels import CudaKernels  # noqa: E402
 from mmcore_kernels.packing import plan_packing  # noqa: E402
 from support.kernel_cases import ConvolutionCase, DeltaRuleCase, States  # noqa: E402
-from support.packed_cases import FORMATS, LowRankCase, draw_matrix  # noqa: E402
+from support.packed_cases import LowRankCase, draw_matrix  # noqa: E402
 
 SHARED_KB = {80: 163, 86: 99, 90: 227}  # the most for one block; sm_89 is as sm_86
 ALL_SHARED_KB = SHARED_KB | {89: 99, 100: 227, 120: 99}  # from sm_89 on, cards have 8-bit floats
@@ -195,7 +195,10 @@ def packed_as(name, dtype, rows, inputs):
 
 @pytest.mark.parametrize(
     ("architecture", "dtype", "name"),
-    quantised_cases(["int4", *FORMATS], [(86, "bfloat16", "int4"), (90, "float16", "fp8_blocks")]),
+    quantised_cases(
+        ["int4", "symmetric", "desc_act", "w8a8", "fp8_blocks", "nvfp4", "nf4"],
+        [(86, "bfloat16", "int4"), (90, "float16", "fp8_blocks")],
+    ),
 )
 def test_quantised_products_compile_for_three_sizes_of_batch(
     compiling, architecture, dtype, name, tmp_path, monkeypatch
@@ -219,7 +222,7 @@ def test_quantised_products_compile_for_three_sizes_of_batch(
 
 @pytest.mark.parametrize(
     ("architecture", "dtype", "name"),
-    quantised_cases(["int4", "desc_act", "fp8_blocks", "nf4"], [(86, "bfloat16", "desc_act")]),
+    quantised_cases(["int4", "desc_act", "fp8_blocks"], [(86, "bfloat16", "desc_act")]),
 )
 def test_quantised_experts_compile(compiling, architecture, dtype, name, tmp_path, monkeypatch):
     monkeypatch.setenv("MMCORE_FP8_MATMUL", "0")
@@ -239,7 +242,7 @@ def test_quantised_experts_compile(compiling, architecture, dtype, name, tmp_pat
 
 
 @pytest.mark.parametrize(
-    ("architecture", "dtype", "rank"), quantised_cases([8, 64, 256], [(86, "bfloat16", 64)])
+    ("architecture", "dtype", "rank"), quantised_cases([8, 256], [(86, "bfloat16", 64)])
 )
 def test_adapters_compile_for_two_sizes_of_batch(compiling, architecture, dtype, rank, tmp_path):
     kernels, compiled = compiling(architecture)

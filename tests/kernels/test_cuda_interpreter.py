@@ -26,13 +26,28 @@ params = SamplingParams(temperature=0, max_tokens=tokens, logprobs=0, ignore_eos
 logprobs = [step[token].logprob for token, step in zip(output.token_ids, output.logprobs)]
 print(json.dumps([output.token_ids, logprobs, "mmcore_kernels.cuda.attention" in sys.modules]))
 """
+ADAPTED = """
+import pathlib, sys
+from mmcore import LLM
+from support.adapters import check_cases
+from support.gpu_adapted import quantised_model_and_cases
+
+folder, cases = quantised_model_and_cases(pathlib.Path(sys.argv[1]))
+llm = LLM(
+    folder, device="cpu", dtype="float32", attention_backend="triton", max_num_seqs=6,
+    max_num_batched_tokens=512, enable_lora=True,
+)
+check_cases(llm, cases, tolerance=0.002)
+assert "mmcore_kernels.cuda.low_rank" in sys.modules
+"""
+QUANTISED = ["quantised", "fp8", "low_rank"]
 
 
-def interpreted(*arguments, stdin=""):
+def interpreted(*arguments, stdin="", **environment):
     done = subprocess.run(
         [sys.executable, *arguments],
         input=stdin,
-        env=os.environ | {"TRITON_INTERPRET": "1"},
+        env=os.environ | {"TRITON_INTERPRET": "1", **environment},
         capture_output=True,
         text=True,
         timeout=1200,
@@ -41,13 +56,26 @@ def interpreted(*arguments, stdin=""):
     return done.stdout
 
 
-@pytest.mark.parametrize("files", [["kernels"], ["quantised", "fp8", "low_rank"]], ids="-".join)
-def test_every_kernel_equals_its_reference(files):
+@pytest.mark.parametrize(
+    ("files", "bfloat16"),
+    [
+        pytest.param(["kernels"], False, id="dense"),
+        pytest.param(QUANTISED, False, id="quantised"),
+        pytest.param(QUANTISED, True, id="quantised-bfloat16", marks=pytest.mark.slow),
+    ],
+)
+def test_every_kernel_equals_its_reference(files, bfloat16):
     tests = [Path(__file__).with_name(f"test_cuda_{name}.py") for name in files]
+    options = "--noconftest", "-q", "-p", "no:cacheprovider"
 
-    report = interpreted("-m", "pytest", "--noconftest", "-q", "-p", "no:cacheprovider", *tests)
+    report = interpreted("-m", "pytest", *options, *tests, INTERPRET_BFLOAT16=str(int(bfloat16)))
 
     assert "skipped" not in report.splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_a_quantised_model_and_its_adapters_pass_through_triton(tmp_path):
+    interpreted("-c", ADAPTED, tmp_path, PYTHONPATH=str(Path(__file__).parents[1]))
 
 
 def assert_answers(folder, messages, token_ids, logprobs):

@@ -16,6 +16,7 @@ from mmcore.worker import device as opening
 from mmcore.worker import profile
 from mmcore_kernels import Kernels, Routing, StateArray, Visibility, select_kernels
 from mmcore_kernels.capture_safety import CaptureSafety, tensors_in
+from mmcore_kernels.interface import LowRank
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 counts = Counter()
@@ -81,7 +82,7 @@ class _Placement(TorchDispatchMode):
 
 
 def _demand_device(value):
-    if isinstance(value, Visibility | StateArray | Routing):
+    if isinstance(value, Visibility | StateArray | Routing | LowRank):
         tensors = {k: v for k, v in vars(value).items() if isinstance(v, torch.Tensor)}
         return replace(value, **tree_map(_demand_device, tensors))
     if isinstance(value, torch.Tensor) and not isinstance(value, OnDevice):
@@ -107,6 +108,7 @@ class PretendKernels(Kernels):
     gate, experts, convolve, delta_rule = map(
         _kernel, ["gate", "experts", "convolve", "delta_rule"]
     )
+    activate, add_low_rank = map(_kernel, ["activate", "add_low_rank"])
 
     def __init__(self):
         self._real = select_kernels(CPU)

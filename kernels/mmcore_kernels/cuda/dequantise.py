@@ -59,11 +59,10 @@ def _from_e2m1(stored, HALF: tl.constexpr, DTYPE: tl.constexpr):
 @triton.jit
 def _from_integers(stored, zero, HALF: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr):
     """The codes minus `zero`. Each lands in the fraction of a float whose last place is worth 1."""
+    POWER: tl.constexpr = 23 - 4 * HALF if tl.float32 == DTYPE else DTYPE.fp_mantissa_width
     if tl.float32 == DTYPE:  # the high half stays where it is, under a smaller exponent
-        POWER: tl.constexpr = 23 - 4 * HALF
         bits = (stored.to(tl.int32) & ((1 << BITS) - 1 << 4 * HALF)) | (127 + POWER << 23)
     else:
-        POWER: tl.constexpr = 7 if tl.bfloat16 == DTYPE else 10
         bits = ((stored >> 4 * HALF) & 15).to(tl.int16) | (0x4300 if POWER == 7 else 0x6400)
     offset = _spread((zero.to(tl.float32) + 2.0**POWER).to(DTYPE), stored.shape[1])
     return bits.to(DTYPE, bitcast=True) - offset

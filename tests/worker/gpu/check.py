@@ -45,9 +45,10 @@ def main():
     if reason := why_not(dry_run):
         sys.exit(f"gpu-check: {reason}")
     plugins = sorted(file.parent for file in ROOT.glob("plugins/*/pyproject.toml"))
+    tests = ["tests/worker/gpu/on_device.py"]
+    tests += [f"tests/kernels/test_cuda_{name}.py" for name in ("quantised", "fp8", "low_rank")]
     stages = {
-        "kernels and goldens": "-m pytest -q -rfEs -p no:cacheprovider "
-        "tests/worker/gpu/on_device.py",
+        "kernels and goldens": "-m pytest -q -rfEs -p no:cacheprovider " + " ".join(tests),
         "speed": "benchmarks/gpu_speed.py" + " --dry-run" * dry_run,
     }
     failed = []
@@ -60,6 +61,7 @@ def main():
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
             "TRITON_INTERPRET": "0",
             "MMCORE_CPU_ENCODER_GRAPHS": "1",
+            "MMCORE_CACHE_DIR": "off",
             "MMCORE_DRY_RUN": str(int(dry_run)),
         }
         for name, command in stages.items():

@@ -9,7 +9,9 @@ import torch
 from mmcore import LLM
 from mmcore_kernels import CaptureError, Visibility, select_kernels
 from mmcore_kernels.reference import ReferenceKernels
-from support.chats import greedy, picture, user
+from support.adapters import check_cases
+from support.chats import greedy, logprobs_of, picture, user
+from support.gpu_adapted import quantised_model_and_cases
 from support.gpu_goldens import (
     FAMILIES,
     assert_answers,
@@ -117,6 +119,29 @@ def test_goldens_pass_with_graphs_on(kernels, family, tmp_path, monkeypatch, cap
     if not kernels.can_capture:
         pytest.skip(f"the goldens pass, but the {kernels.name} back end has no graphs")
     assert llm._frontend.worker_info.graphs == expected_graphs(family), caplog.text
+
+
+def test_a_quantised_model_and_its_adapters_share_graphs(kernels, tmp_path, caplog):
+    folder, cases = quantised_model_and_cases(tmp_path)
+    llm = LLM(folder, dtype="float32", enable_lora=True, **SETTINGS)
+
+    check_cases(llm, cases, tolerance=0.002)
+    if not kernels.can_capture:
+        pytest.skip(f"the answers are right, but the {kernels.name} back end has no graphs")
+    assert llm._frontend.worker_info.graphs == expected_graphs("smolvlm"), caplog.text
+
+
+def test_int4_answers_in_the_default_dtype_as_in_float32(kernels, vision_model, caplog):
+    """The first token, since a near tie may part the two after it."""
+    chats, params = [[user(picture(n), "fox")] for n in range(3)], greedy(3, logprobs=0)
+    logprobs = []
+    for dtype in "auto", "float32":
+        llm = LLM(vision_model, quantization="int4", dtype=dtype, **SETTINGS)
+        logprobs.append([logprobs_of(result.outputs[0])[0] for result in llm.chat(chats, params)])
+        captured = llm._frontend.worker_info.graphs["decode"] == "captured"
+        assert captured == kernels.can_capture, caplog.text
+
+    assert logprobs[0] == pytest.approx(logprobs[1], abs=0.15)
 
 
 @needs_gpu

@@ -34,5 +34,12 @@ def test_the_dry_run_passes_where_neither_mmcore_nor_its_tools_are_installed(tmp
     run = subprocess.run(command, capture_output=True, text=True, timeout=900)
 
     assert run.returncode == 0, run.stdout + run.stderr
-    for expected in ("needs mistral-common", "decode, batch 1", "prefill", "memory bandwidth"):
+    for expected in (
+        "needs mistral-common",
+        "decode, batch 1",
+        "prefill",
+        "bandwidth",
+        "int4",
+        "adapters",
+    ):
         assert expected in run.stdout

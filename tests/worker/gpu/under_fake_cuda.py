@@ -7,7 +7,9 @@ from mmcore import LLM
 from mmcore_kernels import CaptureError
 from mmcore_kernels.capture_safety import CaptureSafety, upload
 from support import pretend_cuda
+from support.adapters import check_cases
 from support.chats import greedy, logprobs_of, picture, user
+from support.gpu_adapted import quantised_model_and_cases
 from support.gpu_goldens import (
     FAMILIES,
     assert_answers,
@@ -26,17 +28,19 @@ def device():
     mode = pretend_cuda.install()
     pretended = torch.cuda.is_available
 
-    def start(folder):
+    def start(folder, **settings):
         torch.cuda.is_available = pretended
         try:
             with mode:
-                llm = LLM(folder, **SETTINGS)
+                llm = LLM(folder, **SETTINGS, **settings)
         finally:
             torch.cuda.is_available = transformers_sees
         runner = llm.llm_engine._steps.core._runner
         launch = runner.launch
 
         def without_waiting(plan):
+            with mode:  # which waits, but only when an adapter enters a slot
+                runner._adapters.load(plan)
             counts.clear()
             with mode, CaptureSafety(CUDA):
                 step = launch(plan)
@@ -62,6 +66,15 @@ def test_goldens_pass_with_no_mix_up_no_wait_and_one_read_a_step(
     assert llm._frontend.worker_info.asynchronous
     assert llm._frontend.worker_info.graphs == expected_graphs(family), caplog.text
     assert_answers(llm, cases)
+    assert "failed" not in caplog.text
+
+
+def test_adapters_run_on_a_quantised_model_with_no_wait(device, tmp_path, caplog):
+    folder, cases = quantised_model_and_cases(tmp_path)
+    llm = device(folder, enable_lora=True)
+
+    check_cases(llm, cases, tolerance=0.002)
+    assert llm._frontend.worker_info.graphs == expected_graphs("smolvlm"), caplog.text
     assert "failed" not in caplog.text
 
 
