@@ -23,7 +23,7 @@ RUN pip install --no-cache-dir --constraint constraints.txt . ./plugins/*/
 RUN useradd --create-home --user-group --uid 1000 mmcore && install -d -o mmcore -g mmcore /cache
 USER 1000
 WORKDIR /home/mmcore
-ENV HF_HOME=/cache
+ENV HF_HOME=/cache MMCORE_CACHE_DIR=/cache/mmcore
 
 EXPOSE 8000
 HEALTHCHECK --start-period=15m --timeout=10s \

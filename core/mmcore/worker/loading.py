@@ -17,6 +17,7 @@ from mmcore.checkpoint.sources import open_tensors
 from mmcore.family import Family
 from mmcore.layers import Model, Weights
 from mmcore.log import logger
+from mmcore.machine import available_memory
 from mmcore.worker.device import Device
 from mmcore.worker.finite_weights import CheckedTensors
 from mmcore.worker.weight_cache.folders import Entry, cache_root
@@ -58,8 +59,14 @@ def load_model(
     weights = Weights(
         tensors, kernels, dtype, ranks, quantization, _adaptable=adaptable, _catalogue=catalogue
     )
-    entry = _cache_entry(family, device, quantization)
-    store = entry and CachedMatrices(entry, kernels.device, tensors.faults, published)
+    entry = _cache_entry(family, device, quantization, adaptable is not None)
+    weight_bytes, store = sizes.bytes_in(dtype, quantization), None
+    if entry:
+        files = family.checkpoint.weight_files(family.claim.weights_file)
+        # The weights take memory twice: as they are used, and as the new files' pages.
+        crowded = sum(file.stat().st_size for file in files) + 2 * weight_bytes > available_memory()
+        crowding = files if crowded else ()
+        store = CachedMatrices(entry, kernels.device, tensors.faults, published, crowding)
     kernels._store = store
     try:
         model = family.build_model(weights)
@@ -69,14 +76,13 @@ def load_model(
         store.finish()
     # On a GPU the trials are quick, and they compile the kernels.
     trials = Trials(entry if device.kind == "cpu" else None, _settings(args))
-    weight_bytes, advise = (
-        sizes.bytes_in(dtype, quantization),
-        partial(sizes.advice, dtype, quantization),
-    )
+    advise = partial(sizes.advice, dtype, quantization)
     return LoadedModel(model, quantization.name, weight_bytes, tensors.faults, trials, advise)
 
 
-def _cache_entry(family: Family, device: Device, quantization: QuantizationConfig) -> Entry | None:
+def _cache_entry(
+    family: Family, device: Device, quantization: QuantizationConfig, with_adapters: bool
+) -> Entry | None:
     """None unless a checkpoint's weights are quantised as they load."""
     checkpoint, root, rank_info = family.checkpoint, cache_root(), device.rank_info
     if not (root and quantization.schemes) or checkpoint.load_format == "dummy":
@@ -84,7 +90,7 @@ def _cache_entry(family: Family, device: Device, quantization: QuantizationConfi
     card = torch.cuda.get_device_capability() if device.kind == "cuda" else None
     variant = (
         *(quantization.name, device.dtype, device.kernels.description, card),
-        *(rank_info.rank, rank_info.size),
+        *(rank_info.rank, rank_info.size, with_adapters),  # adapters change how gates are packed
     )
     source = source_digest(checkpoint, checkpoint.weight_files(family.claim.weights_file))
     stamp = digest(variant, source, code_digest(family.plugin_modules))

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import mmap
-from collections.abc import Callable, Iterable, Mapping
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -19,16 +20,19 @@ from mmcore.worker.weight_cache.keys import matrix_digest
 from mmcore.worker.weight_cache.trials import TRIALS
 from mmcore_kernels import Matrix, QuantScheme, StoredMatrix
 from mmcore_kernels.cpu.memory import Arena
+from mmcore_kernels.stored import Shard
 
 _LIBC = ctypes.CDLL(None)
 _LEAST_MAPPED_BYTES = 4 << 20  # two huge pages
+_RELIEF_BYTES = 128 << 20
 
 
 class CachedMatrices:
     """A `PackedStore` with a file for each matrix.
 
     `faults` is that of `CheckedTensors`, and `published` names the weights that the checkpoint
-    stores quantised.
+    stores quantised. `crowding` are the checkpoint's files, if reading them would push the new
+    ones out of the page cache.
     """
 
     def __init__(
@@ -37,10 +41,13 @@ class CachedMatrices:
         device: torch.device,
         faults: Mapping[str, str],
         published: Iterable[str],
+        crowding: Sequence[Path] = (),
     ) -> None:
         self._published = {name.removesuffix(".weight") for name in published}
         self._entry, self._device, self._faults = entry, device, faults
-        self._arena = Arena()
+        self._arena, self._crowding = Arena(), crowding
+        self._maps_huge_pages: bool | None = None
+        self._written_bytes = 0  # since the page cache was last relieved
         self._used: set[Path] = set()
         self._found = self._packed = self._damaged = 0
 
@@ -52,11 +59,7 @@ class CachedMatrices:
         scheme: QuantScheme | None,
         pack: Callable[[], Matrix],
     ) -> Matrix:
-        # An expert of a stacked tensor has its index in brackets.
-        layers = {
-            (shard.layer or "").split("[")[0].removesuffix(".weight") for shard in weight.shards
-        }
-        if scheme is None or layers <= self._published:
+        if scheme is None or all(_layer(shard) in self._published for shard in weight.shards):
             return pack()
         path = self._entry.path(matrix_digest(weight, bias, gated, scheme) + MAPPED_WEIGHTS)
         self._used.add(path)
@@ -74,8 +77,7 @@ class CachedMatrices:
         self._packed += 1
         if not self._faults:  # a start that found this matrix would not read the faulty tensor
             with suppress(matrix_file.UnsupportedError):
-                parts = matrix_file.encode(matrix, path.name)
-                self._entry.write(path, parts, sum(map(len, parts)))
+                self._write(path, matrix)
         return matrix
 
     def finish(self) -> None:
@@ -88,19 +90,41 @@ class CachedMatrices:
             *(self._packed, self._found, self._entry.folder),
         )
 
+    def _write(self, path: Path, matrix: Matrix) -> None:
+        parts = matrix_file.encode(matrix, path.name)
+        self._entry.write(path, parts, size := sum(map(len, parts)))
+        self._written_bytes += size
+        if self._written_bytes >= _RELIEF_BYTES:
+            self._written_bytes = 0
+            for file in self._crowding:
+                _drop_from_page_cache(file)
+
     def _read(self, path: Path) -> Matrix:
         """On a CPU it stays mapped if the system maps it in huge pages, or else is copied to some.
 
         Decoding from small pages is about 8% slower.
         """
         size, on_cpu = path.stat().st_size, self._device.type == "cpu"
-        may_stay = on_cpu and size >= _LEAST_MAPPED_BYTES
-        before = files_in_huge_pages() if may_stay else 0
+        large = on_cpu and size >= _LEAST_MAPPED_BYTES
+        asks = large and self._maps_huge_pages is None  # only once, since asking is slow
+        before = files_in_huge_pages() if asks else 0
         contents = _map(path, size)
         matrix_file.check(contents, path.name)
-        if on_cpu and not (may_stay and files_in_huge_pages() - before >= size // 2):
+        if asks:
+            self._maps_huge_pages = files_in_huge_pages() - before >= size // 2
+        if on_cpu and not (large and self._maps_huge_pages):
             contents = self._arena.zeros((size,), torch.uint8).copy_(contents)
         return matrix_file.decode(contents, self._device)
+
+
+def _layer(shard: Shard) -> str:
+    """An expert of a stacked tensor has its index in brackets."""
+    return (shard.layer or "").partition("[")[0].removesuffix(".weight")
+
+
+def _drop_from_page_cache(file: Path) -> None:
+    with suppress(AttributeError, OSError), file.open("rb") as opened:  # macOS has no such advice
+        os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def _map(path: Path, size: int) -> Tensor:
