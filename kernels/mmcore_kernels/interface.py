@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from mmcore_kernels import defaults
+from mmcore_kernels.calibration import Calibration
 from mmcore_kernels.state import StateArray
 from mmcore_kernels.stored import StoredMatrix
 
@@ -167,6 +168,8 @@ class Kernels(ABC):
     # Called for every matrix packed or multiplied, so that a watchdog can tell slow from stuck.
     on_progress: Callable[[], None] = staticmethod(lambda: None)
     _store: PackedStore | None = None
+    _calibration: Calibration | None = None
+    _calibrated_schemes: tuple[QuantScheme, ...] = ()  # those that use a weight's `importance`
 
     def pack(
         self,
@@ -183,8 +186,14 @@ class Kernels(ABC):
         self.on_progress()
         if isinstance(weight, Tensor):
             weight = StoredMatrix.of_tensor(weight, weight.dtype)
+        calibration = self._calibration if scheme in self._calibrated_schemes else None
+        if calibration:
+            weight = calibration.informed(weight)
         pack = partial(self._pack, weight, bias, gated, scheme)
-        return self._store.fetch(weight, bias, gated, scheme, pack) if self._store else pack()
+        matrix = self._store.fetch(weight, bias, gated, scheme, pack) if self._store else pack()
+        if calibration and calibration.measuring:
+            calibration.watch(weight, getattr(matrix, "pieces", (matrix,)))
+        return matrix
 
     def pack_int8(
         self, weight: Tensor, bias: Tensor | None = None, *, gated: bool = False, decoder: bool

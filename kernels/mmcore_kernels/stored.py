@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
@@ -81,6 +81,8 @@ class StoredMatrix:
     parts: tuple[MatrixPart, ...]
     dtype: torch.dtype  # that the model computes in, whatever the parts are stored in
     padding: int = 0
+    # Each input's mean square in a calibration run, over that of all inputs.
+    importance: Tensor | None = field(default=None, compare=False)
 
     @staticmethod
     def of_tensor(weight: Tensor, dtype: torch.dtype) -> StoredMatrix:

@@ -48,6 +48,7 @@ class CpuKernels(Kernels):
     name = "cpu"
     page_size = PANEL
     can_capture = True
+    _calibrated_schemes = ("int4",)
 
     def __init__(self, library: Library) -> None:
         self.device = torch.device("cpu")
@@ -60,6 +61,10 @@ class CpuKernels(Kernels):
         self._graph_memory: set[int] = set()
         self._recording: Recording | None = None
 
+    @property
+    def _measures_inputs(self) -> bool:
+        return self._calibration is not None and self._calibration.measuring
+
     def _empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if self._recording is None:
             return self._pool.empty(shape, dtype)
@@ -69,6 +74,21 @@ class CpuKernels(Kernels):
 
     def _call(self, call: bytes, *used: object) -> None:
         self._library.run(call)
+        self._record(call, *used)
+
+    def _multiply(self, fresh: Tensor | None, call: bytes, *used: object) -> None:
+        """While recording, a product gives zeros in its `fresh` output, or adds nothing.
+
+        No graph may depend on the values, and for a large model they would take many seconds.
+        """
+        if self._recording is None:
+            self._library.run(call)
+        elif fresh is not None:
+            with _disable_current_modes():
+                fresh.zero_()
+        self._record(call, *used)
+
+    def _record(self, call: bytes, *used: object) -> None:
         self.on_progress()
         if self._recording is not None:
             # Holding a pooled tensor would stop later layers from reusing its memory.
@@ -103,9 +123,11 @@ class CpuKernels(Kernels):
         if self._packed % _PACKS_PER_TRIM == 0:
             trim_heap()
         library, arena = self._library, self._weights
-        floats = partial(panels.pack, arena)
+        floats: Callable[[Tensor, Tensor | None, bool], Matrix] = partial(panels.pack, arena)
         if scheme is not None:
-            floats = partial(rounding.pack, library, arena, scheme)
+            floats = partial(
+                rounding.pack, library, arena, scheme, weight.importance, self._measures_inputs
+            )
         codes = partial(published.pack, library, arena, weight.dtype)
         return pack_by_format(weight, bias, gated, floats, codes)
 
@@ -137,10 +159,13 @@ class CpuKernels(Kernels):
             *(matrix.gated, ACTIVATIONS[activation], out.data_ptr(), out.stride(0)),
             *(matrix.outputs, out.dtype == torch.float32, add_to is not None),
         )
+        fresh = out if add_to is None else None
         if isinstance(matrix, QuantisedPanels):
-            self._call(calls.LINEAR_PACKED.pack(*fields, *matrix.fields), x, matrix, out)
+            if self._calibration:
+                self._calibration.observe(matrix, x)
+            self._multiply(fresh, calls.LINEAR_PACKED.pack(*fields, *matrix.fields), x, matrix, out)
         else:
-            self._call(calls.LINEAR.pack(*fields), x, data, bias, out)
+            self._multiply(fresh, calls.LINEAR.pack(*fields), x, data, bias, out)
         return out
 
     def embed(self, ids: Tensor, matrix: Matrix) -> Tensor:
@@ -269,13 +294,15 @@ class CpuKernels(Kernels):
         activation: Activation | None,
         add_to: Tensor | None = None,
     ) -> Tensor:
-        if type(gate_up) is ExpertMatrices:  # some expert's gate and up rows differ in format
+        # The kernel shows no inputs, and needs an expert's gate and up rows in one format.
+        if type(gate_up) is ExpertMatrices or self._measures_inputs:
             return super().experts(x, routing, gate_up, down, activation, add_to)
         if add_to is not None and not has_dense_rows(add_to):
             return add_to.add_(self.experts(x, routing, gate_up, down, activation))
         shape = len(x), down.matrices[0].outputs
         out = self._empty(shape, torch.float32) if add_to is None else add_to
-        self._call(*experts.mix(x, routing, gate_up, down, activation, out, add_to is not None))
+        call = experts.mix(x, routing, gate_up, down, activation, out, add_to is not None)
+        self._multiply(out if add_to is None else None, *call)
         return out
 
     def convolve(

@@ -1,8 +1,9 @@
-"""Quantises float weights to 8 or 4 bits as they load, with no calibration."""
+"""Quantises float weights to 8 or 4 bits as they load."""
 
 from __future__ import annotations
 
 import random
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -24,19 +25,22 @@ def pack(
     library: Library,
     arena: Arena,
     scheme: QuantScheme,
+    importance: Tensor | None,
+    roughly: bool,
     weight: Tensor,
     bias: Tensor | None,
     gated: bool,
 ) -> panels.QuantisedPanels:
+    """`importance` is that of `StoredMatrix`. Working `roughly` takes a third of the time."""
     rows, inputs = weight.shape
     groups = -(-inputs // (_LARGEST_GROUP if scheme == "int8_coarse" else _HADAMARD_SIZE))
     group = panels.padded(-(-inputs // groups), _HADAMARD_SIZE)
-    gains = functional.pad(_column_gains(weight), (0, -inputs % group), value=1)
+    gains = functional.pad(_column_gains(weight, importance), (0, -inputs % group), value=1)
     if scheme == "int4":
-        quantise, encoding, zero = _to_int4, "levels", _LEVEL_ZERO
+        quantise, encoding, zero = partial(_to_int4, searches=not roughly), "levels", _LEVEL_ZERO
         table = (torch.tensor(LEVELS) + zero).to(torch.uint8)
     else:
-        quantise, encoding, zero, table = _to_int8, "uint8", 128, None
+        quantise, encoding, zero, table = partial(_to_int8), "uint8", 128, None
     shape = panels.panel_count(rows, gated), len(gains) // group, group
     writer = panels.GroupWriter(arena, shape, encoding, torch.bfloat16)
     for block in panels.panel_blocks(shape[0], inputs):
@@ -50,15 +54,17 @@ def pack(
     )
 
 
-def _column_gains(weight: Tensor) -> Tensor:
+def _column_gains(weight: Tensor, importance: Tensor | None) -> Tensor:
     """A factor for each column, by which weights are divided and inputs multiplied.
 
-    As in SmoothQuant, this evens out the columns' sizes. It needs no calibration, because training
-    gives small weights to large inputs. The signs are random, so that the Hadamard transform does
-    not gather a row's mean in one value.
+    Mixing spreads a run's error evenly, so the product's error is least when each column's weights
+    and inputs are as large as each other, as in SmoothQuant. The signs are random, so that the
+    Hadamard transform does not gather a row's mean in one value.
     """
     squares = torch.stack([rows.float().square().sum(0) for rows in weight.split(256)]).sum(0)
     sizes = (squares / squares.mean()).nan_to_num(1).clamp(min=1e-4) ** 0.25
+    if importance is not None:
+        sizes /= importance**0.25
     signs = random.Random(0).choices((-1.0, 1.0), k=_HADAMARD_SIZE)
     return sizes * torch.tensor(signs).repeat(-(-len(sizes) // _HADAMARD_SIZE))[: len(sizes)]
 
@@ -77,14 +83,16 @@ def _to_int8(library: Library, x: Tensor, gains: Tensor, group: int) -> tuple[Te
     return values.bitwise_xor_(0x80), scales
 
 
-def _to_int4(library: Library, x: Tensor, gains: Tensor, group: int) -> tuple[Tensor, Tensor]:
+def _to_int4(
+    library: Library, x: Tensor, gains: Tensor, group: int, searches: bool = True
+) -> tuple[Tensor, Tensor]:
     (rows, width), levels = x.shape, torch.tensor(LEVELS, dtype=torch.float32)
     codes = torch.empty(rows, len(gains), dtype=torch.uint8)
     scales = torch.empty(rows, len(gains) // group, dtype=torch.float32)
     library.run(
         calls.QUANTISE_INT4.pack(
             *(rows, calls.DTYPES[x.dtype], x.data_ptr(), width, width, gains.data_ptr()),
-            *(levels.data_ptr(), codes.data_ptr(), scales.data_ptr()),
+            *(levels.data_ptr(), searches, codes.data_ptr(), scales.data_ptr()),
         )
     )
     return codes, scales

@@ -12,6 +12,7 @@ struct QuantiseInt4 {
   i64 x_stride, width;
   const float* gains;   // as in Quantise
   const float* levels;  // 16, rising
+  i64 searches;         // for the best scale
   uint8_t* codes;       // [rows][groups][kMixed]
   float* scales;        // [rows][groups]; each is exact in bfloat16, and may be negative
 };
@@ -81,7 +82,8 @@ void row(const QuantiseInt4& op, i64 index, float* mixed) {
     const T* x = (const T*)op.x + index * op.x_stride + g * kMixed;
     const float largest = quantise::mix_group(x, op.gains + g * kMixed, op.width - g * kMixed, kMixed, mixed);
     const bool ordinary = std::isfinite(largest) && largest > 0x1p-60f;
-    const float scale = ordinary ? nearest_bf16(search.best_scale(mixed, largest)) : largest * 0;
+    float scale = largest * 0;  // keeps a NaN
+    if (ordinary) scale = nearest_bf16(op.searches ? search.best_scale(mixed, largest) : largest / search.reach);
     for (i64 i = 0; i < kMixed; i += kLanes) {
       const vu codes = search.nearest(load(mixed + i) * (1 / scale));
       store_bits(op.codes + own * kMixed + i, __builtin_convertvector(codes, vb));
