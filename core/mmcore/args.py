@@ -277,6 +277,9 @@ class EngineArgs:
         idle = [f.name for f in fields(self) if "no_effect" in f.metadata]
         reasons = {n: SETTINGS.rule_of[n].reason for n in idle if getattr(self, n) is not None}
         reasons |= self._ignored
+        if not (self.enable_lora or self.lora_modules):
+            given = (name for name in _LORA_LIMITS if getattr(self, name))
+            reasons |= dict.fromkeys(given, "it is for --enable-lora and --lora-modules")
         for kind in sorted((self.media_io_kwargs or {}).keys() - {"image"}):
             reasons[f"media_io_kwargs.{kind}"] = "only images are served"
         return [f"{as_flag(name)} has no effect: {reason}." for name, reason in reasons.items()]

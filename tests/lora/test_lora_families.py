@@ -13,7 +13,9 @@ from mmcore import LLM
 from mmcore.testing import TransformersReference, logprobs_of, read_golden
 from support.adapters import TOKENS, check_cases, expected_cases, merged, write_adapter
 from support.chats import greedy, picture, user
+from support.checkpoints import write_vision_model
 from support.gpu_goldens import PLUGINS, STORED
+from support.quantisers import write_quantised
 
 QUICK = ("pixtral", "mllama", "qwen3_5_moe", "gemma4_small", "phi3v")
 # transformers has no class for these, does not read their files, or masks their images otherwise.
@@ -127,3 +129,16 @@ def test_on_a_base_that_is_quantised_as_it_loads(vision_model, reference, adapte
 
     assert error < 2 * rounding
     assert error < (theirs(adapters.whole) - theirs(None)).std() / 2
+
+
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=slow)])
+def test_on_a_base_in_published_formats(tmp_path, ranks):
+    (tmp_path / "original").mkdir()
+    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4}
+    original = write_vision_model(tmp_path / "original", sizes, **sizes)
+    packed, floats = write_quantised(original, tmp_path, ["awq", "gptq_desc_act", "w8a8"])
+    reference = TransformersReference(floats)
+    adapter = write_adapter(reference.model, tmp_path / "adapter", 1)
+    cases = expected_cases(reference, [adapter, None], [[user(picture(1, (70, 50)), "what?")]])
+
+    check_cases(start(packed, enable_lora=True, tensor_parallel_size=ranks), cases, 2e-3)

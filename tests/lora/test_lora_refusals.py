@@ -87,6 +87,14 @@ def test_damaged_files(lora_llm, tmp_path, file, content, why):
         lora_llm.llm_engine.add_lora(LoRARequest("bad", 1, str(tmp_path)))
 
 
+def test_weights_in_another_file_are_pointed_out(lora_llm, tmp_path, caplog):
+    save_adapter(tmp_path, pair(QUERY), {"r": 4})
+    (tmp_path / "vit.safetensors").touch()
+
+    assert lora_llm.llm_engine.add_lora(LoRARequest("a", 1, str(tmp_path)))
+    assert "vit.safetensors, which is not applied" in caplog.text
+
+
 def test_a_pickle_may_hold_only_tensors(lora_llm, tmp_path):
     (tmp_path / "adapter_config.json").write_text("{}")
     torch.save({A: re.compile("x")}, tmp_path / "adapter_model.bin")

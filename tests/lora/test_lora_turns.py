@@ -101,6 +101,15 @@ def test_a_caller_does_not_preempt_itself():
     assert len(rig.worker.plans) <= 2 * LONG + 4  # those of one adapter ran together
 
 
+def test_a_caller_that_waits_for_itself_does_not_hold_up_the_queue():
+    rig = rig_with(1)
+    for number, name in enumerate("ab"):
+        rig.core.add(asking(name, number, max_tokens=LONG, caller_id=1))
+    rig.step()
+
+    assert steps_to_finish(rig, asking("c", 2)) <= 2 * TURN_TOKENS + 8
+
+
 def test_priority_decides_who_has_the_slot():
     rig = rig_with(1)
     rig.core.add(asking("a", 1, max_tokens=LONG))

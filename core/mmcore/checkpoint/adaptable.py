@@ -61,7 +61,8 @@ class AdaptableLayers:
 
     def room(self) -> AdapterRoom:
         """It is complete once a step has shown how each layer is used."""
-        layers, aliases = {}, {}
+        layers: dict[str, LayerInfo] = {}
+        aliases: dict[str, str] = {}
         for layer in self._layers:
             for part in layer.parts:
                 layers[part.name] = layer.describe(part)

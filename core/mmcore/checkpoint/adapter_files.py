@@ -16,6 +16,7 @@ from mmcore.checkpoint import hub
 from mmcore.checkpoint.arrays import StoredArray, open_arrays
 from mmcore.checkpoint.files import Checkpoint
 from mmcore.errors import StartupError
+from mmcore.log import logger
 
 CONFIG = "adapter_config.json"
 MERGE = "Merge the adapter into its base model, with PEFT's merge_and_unload(), and serve that."
@@ -85,6 +86,10 @@ class Adapter:
             remedy = f"Name {inner[-1].parent}" if inner else "Name the folder that PEFT saved"
             raise AdapterError(f"{files.name} has no {CONFIG}, so it is not an adapter. {remedy}.")
         weights = _find_weights(files)
+        # Some trainers save the layers that they trained in full in a file of their own.
+        for other in (*files.folder.glob("*.safetensors"), *files.folder.glob("non_lora*")):
+            if other.name != weights and not files.has("config.json"):
+                logger.warning("%s also holds %s, which is not applied.", files.name, other.name)
         with _explaining_damage(files, weights):
             stamp = _stamp(files, weights)
             adapter = Adapter(_content_key(files, weights), files, weights, stamp)
@@ -115,7 +120,8 @@ class Adapter:
             yield self._tensors(files.read_json(CONFIG), open_arrays(files.folder / weights))
             if not self.is_untouched and _content_key(files, weights) != self.key:
                 raise self.refusal(
-                    "its files have changed since it was first read. Restart to use the new ones."
+                    "its files have changed since they were read. To use the new ones, give its "
+                    "path in a new LoRARequest, or restart."
                 )
 
     def _tensors(

@@ -23,7 +23,10 @@ _SHAPING = (
 
 def is_an_adapter(checkpoint: Checkpoint) -> bool:
     """Whether it holds an adapter, and no model of its own."""
-    return checkpoint.has(CONFIG) and _is_weightless(_files(checkpoint)[1])
+    if not checkpoint.has(CONFIG):
+        return False
+    described = checkpoint.has("config.json") or checkpoint.has("params.json")
+    return not described or _is_weightless(_files(checkpoint)[1])
 
 
 def _files(checkpoint: Checkpoint) -> tuple[list[str], list[str]]:
@@ -41,6 +44,8 @@ def _is_weightless(files: list[str]) -> bool:
 
 def check_contents(checkpoint: Checkpoint) -> None:
     name, (listed, files) = checkpoint.name, _files(checkpoint)
+    if is_an_adapter(checkpoint):
+        raise StartupError(f"{name} is itself a LoRA adapter, and adapters cannot be stacked.")
     if _is_weightless(files) and not (checkpoint.load_format == "dummy" and checkpoint.config):
         _explain_other_kinds(checkpoint, files)
     elif checkpoint.has(CONFIG):
@@ -58,8 +63,6 @@ def check_contents(checkpoint: Checkpoint) -> None:
 
 def _explain_other_kinds(checkpoint: Checkpoint, files: list[str]) -> None:
     name, folder = checkpoint.name, checkpoint.folder
-    if checkpoint.has(CONFIG):
-        raise StartupError(f"{name} is itself a LoRA adapter, and adapters cannot be stacked.")
     if matching(files, "*.gguf"):
         raise StartupError(f"{name} holds only GGUF weights, and {NO_GGUF}")
     inner = sorted([*folder.glob("*/config.json"), *folder.glob("snapshots/*/config.json")])

@@ -66,7 +66,7 @@ def _model(options: argparse.Namespace) -> Model:
         if options.api_key:
             raise StartupError("--api-key is for a server. Give its --url too.")
         engine = read_flags(options, EngineArgs)
-        engine._refuse_named_adapters("mmcore chat")
+        engine._refuse_named_adapters("A chat")
         return LocalModel(engine, sampling)
 
     from mmcore.chat.remote import RemoteModel

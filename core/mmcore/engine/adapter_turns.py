@@ -12,7 +12,7 @@ TURN_TOKENS = 64
 class AdapterTurns:
     """Callers queue for a slot, each with one request, so a caller's many adapters count once.
 
-    While the first has none, the adapter that has run longest starts no more requests. Those that
+    While one has none, the adapter that has run longest starts no more requests. Those that
     it has either end or, after their turn, are preempted.
     """
 
@@ -34,16 +34,17 @@ class AdapterTurns:
             for caller, state in self._queue.items()
             if caller in self._callers.with_waiting and state.request.id in caller.waiting
         }
-        self._closing, first = None, self._order_claims()
-        if first is None:
+        self._closing, unserved = None, self._order_claims()
+        if not unserved:
             return []
         for key, since in self._held.items():
             callers = {*map(self._callers.of, running[key])}
             priority = min(caller.priority for caller in callers)
-            if priority > first.priority:
+            if priority > unserved[0].priority:
                 return self._hand_over(key, running[key])
-            if priority == first.priority and callers != {first} and not self._closing:
-                self._closing = key if self._step - since >= PATIENCE else None
+            is_wanted = any(one.priority == priority and callers != {one} for one in unserved)
+            if is_wanted and self._step - since >= PATIENCE:
+                self._closing = self._closing or key
         if self._closing:
             states = running[self._closing]
             if all(state.generated_in_run >= TURN_TOKENS for state in states):
@@ -85,14 +86,13 @@ class AdapterTurns:
         self._order_claims()
         return states[::-1]
 
-    def _order_claims(self) -> Caller | None:
-        """Returns the first caller for which no slot is free."""
-        first: dict[bytes, Caller] = {}
-        for caller in sorted(self._queue, key=lambda caller: caller.priority):
-            if (key := _key(self._queue[caller])) not in self._held:
-                first.setdefault(key, caller)
-        self._claims, free = list(first), max(0, self._slots - len(self._held))
-        return first[self._claims[free]] if len(first) > free else None
+    def _order_claims(self) -> list[Caller]:
+        """Returns the callers for which no slot is free, in order."""
+        callers = sorted(self._queue, key=lambda caller: caller.priority)
+        keys = [_key(self._queue[caller]) for caller in callers]
+        self._claims = [key for key in dict.fromkeys(keys) if key not in self._held]
+        unserved = {*self._claims[max(0, self._slots - len(self._held)) :]}
+        return [caller for caller, key in zip(callers, keys, strict=True) if key in unserved]
 
     def _running(self) -> dict[bytes, list[RequestState]]:
         by_key: dict[bytes, list[RequestState]] = {}

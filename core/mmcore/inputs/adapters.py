@@ -66,15 +66,23 @@ class FittedAdapter:
         return replace(image, pieces=pieces)
 
 
+@dataclass
+class _Entry:
+    """Requests that bring the same new adapter at once wait here for the first to read it."""
+
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    fitted: FittedAdapter | None = None
+
+
 class Adapters:
     """Raises StartupError if an adapter that was named at start-up does not fit."""
 
     def __init__(self, args: EngineArgs, family: Family, room: AdapterRoom | None) -> None:
         self._args, self._family, self._room = args, family, room
         source = family.source
-        self._own = source.adapter and self._fit(source.adapter)
+        self._own = self._fit(source.adapter) if source.adapter else None
         self._named = {name: self._fit(adapter) for name, adapter in source.named_adapters.items()}
-        self._by_path: LRUCache[str, FittedAdapter] = LRUCache(_REMEMBERED)
+        self._by_path: LRUCache[str, _Entry] = LRUCache(_REMEMBERED)
         self._lock = threading.Lock()
 
     def find(self, request: Any) -> FittedAdapter | None:
@@ -94,20 +102,19 @@ class Adapters:
 
     def _at(self, path: str) -> FittedAdapter:
         """An adapter is read again if its files have changed, as they do during training."""
+        path = os.path.expanduser(path)
         key = os.path.realpath(path) if os.path.isdir(path) else path
         with self._lock:
-            known = self._by_path.get(key)
-        if known and known.adapter.is_untouched:
-            return known
-        args = self._args
-        try:
-            files = Checkpoint.locate(path, None, args.download_dir, token=args.hf_token)
-            fitted = self._fit(Adapter.open(files))
-        except StartupError as error:
-            raise _invalid(str(error)) from None
-        with self._lock:
-            self._by_path.put(key, fitted)
-        return fitted
+            self._by_path.put(key, entry := self._by_path.get(key) or _Entry())
+        with entry.lock:
+            if not (entry.fitted and entry.fitted.adapter.is_untouched):
+                cache, token = self._args.download_dir, self._args.hf_token
+                try:
+                    files = Checkpoint.locate(path, None, cache, token=token)
+                    entry.fitted = self._fit(Adapter.open(files))
+                except StartupError as error:
+                    raise _invalid(str(error)) from None
+            return entry.fitted
 
     def _fit(self, adapter: Adapter) -> FittedAdapter:
         assert self._room

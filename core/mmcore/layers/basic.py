@@ -59,6 +59,9 @@ class Linear:
     If `gated`, the weight's first half gives the gate and its second half what the gate multiplies.
     """
 
+    _adapted: AdaptedLayer | None = None  # set if adapters are enabled
+    _gates_apart = False
+
     def __init__(
         self,
         weights: Weights,
@@ -76,7 +79,6 @@ class Linear:
         if isinstance(weight, Tensor):
             weight = StoredMatrix.of_tensor(weight, weights.dtype)
         self._shards = weight.shards  # where in the checkpoint the rows came from, in order
-        self._adapted: AdaptedLayer | None = None
         if weights._adaptable:
             in_decoder = weights._component in ("decoder", "head")
             self._adapted = AdaptedLayer(weights._adaptable, in_decoder=in_decoder)

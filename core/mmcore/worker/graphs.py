@@ -54,6 +54,8 @@ class DecodeGraphs:
         self._graphs: dict[tuple[int, tuple[bool, ...]], Graph] = {}
         buffers.cache.clear(max(sizes) + 1)
         for images in (False, True) if capacity.request_image_blocks else (False,):
+            self._fill(1, 1, images)
+            self._eager(1)  # so that what a layer sets up at its first call is not recorded
             for size in reversed(sizes):
                 self._fill(1, size, images)
                 graph = kernels.capture(partial(self._eager, size), size)

@@ -67,10 +67,10 @@ class ModelRunner:
         raise MemoryError(why)
 
     def _launch(self, plan: StepPlan) -> LaunchedStep:
+        self._adapters.load(plan)  # first, since its time says nothing about a step's
         step, began = LaunchedStep(plan, self._decoder.output_vocab_size), time.perf_counter()
         self._kernels.on_progress()  # a graph reports none
         self.encoder.drop(plan.dropped)
-        self._adapters.load(plan)
         for op in plan.cache_ops:
             with self._adapters.for_all(op.adapter):
                 features = self._merged(op.image) if op.image else None
