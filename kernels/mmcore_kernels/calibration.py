@@ -1,4 +1,4 @@
-"""Which inputs of each matrix are large, so that quantising can spare their weights, as AWQ does."""
+"""Which inputs of each matrix are large, so that quantising spares their weights, as in AWQ."""
 
 from __future__ import annotations
 

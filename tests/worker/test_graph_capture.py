@@ -103,16 +103,16 @@ def test_a_stage_that_failed_on_another_rank_runs_eagerly(recorded, vision_model
 
 def test_python_in_a_recording_runs_at_replay_between_the_native_calls():
     kernels, x = select_kernels(CPU), torch.ones(1, 4)
-    doubling = kernels.pack(2 * torch.eye(4))
+    doubling, ran = kernels.pack(2 * torch.eye(4)), []
 
     def step():
         y = kernels.linear(x, doubling)
-        kernels._recording.add_python(lambda: y.add_(1))
+        kernels._recording.add_python(lambda: ran.append(y.add_(1)))
         return kernels.linear(y, doubling)
 
     graph = kernels.capture(step, 1)
 
-    assert graph.output.tolist() == [[4] * 4]
+    assert not ran
     assert graph.replay(1).tolist() == [[6] * 4]
 
 

@@ -1,4 +1,4 @@
-"""Finds which inputs of each matrix are large, by running a rough copy of the model on some text."""
+"""Finds which inputs of each matrix are large, by running a rough copy of the model on text."""
 
 from __future__ import annotations
 
@@ -31,8 +31,8 @@ _DIGEST_BYTES = hashlib.sha256().digest_size
 _TEXT = """\
 User: What can you tell me about the place where this was taken?
 Assistant: It appears to be a busy market street in the late afternoon. Several people are walking \
-between stalls of fruit, and a woman in a green coat is paying for flowers. Behind them stands an old \
-stone church, whose tower is partly hidden by trees. I cannot be sure of the town.
+between stalls of fruit, and a woman in a green coat is paying for flowers. Behind them stands \
+an old stone church, whose tower is partly hidden by trees. I cannot be sure of the town.
 
 User: Why does bread rise? Answer briefly.
 Assistant: Yeast feeds on sugars and gives off carbon dioxide, which the dough's gluten traps.
