@@ -140,7 +140,8 @@ def _tensors(form: str, layers: int) -> Iterator[tuple[str, Tensor]]:
         f"{projector}.linear_2.weight": (WIDTH, WIDTH),
         f"{projector}.linear_2.bias": (WIDTH,),
     }
-    tower = _layer_shapes("attention", "feed_forward", *[TOWER_WIDTH] * 3, TOWER_MLP_WIDTH)
+    sizes = TOWER_WIDTH, TOWER_WIDTH, TOWER_WIDTH, TOWER_MLP_WIDTH
+    tower = _layer_shapes("attention", "feed_forward", *sizes)
     for layer in (f"vision_tower.transformer.layers.{n}" for n in range(TOWER_LAYERS)):
         plain |= {f"{layer}.{name}.weight": shape for name, shape in tower.items()}
         norms |= {f"{layer}.{name}_norm": TOWER_WIDTH for name in ("attention", "ffn")}

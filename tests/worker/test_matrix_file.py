@@ -1,6 +1,6 @@
 """A packed matrix of any back end survives being written, and is keyed by all that shapes it."""
 
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 
 import pytest
 import torch
@@ -64,6 +64,15 @@ def test_it_comes_back_as_it_was(extra):
     assert (read.pieces[1].data.data_ptr() - contents.data_ptr()) % 64 == 0
 
 
+def test_on_another_device_a_tensor_that_was_on_the_host_is_a_copy_there():
+    contents = written(own(None))
+
+    read = matrix_file.decode(contents, torch.device("meta"))
+    contents.zero_()
+
+    assert_same(read, own(None))
+
+
 def test_every_changed_byte_and_every_cut_is_noticed():
     contents = written(own(None))
 
@@ -89,6 +98,7 @@ def test_whatever_changes_a_matrix_changes_its_key():
             *(stored(), stored("b"), stored(rows=range(4, 8)), stored(columns=range(4))),
             *(stored(dtype=torch.float32), stored().pad_rows(6)),
             *(stored().permute_rows(torch.tensor(o)) for o in ([1, 0, 2, 3], [0, 1, 3, 2])),
+            *(replace(stored(), importance=torch.full((8,), x)) for x in (1.0, 2.0)),
             *(StoredMatrix.stack([*map(stored, names)]) for names in ("ab", "ba")),
             *(StoredMatrix.of_tensor(torch.full((4, 8), x), torch.bfloat16) for x in (1.0, 2.0)),
         ]
@@ -96,4 +106,4 @@ def test_whatever_changes_a_matrix_changes_its_key():
         options += [(torch.full((4,), x), False, "int4") for x in (1.0, 2.0)]
         return [matrix_digest(weight, *own) for weight in weights for own in options]
 
-    assert keys() == keys() and len(set(keys())) == 12 * 5
+    assert keys() == keys() and len(set(keys())) == 14 * 5

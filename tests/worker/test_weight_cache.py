@@ -157,7 +157,7 @@ def test_only_the_damaged_files_are_made_again(model, start, cache, caplog):
     overwrite(extended, extended.read_bytes() + b"\0")
     overwrite(swapped, other.read_bytes())
     missing.unlink()
-    [trials] = cache.rglob("*.trials")
+    [trials] = cache.rglob("*-start.trials")
     overwrite(trials, trials.read_bytes().replace(b'"block_bytes": ', b'"block_bytes": -'))
 
     llm, counts = start(model)
@@ -165,6 +165,18 @@ def test_only_the_damaged_files_are_made_again(model, start, cache, caplog):
     assert counts == (6, MATRICES - 6) and "damaged, and were made again: 5" in caplog.text
     assert answer(llm) == uncached(model)
     assert start(model)[1] == (0, MATRICES)
+
+
+def test_a_damaged_calibration_is_measured_again(model, start, cache, caplog):
+    start(model)
+    start(model)
+    assert "rough copy" not in caplog.text
+    [kept] = cache.rglob("*-calibration.trials")
+    overwrite(kept, kept.read_bytes()[:-4] + b"1234")
+
+    llm, _ = start(model)
+
+    assert "rough copy" in caplog.text and answer(llm) == uncached(model)
 
 
 def test_a_changed_weight_is_noticed_though_its_file_keeps_its_size_and_date(
@@ -246,7 +258,7 @@ def test_a_start_that_was_killed_is_continued(model, start, cache, monkeypatch):
     renames, replace = iter(range(3)), Path.replace
 
     def killed_at_the_fourth(partial, path):
-        if next(renames, None) is None:
+        if path.suffix == MAPPED_WEIGHTS and next(renames, None) is None:
             shutil.copy(partial, partial.with_suffix(".left.partial"))
             raise KeyboardInterrupt
         return replace(partial, path)

@@ -18,6 +18,7 @@ from mmcore.family import Family
 from mmcore.layers import Model, Weights
 from mmcore.log import logger
 from mmcore.machine import available_memory
+from mmcore.worker.calibration import calibrate
 from mmcore.worker.device import Device
 from mmcore.worker.finite_weights import CheckedTensors
 from mmcore.worker.weight_cache.folders import Entry, cache_root
@@ -56,9 +57,11 @@ def load_model(
         floats, published, family.claim.decoder, ranks.size, device.kind == "cpu"
     )
     sizes.check_fit(dtype, quantization, device.usable_memory(1.0))
-    weights = Weights(
-        tensors, kernels, dtype, ranks, quantization, _adaptable=adaptable, _catalogue=catalogue
-    )
+
+    def build(adaptable: AdaptableLayers | None = None) -> Model:
+        common = tensors, kernels, dtype, ranks, quantization
+        return family.build_model(Weights(*common, _adaptable=adaptable, _catalogue=catalogue))
+
     entry = _cache_entry(family, device, quantization, adaptable is not None)
     weight_bytes, store = sizes.bytes_in(dtype, quantization), None
     if entry:
@@ -67,11 +70,14 @@ def load_model(
         crowded = sum(file.stat().st_size for file in files) + 2 * weight_bytes > available_memory()
         crowding = files if crowded else ()
         store = CachedMatrices(entry, kernels.device, tensors.faults, published, crowding)
+    calibrated = set(quantization.schemes.values()) & set(kernels._calibrated_schemes)
+    if calibrated and family.checkpoint.load_format != "dummy":
+        kernels._calibration = calibrate(family, device, entry, build)
     kernels._store = store
     try:
-        model = family.build_model(weights)
+        model = build(adaptable)
     finally:
-        kernels._store = None
+        kernels._store = kernels._calibration = None
     if store:
         store.finish()
     # On a GPU the trials are quick, and they compile the kernels.

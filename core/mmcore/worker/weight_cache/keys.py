@@ -62,7 +62,8 @@ def matrix_digest(
         )
         for part, shard in zip(weight.parts, weight.shards, strict=True)
     ]
-    return digest(parts, weight.dtype, weight.padding, _values(bias), gated, scheme)
+    tensors = _values(bias), _values(weight.importance)
+    return digest(parts, weight.dtype, weight.padding, tensors, gated, scheme)
 
 
 def _identity(file: Path) -> tuple[object, ...]:
