@@ -232,6 +232,15 @@ def test_a_flag_quantises_only_what_is_still_floats(text_model, tmp_path, flag):
     assert 5e-5 < errors("not the head", lambda n, x: is_linear(n, x) and "head" not in n) < 0.2
 
 
+def test_what_transformers_makes_dense_is_not_quantised_again(tmp_path, monkeypatch):
+    monkeypatch.setattr("mmcore_transformers.loading.find_quantised_experts", lambda *_: {})
+    original = save_text_model(tmp_path / "original", "mixtral", **EXPERTS)
+    packed, floats = write_quantised(original, tmp_path, "fp8_by_channel")
+    llm = start(packed, model_impl="transformers", quantization="int8", max_model_len=256)
+
+    check_golden(llm, of_transformers(floats, images=False), tolerance=5e-4)
+
+
 def test_a_code_that_is_nan_ends_start_up(text_model, tmp_path):
     packed, _ = write_quantised(text_model, tmp_path, "fp8_by_channel")
     tensors = load_file(packed / "model.safetensors")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,11 +18,15 @@ _ACTIVATIONS = ("silu", "gelu", "gelu_pytorch_tanh", "quick_gelu")
 _TRIAL_ROWS = 4
 
 
-def serve_experts(language: nn.Module, weights: Weights) -> None:
-    """The modules must still be on the host. Each one's tensors are freed before the next packs."""
+def serve_experts(language: nn.Module, weights: Weights, *, exact: bool) -> None:
+    """The modules must still be on the host. Each one's tensors are freed before the next packs.
+
+    If `exact`, they are sharded but never quantised.
+    """
+    decoder = replace(weights, ranks=weights.sharded().ranks) if exact else weights.sharded()
     for module in language.modules():
         if _is_plain(module, weights) and (activation := _activation(module)):
-            _serve(module, activation, weights)
+            _serve(module, activation, weights, decoder)
 
 
 def servable_activation(unloaded: Any, weights: Weights) -> str | None:
@@ -96,9 +101,9 @@ def _build(weights: Weights, gate_up: Tensor, down: Tensor, activation: str) -> 
     return Experts(weights, width, hidden, count, 1, activation, tensors=(gate_up, down))
 
 
-def _serve(module: Any, activation: str, weights: Weights) -> None:
+def _serve(module: Any, activation: str, weights: Weights, decoder: Weights) -> None:
     if _agrees(module, activation, weights):
-        _replace(module, _build(weights.sharded(), *_tensors(module), activation), weights.dtype)
+        _replace(module, _build(decoder, *_tensors(module), activation), weights.dtype)
 
 
 def _replace(module: Any, experts: Experts, dtype: torch.dtype) -> None:

@@ -78,7 +78,7 @@ def load_model(skeleton: Any, weights: Weights) -> Any:
             model.set_submodule(name, served)
     for module, found in experts.items():
         serve_stored_experts(model.get_submodule(module), found.activation, found.weights)
-    serve_experts(find_language_model(model.requires_grad_(False)), weights)
+    serve_experts(find_language_model(model.requires_grad_(False)), weights, exact=exact)
     return model.to(weights.device)
 
 
