@@ -61,7 +61,9 @@ def _column_gains(weight: Tensor, importance: Tensor | None) -> Tensor:
     and inputs are as large as each other, as in SmoothQuant. The signs are random, so that the
     Hadamard transform does not gather a row's mean in one value.
     """
-    squares = torch.stack([rows.float().square().sum(0) for rows in weight.split(256)]).sum(0)
+    squares = weight.new_zeros(weight.shape[1], dtype=torch.float32)
+    for rows in weight.split(256):  # a list of the sums would pin each block's copy in the heap
+        squares += rows.float().square().sum(0)
     sizes = (squares / squares.mean()).nan_to_num(1).clamp(min=1e-4) ** 0.25
     if importance is not None:
         sizes /= importance**0.25
