@@ -222,7 +222,7 @@ def test_quantised_products_compile_for_three_sizes_of_batch(
 
 @pytest.mark.parametrize(
     ("architecture", "dtype", "name"),
-    quantised_cases(["int4", "desc_act", "fp8_blocks"], [(86, "bfloat16", "desc_act")]),
+    quantised_cases(["int4", "desc_act", "fp8_blocks"], []),
 )
 def test_quantised_experts_compile(compiling, architecture, dtype, name, tmp_path, monkeypatch):
     monkeypatch.setenv("MMCORE_FP8_MATMUL", "0")
