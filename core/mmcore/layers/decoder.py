@@ -81,13 +81,22 @@ class DecoderLayer:
         self._post_norms = [norm(name) for name in after]
 
     def __call__(self, hidden: Tensor, batch: Batch, angles: Angles) -> None:
-        if not self._post_norms:
-            self._attention(self._attention_norm(hidden), batch, angles, add_to=hidden)
-            self._mlp(self._mlp_norm(hidden), add_to=hidden)
-            return
-        after_attention, after_mlp = self._post_norms
-        after_attention(self._attention(self._attention_norm(hidden), batch, angles), add_to=hidden)
-        after_mlp(self._mlp(self._mlp_norm(hidden), as_float=True), add_to=hidden)
+        self._attend(hidden, batch, angles)
+        self._feed_forward(hidden)
+
+    def _attend(self, hidden: Tensor, batch: Batch, angles: Angles) -> None:
+        x = self._attention_norm(hidden)
+        if self._post_norms:
+            self._post_norms[0](self._attention(x, batch, angles), add_to=hidden)
+        else:
+            self._attention(x, batch, angles, add_to=hidden)
+
+    def _feed_forward(self, hidden: Tensor) -> None:
+        x = self._mlp_norm(hidden)
+        if self._post_norms:
+            self._post_norms[1](self._mlp(x, as_float=True), add_to=hidden)
+        else:
+            self._mlp(x, add_to=hidden)
 
 
 def _norm(weights: Weights, config: TextConfig) -> RMSNorm:
@@ -181,6 +190,10 @@ class Decoder:
             if type(state) not in (LayerState, SharedState) or index in self._inner_columns
         )
 
+    def _splittable_last_layer(self) -> DecoderLayer | None:
+        last, inner = self._layers[-1], len(self._layers) - 1 in self._inner_columns
+        return last if type(last) is DecoderLayer and not inner else None
+
     def _load_embeddings(self, weights: Weights, head: Weights, config: TextConfig) -> None:
         size, width = config.vocab_size, config.width
         tied = config.tied_embeddings and not config.extra_embeddings
@@ -217,12 +230,20 @@ class Decoder:
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         """Only the rows in `batch.wanted` are sure to have been through every layer."""
         layers, wanted = range(len(self._layers)), batch.wanted
-        if wanted is None or self._tail == len(layers):
+        all_store = self._tail == len(layers)
+        last = self._splittable_last_layer() if all_store and layers else None
+        if wanted is None or (all_store and not last):
             return self._run(layers, hidden, batch)
-        self._run(layers[: self._tail], hidden, batch)
+        self._run(layers[: -1 if last else self._tail], hidden, batch)
+        if last:  # its keys are needed for every row, but its MLP's result is not
+            last._attend(hidden, batch, self._rotaries[self._rotary_of[-1]](batch))
         if len(wanted):
+            own = hidden[wanted]
             with self._adaptable.narrowed(wanted) if self._adaptable else nullcontext():
-                own = self._run(layers[self._tail :], hidden[wanted], only_wanted(batch))
+                if last:
+                    last._feed_forward(own)
+                else:
+                    self._run(layers[self._tail :], own, only_wanted(batch))
             hidden.index_copy_(0, wanted, own)
         return hidden
 

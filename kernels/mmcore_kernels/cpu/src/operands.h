@@ -53,10 +53,13 @@ template <class T>
 void prepare(const Packed& w, Dtype dtype, const void* row, i64 width, char* out, i64 row_bytes, float* floats) {
   const T* x = (const T*)row;
   const i64 depth = w.depth(), planes = planes_for(w, dtype);
+  const int32_t times = w.zero < 0 ? 1 : -w.zero;
   if (w.gains) {
     float* scales = (float*)(out + depth);
     const Quantise one{1, dtype, x, 0, width, w.gains, w.group, (int8_t*)out, 0, scales, (int32_t*)scales + w.groups};
-    return quantise::row<T>(one, 0, floats);
+    quantise::row<T>(one, 0, floats);
+    for (i64 g = 0; g < w.groups; g++) one.totals[g] *= times;
+    return;
   }
   if (w.columns) {
     float* in_order = floats + depth + 1;
@@ -73,7 +76,8 @@ void prepare(const Packed& w, Dtype dtype, const void* row, i64 width, char* out
     float scale = quantise::scale_for(largest_magnitude(floats, w.group));
     for (char* plane = out; plane < out + row_bytes; plane += row_bytes / planes) {
       ((float*)(plane + depth))[g] = scale;
-      ((int32_t*)(plane + depth))[w.groups + g] = quantise::round_group(floats, w.group, scale, (int8_t*)plane + g * w.group);
+      const int32_t total = quantise::round_group(floats, w.group, scale, (int8_t*)plane + g * w.group);
+      ((int32_t*)(plane + depth))[w.groups + g] = total * times;
       scale = quantise::scale_for(scale * 0.5f);
     }
   }

@@ -99,7 +99,7 @@ struct PackedProduct {
   const char* left;  // at the first row's first depth
   i64 left_bytes, rows;
   const float* scales;  // of integer rows, at the first row's first group, and as far apart as they
-  const int32_t* totals;
+  const int32_t* totals;  // the groups' sums; times minus the zero, if there is only one
   const char* right;
   i64 groups;
   float* out;  // [rows][32]

@@ -93,21 +93,22 @@ INLINE void multiply_tile(const PackedProduct& p, i64 row, i64 column, Fetcher f
   const Packed w = p.weights;
   const Codes codes(w);
   const i64 stride = p.left_bytes;
+  auto in_row = [stride](const void* first, i64 r) { return (const char*)first + r * stride; };
   const bool streaming = !p.upcoming && column == 0;
   const char *left = p.left + row * stride, *header = p.right;
   for (i64 g = 0; g < p.groups; g++) {
     const char* right = header + w.header_bytes + column * 4;
-    const i64 own = row * stride / 4 + g;
+    const char *totals = in_row(p.totals + g, row), *row_scales = in_row(p.scales + g, row);
     vi sums[kChains][kRows][kVectors] = {};
     if (w.zero >= 0) {
       UNROLL for (int r = 0; r < kRows; r++) {
-        const vi start = p.totals[own + r * stride / 4] * -(int32_t)w.zero - vi{};
+        const vi start = load_bits<int32_t>(in_row(totals, r)) - vi{};
         UNROLL for (int v = 0; v < kVectors; v++) sums[0][r][v] = start;
       }
     } else {
       UNROLL for (int v = 0; v < kVectors; v++) {
         const vi zeros = -load_zeros(w, header, column + v * kLanes);
-        UNROLL for (int r = 0; r < kRows; r++) sums[0][r][v] = zeros * p.totals[own + r * stride / 4];
+        UNROLL for (int r = 0; r < kRows; r++) sums[0][r][v] = zeros * load_bits<int32_t>(in_row(totals, r));
       }
     }
     if (streaming) {
@@ -135,7 +136,7 @@ INLINE void multiply_tile(const PackedProduct& p, i64 row, i64 column, Fetcher f
     vf scale[kVectors];
     UNROLL for (int v = 0; v < kVectors; v++) scale[v] = load_scales(w, header, column + v * kLanes);
     UNROLL for (int r = 0; r < kRows; r++) {
-      const float row_scale = p.scales[own + r * stride / 4];
+      const float row_scale = load_bits<float>(in_row(row_scales, r));
       UNROLL for (int v = 0; v < kVectors; v++) {
         UNROLL for (int c = 1; c < kChains; c++) sums[0][r][v] += sums[c][r][v];
         add_scaled(out + r * kPanel + v * kLanes, accumulate, sums[0][r][v], scale[v] * row_scale);
@@ -216,7 +217,7 @@ void multiply_with_tiles(const PackedProduct& p, const Observer& observer) {
         const vi zeros = w.zero < 0 ? load_zeros(w, header, i) : vi{};
         for (i64 r = 0; r < rows; r++) {
           const i64 own = (row + r) * p.left_bytes / 4 + g;
-          const vi offset = w.zero < 0 ? zeros * p.totals[own] : p.totals[own] * (int32_t)w.zero - vi{};
+          const vi offset = w.zero < 0 ? zeros * p.totals[own] : -p.totals[own] - vi{};
           add_scaled(p.out + (row + r) * kPanel + i, p.accumulate || g > 0,
                      load_bits<vi>(sums[r] + i) - offset, scales * p.scales[own]);
         }
