@@ -22,7 +22,7 @@ from race import WORKLOADS, Race, Reply, Result, ServerError
 from report import OURS, OURS_INT8, ROWS, Report, Results
 from servers import Server
 
-_SERVE = f"{shlex.quote(sys.executable)} -m mmcore serve {{model}} --port {{port}}"
+SERVE = f"{shlex.quote(sys.executable)} -m mmcore serve {{model}} --port {{port}}"
 _SCRIPTS = ("limits", "other_family", "families", "scaling")  # each in its own process
 _PARTS = (*WORKLOADS, *_SCRIPTS)
 
@@ -70,7 +70,7 @@ async def take_turn(server: Server, race: Race, workload: str) -> Result:
 
 async def ask_cold(model: str, warm: Reply) -> Result:
     """Whether a server with empty caches gives the same answer."""
-    server = Server("a fresh mmcore", _SERVE, model)
+    server = Server("a fresh mmcore", SERVE, model)
     try:
         server.start()
         async with client_for(server) as client:
@@ -120,8 +120,8 @@ def run_race(options: argparse.Namespace) -> bool:
     """Returns whether every request was answered."""
     with_int8 = [name for name, row in ROWS.items() if row.int8_target]
     listed = [
-        (OURS, WORKLOADS, _SERVE),
-        (OURS_INT8, with_int8, f"{_SERVE} --quantization int8"),
+        (OURS, WORKLOADS, SERVE),
+        (OURS_INT8, with_int8, f"{SERVE} --quantization int8"),
         *options.peer,
         *options.quantised_peer,
     ]

@@ -31,7 +31,7 @@ class Server:
         self._process: subprocess.Popen[bytes] | None = None
         self.url = target.rstrip("/").removesuffix("/v1")
 
-    def start(self) -> None:
+    def start(self, *, watch_memory: bool = True) -> None:
         """Returns once the server has answered a question, with the server paused."""
         if self._target.startswith(("http://", "https://")):
             return
@@ -45,7 +45,8 @@ class Server:
             self._process = subprocess.Popen(
                 command, shell=True, stdout=log, stderr=log, start_new_session=True
             )
-            threading.Thread(target=self._watch_memory, daemon=True).start()
+            if watch_memory:
+                threading.Thread(target=self._watch_memory, daemon=True).start()
             while not self._answers():
                 if (
                     self._process.poll() is not None

@@ -22,9 +22,10 @@ Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "sigmoid"]
 # int8_fine: small groups share a scale. For sensitive weights that are read for every token.
 # int8_coarse: large groups share a scale. For products that are bound by arithmetic, so a back end
 # that cannot multiply in 8 bits leaves the weights as they are.
-# int4: about 4.5 bits a weight. For the bulk of a decoder.
+# int4: at most 4.5 bits a weight. For the bulk of a decoder.
+# int4_if_calibrated: int8_fine, on a back end whose int4 does not know which inputs are large.
 # Weights that a checkpoint stores quantised are kept as they are, whatever the scheme.
-QuantScheme = Literal["int8_fine", "int8_coarse", "int4"]
+QuantScheme = Literal["int8_fine", "int8_coarse", "int4", "int4_if_calibrated"]
 
 
 class CaptureError(Exception):
@@ -186,6 +187,8 @@ class Kernels(ABC):
         self.on_progress()
         if isinstance(weight, Tensor):
             weight = StoredMatrix.of_tensor(weight, weight.dtype)
+        if scheme == "int4_if_calibrated":
+            scheme = "int4" if "int4" in self._calibrated_schemes else "int8_fine"
         calibration = self._calibration if scheme in self._calibrated_schemes else None
         if calibration:
             weight = calibration.informed(weight)

@@ -36,7 +36,7 @@ QUANTIZATIONS: Mapping[str | None, QuantizationConfig] = {
         name="int8",
     ),
     "int4": QuantizationConfig(
-        schemes={"decoder": "int4", "head": "int8_fine", "tower": "int8_coarse"},
+        schemes={"decoder": "int4", "head": "int4_if_calibrated", "tower": "int8_coarse"},
         name="int4",
     ),
 }

@@ -16,7 +16,9 @@ from mmcore.checkpoint.text_config import TextConfig
 from mmcore.errors import StartupError
 from mmcore.worker.memory import more_memory, readable
 
-_BITS = {"int8_fine": 8.3, "int8_coarse": 8.1, "int4": 4.5}  # with their scales
+# With their scales. A GPU leaves int8_coarse as it is.
+_CPU_BITS = {"int8_fine": 8.3, "int8_coarse": 8.1, "int4": 4.2, "int4_if_calibrated": 4.2}
+_GPU_BITS = {"int8_fine": 8.5, "int4": 4.5, "int4_if_calibrated": 8.5}
 # The plugin decides which part a tensor belongs to only as it loads it, so this goes by names.
 _IN_A_LAYER = re.compile(r"(^|\.)\d+\.")
 _NOT_TEXT = re.compile("vision|visual|image|img|audio|projector|connector")
@@ -54,16 +56,13 @@ class WeightSizes:
 
     def bytes_in(self, dtype: torch.dtype, quantization: QuantizationConfig) -> int:
         """About one rank's share. Every rank has the whole tower."""
-        schemes = quantization.schemes
+        schemes, bits = quantization.schemes, _CPU_BITS if self.on_cpu else _GPU_BITS
         total = self.packed_bytes / self.ranks
         for component, count in self.counts.items():
-            scheme = schemes.get(component)
-            if scheme == "int8_coarse" and not self.on_cpu:
-                scheme = None
-            size = count * (_BITS[scheme] / 8 if scheme else dtype.itemsize)
+            size = count * bits.get(schemes.get(component, ""), 8 * dtype.itemsize) / 8
             total += size if component == "tower" else size / self.ranks
         if head := schemes.get("head"):  # a quantised copy of the embedding
-            total += self.tied * _BITS[head] / 8 / self.ranks
+            total += self.tied * bits[head] / 8 / self.ranks
         return int(total)
 
     def check_fit(self, dtype: torch.dtype, quantization: QuantizationConfig, free: int) -> None:

@@ -33,8 +33,7 @@ def pack(
 ) -> panels.QuantisedPanels:
     """`importance` is that of `StoredMatrix`. Working `roughly` takes a third of the time."""
     rows, inputs = weight.shape
-    groups = -(-inputs // (_LARGEST_GROUP if scheme == "int8_coarse" else _HADAMARD_SIZE))
-    group = panels.padded(-(-inputs // groups), _HADAMARD_SIZE)
+    group = _group(scheme, inputs)
     gains = functional.pad(_column_gains(weight, importance), (0, -inputs % group), value=1)
     if scheme == "int4":
         quantise, encoding, zero = partial(_to_int4, searches=not roughly), "levels", _LEVEL_ZERO
@@ -52,6 +51,15 @@ def pack(
         table=table,
         gains=gains / _HADAMARD_SIZE,
     )
+
+
+def _group(scheme: QuantScheme, inputs: int) -> int:
+    """The columns that share a scale."""
+    runs = -(-inputs // _HADAMARD_SIZE)
+    if scheme == "int4":  # two runs, unless that would need a run of padding
+        return _HADAMARD_SIZE * (2 - runs % 2)
+    groups = -(-inputs // _LARGEST_GROUP) if scheme == "int8_coarse" else runs
+    return panels.padded(-(-inputs // groups), _HADAMARD_SIZE)
 
 
 def _column_gains(weight: Tensor, importance: Tensor | None) -> Tensor:
@@ -93,7 +101,7 @@ def _to_int4(
     scales = torch.empty(rows, len(gains) // group, dtype=torch.float32)
     library.run(
         calls.QUANTISE_INT4.pack(
-            *(rows, calls.DTYPES[x.dtype], x.data_ptr(), width, width, gains.data_ptr()),
+            *(rows, calls.DTYPES[x.dtype], x.data_ptr(), width, width, gains.data_ptr(), group),
             *(levels.data_ptr(), searches, codes.data_ptr(), scales.data_ptr()),
         )
     )
