@@ -17,7 +17,7 @@ from mmcore.layers.vocabulary import has_own_head
 from mmcore.worker.finite_weights import CheckedTensors
 from mmcore_kernels.quantised import QuantisedData
 from mmcore_kernels.reference import ReferenceKernels
-from support.quantisers import FORMATS, quantised, state_format
+from support.quantisers import FORMATS, quantised, state_format, words
 
 each_format = pytest.mark.parametrize("kind", FORMATS)
 CPU, NAME = torch.device("cpu"), "layer.weight"
@@ -34,10 +34,10 @@ class Counted(CheckedTensors):
 
 @pytest.fixture
 def opened(tmp_path):
-    def open_(tensors, kind, dtype=torch.float32):
+    def open_(tensors, kind, dtype=torch.float32, **stated):
         save_file(tensors, tmp_path / "model.safetensors")
         (tmp_path / "config.json").write_text("{}")
-        state_format(tmp_path, FORMATS[kind].config)
+        state_format(tmp_path, FORMATS[kind].config | stated)
         checkpoint = Checkpoint.locate(str(tmp_path))
         source, kernels = Counted(open_tensors(checkpoint), dtype), ReferenceKernels(CPU)
         return Weights(source, kernels, dtype, _quantization=choose_quantization(checkpoint, None))
@@ -210,6 +210,20 @@ def test_a_missing_tensor_is_refused(opened, kind, name):
         opened(tensors, kind).read(NAME, (16, 64))
 
 
+@pytest.mark.parametrize("stored", [0, 7, 8])
+def test_symmetric_gptq_has_the_middle_zero_whatever_it_stores(opened, stored):
+    """Qwen3.5's GPTQ checkpoints state the first format, and store the second's zeros."""
+    codes = torch.randint(16, (16, 64), generator=torch.Generator().manual_seed(0))
+    tensors = {
+        "layer.qweight": words(codes, 4).T.contiguous(),
+        "layer.qzeros": words(torch.full((2, 16), stored), 4),
+        "layer.scales": torch.ones(2, 16),
+    }
+
+    assert_same(opened(tensors, "gptq", sym=True).read(NAME, (16, 64)), codes - 8.0)
+    assert_same(opened(tensors, "gptq", sym=False).read(NAME, (16, 64)), codes - 1.0 - stored)
+
+
 def test_a_group_that_has_no_scales_is_refused(opened):
     tensors, _ = packed("gptq_desc_act", 16, 64)
     tensors["layer.g_idx"][5] = 2
@@ -218,11 +232,13 @@ def test_a_group_that_has_no_scales_is_refused(opened):
         opened(tensors, "gptq").read(NAME, (16, 64))
 
 
-def test_an_index_that_was_never_set_is_ignored(opened):
-    tensors, expected = packed("w4a16", 16, 64)
-    tensors["layer.weight_g_idx"] = torch.full((64,), -1, dtype=torch.int32)
+@pytest.mark.parametrize("value", [-1, 0])
+@pytest.mark.parametrize(("kind", "name"), [("w4a16", "weight_g_idx"), ("gptq", "g_idx")])
+def test_an_index_that_was_never_set_is_ignored(opened, kind, name, value):
+    tensors, expected = packed(kind, 16, 64)
+    tensors[f"layer.{name}"] = torch.full((64,), value, dtype=torch.int32)
 
-    assert_same(opened(tensors, "w4a16").read(NAME, (16, 64)), expected)
+    assert_same(opened(tensors, kind).read(NAME, (16, 64)), expected)
 
 
 def test_other_kinds_of_fp8_are_refused(opened):

@@ -179,6 +179,17 @@ def test_quantised_experts(tmp_path, packed_as_codes, family, apart, ranks):
     assert len(packed_as_codes) > 10 or ranks > 1
 
 
+def test_gemma4s_experts_where_modelopt_saves_them(tmp_path):
+    original = (PLUGINS / STORED["gemma4_experts"]).parent
+    packed, floats = write_quantised(
+        original, tmp_path, "modelopt_nvfp4", lambda n, _: ".experts." in n, OneByOne(False)
+    )
+    tensors = load_file(file := packed / "model.safetensors")
+    save_file({n.replace(".experts.", ".moe.experts."): x for n, x in tensors.items()}, file)
+
+    check_golden(start(packed), of_transformers(floats, images=False), tolerance=5e-4)
+
+
 @pytest.mark.parametrize(("folder", "kind"), [("_native", "fp8_mistral"), ("", "fp8_by_tensor")])
 def test_mistrals_fp8_in_both_layouts(tmp_path, folder, kind):
     def chosen(name, tensor):

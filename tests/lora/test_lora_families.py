@@ -68,6 +68,19 @@ def test_the_generic_plugin(kind, tmp_path):
     check_family(folder, tmp_path, (nn.Linear,), model_impl="transformers")
 
 
+@pytest.mark.parametrize("kind", ["llava_onevision", pytest.param("aria", marks=slow)])
+def test_all_linear_also_names_a_layer_that_torchs_attention_never_calls(kind, tmp_path):
+    folder = save_checkpoint(tmp_path / "model", kind, SERVED[kind])
+    reference = TransformersReference(folder)
+    adapter = write_adapter(reference.model, tmp_path / "adapter", 1)
+    layers = reference.model.named_modules()
+    [idle] = [name for name, layer in layers if isinstance(layer, nn.MultiheadAttention)]
+    del adapter.updates[f"{idle}.out_proj"]
+    cases = expected_cases(reference, [adapter, None], [[user(picture(1), "what is this?")]])
+
+    check_cases(start(folder, enable_lora=True, model_impl="transformers"), cases, 2e-3)
+
+
 class Matrices:
     """Stands in for a model of transformers, with a module for each matrix of a checkpoint."""
 

@@ -34,7 +34,7 @@ class Mixture:
         self._router_norm = RMSNorm(router, width, epsilon, weight=scale)
         self._router = Linear.load(router.at("proj"), width, count)
         self._experts = Experts(
-            weights.at("experts"),
+            weights.at("experts", "moe.experts"),  # the second is ModelOpt's
             width,
             stated["moe_intermediate_size"],
             count,

@@ -31,10 +31,10 @@ def _patches(pixels: Tensor, size: int) -> Tensor:
 class Projector:
     def __init__(self, weights: Weights, width: int, config: Config) -> None:
         self._norm = RMSNorm(weights, width, config.vision["rms_norm_eps"], weight=1.0)
-        self._linear = Linear.load(weights.at("embedding_projection"), width, config.text.width)
+        self.linear = Linear.load(weights.at("embedding_projection"), width, config.text.width)
 
     def __call__(self, x: Tensor) -> Tensor:
-        return self._linear(self._norm(x))
+        return self.linear(self._norm(x))
 
 
 class ClippedLinear:
@@ -161,6 +161,7 @@ class PixelEmbedder:
         values, width = 3 * config.cell**2, config.vision["mm_embed_dim"]
         self._before = LayerNorm(weights.at("patch_ln1"), values, 1e-5)
         self._embed = Linear.load(weights.at("patch_dense"), values, width, bias=True)
+        self._embed.known_as("embed_vision.patch_dense")  # transformers renames it as it loads
         self._after = LayerNorm(weights.at("patch_ln2"), width, 1e-5)
         shape = config.vision["mm_posemb_size"], 2, width
         self._positions = weights.parameter("pos_embedding", shape, weights.dtype)
@@ -168,6 +169,7 @@ class PixelEmbedder:
         self._project = Projector(
             body.at("embed_vision").at("multimodal_embedder", ""), width, config
         )
+        self._project.linear.known_as("embed_vision.multimodal_embedder.embedding_projection")
 
     def __call__(self, images: Sequence[Tensor]) -> Stages[Sequence[Tensor]]:
         config, encoded = self._config, []

@@ -16,6 +16,7 @@ from gemma4_checkpoints import (
     save,
     text_config,
     write_checkpoint,
+    write_json,
     write_tokenizer,
 )
 from mmcore import LLM
@@ -206,6 +207,25 @@ def test_12b_embeds_pixels_without_a_tower(tmp_path):
     assert_equal(
         LLM(folder, dtype="float32"), [UnifiedReference(folder).case("two", TWO_IMAGES, 4)]
     )
+
+
+def test_12b_takes_an_adapter_with_transformers_names(tmp_path):
+    folder = write_checkpoint(tmp_path / "base", "dense", unified=True)
+    reference, tensors = UnifiedReference(folder), {}
+    random = torch.Generator().manual_seed(0)
+    for name, layer in reference.model.named_modules():
+        if "embed_vision" in name and isinstance(layer, torch.nn.Linear):
+            down = torch.randn(2, layer.in_features, generator=random)
+            up = torch.randn(layer.out_features, 2, generator=random) / 20
+            layer.weight.data += up @ down
+            stem = f"base_model.model.{name}.lora_"
+            tensors |= {f"{stem}A.weight": down, f"{stem}B.weight": up}
+    assert len(tensors) == 4
+    save_file(tensors, tmp_path / "adapter_model.safetensors")
+    config = {"r": 2, "lora_alpha": 2, "base_model_name_or_path": str(folder)}
+    write_json(tmp_path / "adapter_config.json", config)
+
+    assert_equal(LLM(tmp_path, dtype="float32"), [reference.case("two", TWO_IMAGES, 4)])
 
 
 def test_audio_is_refused(engine):

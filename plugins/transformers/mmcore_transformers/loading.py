@@ -76,6 +76,9 @@ def load_model(skeleton: Any, weights: Weights) -> Any:
         if type(layer) is nn.Linear and layer.weight.dtype == weights.dtype:
             served = ServedLinear(name, layer, weights, stored.get(name), exact=exact)
             model.set_submodule(name, served)
+        elif isinstance(layer, nn.MultiheadAttention):
+            # It reads this layer's weight without calling it, so PEFT's update is idle there too.
+            weights.skip(f"{name}.out_proj")
     for module, found in experts.items():
         serve_stored_experts(model.get_submodule(module), found.activation, found.weights)
     serve_experts(find_language_model(model.requires_grad_(False)), weights, exact=exact)

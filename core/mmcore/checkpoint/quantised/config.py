@@ -51,6 +51,7 @@ class PublishedFormat:
     block_sizes: tuple[int, ...] = ()
     zero_offset: int = 0  # what GPTQ's first format subtracts from the zeros that it stores
     has_zeros: bool = False  # whether every layer of integers must store its zeros
+    symmetric: bool = False  # whether every layer's zero is stated to be the middle code
 
 
 class _Lacking(Exception):
@@ -169,7 +170,9 @@ def _packed_integers(method: str, stated: Stated, zero_offset: int) -> Published
     schemes = [stated, *(own for own in by_layer.values() if isinstance(own, Mapping))]
     bits = _bits(method, (own.get("bits", own.get("w_bit")) for own in schemes))
     sizes = _sizes(own.get("group_size", own.get("q_group_size")) for own in schemes)
-    return PublishedFormat(method, bits, sizes, zero_offset, stated.get("zero_point") is True)
+    has_zeros = stated.get("zero_point") is True
+    symmetric = all(own.get("sym", stated.get("sym")) is True for own in schemes)
+    return PublishedFormat(method, bits, sizes, zero_offset, has_zeros, symmetric)
 
 
 def _awq(stated: Stated) -> PublishedFormat:

@@ -81,6 +81,9 @@ class QWeight(QuantisedWeight):
             zeros = self._packed_outputs("qzeros", used, rows)
             if not self._is_awq:  # a zero of 0 is stored as the largest code
                 zeros = (zeros + self.published.zero_offset) & (1 << bits) - 1
+                # Some symmetric checkpoints store 8 and claim the format that stores 7.
+                if self.published.symmetric and zeros.numel() and zeros.min() == zeros.max():
+                    zeros = 1 << bits - 1
         own_scales = scales.read_floats(used, rows).T.contiguous()
         return QuantisedData("uint4" if bits == 4 else "uint8", codes, own_scales, groups, zeros)
 

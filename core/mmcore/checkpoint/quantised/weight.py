@@ -116,12 +116,15 @@ class QuantisedWeight(ABC):
         """The groups that the columns are in, of `count`, and each one's place among those."""
         inputs = self.shape[-1]
         if index and self._has(index):
-            groups = self._tensor(index, (inputs,)).read(columns).long()
+            stored = self._tensor(index, (inputs,))
+            groups = stored.read(columns).long()
             first, last = map(int, groups.aminmax())
-            if first >= 0 and last < count:
+            # Writers leave an index that is not used as all -1, or as all 0.
+            unused = (first, last) == (-1, -1) or (first == last == 0 and not stored.read().any())
+            if not unused:
+                if first < 0 or last >= count:
+                    raise self._misfit(index)
                 return groups - first, range(first, last + 1)
-            if (first, last) != (-1, -1):  # as compressed-tensors leaves an index that is not used
-                raise self._misfit(index)
         return blocks_of(columns, self._block_size(scales, count, inputs))
 
     def _read_transposed(self, region: Region) -> DenseData:
