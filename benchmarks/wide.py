@@ -36,13 +36,15 @@ OURS = {
 }
 
 
-async def rates(server: Server) -> list[float]:
+async def rates(server: Server, alone_only: bool) -> list[float]:
     """Tokens a second in each workload."""
     async with client_for(server) as client:
         models = ADAPTER_NAMES if server.name == ADAPTED else [server.model]
         races = cycle([Race(client, model) for model in models])
         await next(races).ask(story(), 8)  # the system may have put a paused server's pages away
         alone = await next(races).ask(story(), TOKENS)
+        if alone_only:
+            return [alone.decode_rate]
         began = perf_counter()
         replies = await asyncio.gather(*(next(races).ask(story(), TOKENS) for _ in range(16)))
         together = sum(reply.output_tokens for reply in replies) / (perf_counter() - began)
@@ -50,14 +52,15 @@ async def rates(server: Server) -> list[float]:
     return [alone.decode_rate, together, long.prompt_tokens / long.ttft]
 
 
-def race_all(servers: Sequence[Server], rounds: int) -> dict[str, Figures]:
-    figures: dict[str, Figures] = {workload: defaultdict(list) for workload in WORKLOADS}
+def race_all(servers: Sequence[Server], rounds: int, alone_only: bool) -> dict[str, Figures]:
+    workloads = WORKLOADS[:1] if alone_only else WORKLOADS
+    figures: dict[str, Figures] = {workload: defaultdict(list) for workload in workloads}
     for turn in range(rounds):
         for server in servers[::-1] if turn % 2 else servers:
             with server.turn():
-                own = asyncio.run(rates(server))
+                own = asyncio.run(rates(server, alone_only))
             print(server.name, *(f"{rate:.1f}" for rate in own), file=sys.stderr, flush=True)
-            for workload, rate in zip(WORKLOADS, own, strict=True):
+            for workload, rate in zip(workloads, own, strict=True):
                 figures[workload][server.name].append(rate)
     return figures
 
@@ -72,11 +75,14 @@ def cell(figures: Figures, name: str, rivals: Sequence[str]) -> str:
 
 
 def table(figures: dict[str, Figures], peers: dict[str, list[str]]) -> str:
-    lines = [f"| tok/s | Compared with | {' | '.join(WORKLOADS)} |", "|---" * 5 + "|"]
+    lines = [
+        f"| tok/s | Compared with | {' | '.join(figures)} |",
+        "|---" * (2 + len(figures)) + "|",
+    ]
     for name in (names := list(figures[WORKLOADS[0]])):
         wanted = OURS[name][2] if name in OURS else ""
         rivals = [rival for rival in peers.get(wanted, [wanted]) if rival in names]
-        cells = (cell(figures[workload], name, rivals) for workload in WORKLOADS)
+        cells = (cell(own, name, rivals) for own in figures.values())
         lines.append(f"| {name} | {' or '.join(rivals)} | {' | '.join(cells)} |")
     return "\n".join(lines)
 
@@ -98,6 +104,7 @@ def main() -> None:
         )
     parser.add_argument("--only", nargs="+", choices=OURS, default=[*OURS], metavar="NAME")
     parser.add_argument("--rounds", type=int, default=3, help="default: %(default)s")
+    parser.add_argument("--one-stream", action="store_true", help="only that, which varies most")
     options = parser.parse_args()
     write_missing(options.folder)
     servers, peers = [our_server(name, options.folder) for name in options.only], defaultdict(list)
@@ -108,7 +115,7 @@ def main() -> None:
     try:
         for server in servers:
             server.start(watch_memory=False)  # with so many, watching would take their time
-        print(table(race_all(servers, options.rounds), peers))
+        print(table(race_all(servers, options.rounds, options.one_stream), peers))
     finally:
         for server in servers:
             server.stop()
