@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from mmcore_kernels import Kernels, Matrix, StoredMatrix, select_kernels
-from mmcore_kernels.quantised import Encoding, QuantisedData
+from mmcore_kernels.quantised import FP4, Encoding, QuantisedData
 from mmcore_kernels.stored import DenseData, MatrixData, MatrixPart, Shard
 
-_FP4 = tuple(sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
 _COPIES = 4  # which take turns, so that none stays in the L2 cache
 _REPLAYS = 10
 
@@ -37,7 +36,7 @@ def _layouts(shape: tuple[int, int], dtype: torch.dtype) -> Iterator[tuple[str, 
     yield "unquantised", DenseData(torch.rand(shape, dtype=dtype))
     yield "AWQ, GPTQ", data("uint4", 128, torch.float16)
     yield "GPTQ, desc_act", data("uint4", 128, torch.float16, shuffled=True)
-    yield "NVFP4", data("table", 16, torch.float8_e4m3fn, _FP4)
+    yield "NVFP4", data("table", 16, torch.float8_e4m3fn, FP4)
     yield "NF4", data("table", 64, torch.float32, tuple(code / 16 for code in range(16)))
     yield "W8A8", data("uint8", inputs, dtype)
     yield "FP8 by channel", data("e4m3", inputs, torch.float32)

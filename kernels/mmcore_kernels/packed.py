@@ -10,11 +10,10 @@ from torch.nn import functional
 
 from mmcore_kernels.grouping import Regrouped, regroup
 from mmcore_kernels.interface import Matrix
-from mmcore_kernels.quantised import QuantisedData
+from mmcore_kernels.quantised import FP4, QuantisedData
 
 RUN = 16  # adjacent columns that always share a scale
 _GROUPS = (128, 64, 32, RUN)
-_FP4 = tuple(sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
 _WEIGHTS_AT_ONCE = 1 << 24  # bounds the temporary copies
 
 
@@ -70,7 +69,7 @@ def pack(
         stored[own] = codes
     return QuantisedMatrix(
         *(stored, bias, inputs, rows // (2 if gated else 1), gated),
-        encoding="e2m1" if data.table == _FP4 else data.encoding,
+        encoding="e2m1" if data.table == FP4 else data.encoding,
         group=regular.group,
         scales=copied(data.scales.T),
         zeros=copied(data.zeros.T) if isinstance(data.zeros, Tensor) else data.zeros,

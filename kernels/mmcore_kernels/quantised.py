@@ -16,6 +16,9 @@ from mmcore_kernels.stored import MatrixData
 # table: one of 16 values, as in NF4 and FP4.
 Encoding = Literal["uint4", "uint8", "e4m3", "table"]
 
+_FP4_SIZES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
+FP4 = (*_FP4_SIZES, *(-size for size in _FP4_SIZES))  # the table of e2m1
+
 _DENSE_ROWS = 1024  # bounds the temporary copies
 
 

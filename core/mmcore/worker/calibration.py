@@ -13,14 +13,11 @@ from torch import Tensor
 from mmcore.family import Family
 from mmcore.layers import Model
 from mmcore.log import logger
-from mmcore.step import Capacity, Chunk, Phase, StepPlan
-from mmcore.worker.batch import BatchBuffers
+from mmcore.step import Chunk, Phase, StepPlan
 from mmcore.worker.cache.layout import CacheLayout
-from mmcore.worker.cache.storage import KVCache, dummy_block
 from mmcore.worker.device import Device
-from mmcore.worker.encoder import LocalEncoderRunner
-from mmcore.worker.model_runner import ModelRunner
 from mmcore.worker.sampler import Sampler
+from mmcore.worker.scratch import scratch_runner
 from mmcore.worker.weight_cache.folders import Entry
 from mmcore.worker.weight_cache.trials import TRIALS
 from mmcore_kernels.calibration import Calibration
@@ -94,18 +91,16 @@ def _score(family: Family, device: Device, model: Model, ids: list[int]) -> None
     kernels = device.kernels
     layout = CacheLayout(kernels, model.decoder.layer_states, device.dtype)
     entries = -(-len(ids) // kernels.page_size)
-    scratch = Capacity(
+    runner, buffers = scratch_runner(
+        family,
+        model,
+        layout,
+        Sampler(kernels, family),
+        entries=entries,
         context=len(ids),
-        blocks=dummy_block(layout, entries),
-        block_size=kernels.page_size,
         step_tokens=len(ids),
         sequences=1,
-        groups=layout.groups,
     )
-    buffers = BatchBuffers(KVCache(layout, scratch.blocks), scratch)
-    buffers.cache.clear(entries)
-    encoder = LocalEncoderRunner(model.encoder, kernels.device, kernels.on_progress)
-    runner = ModelRunner(family, model, kernels, buffers, encoder, Sampler(kernels, family))
     chunk = Chunk(0, Phase.PREFILL, 0, ids, buffers.dummy_views(range(entries))[0])
     chunk.targets = ids[1:]
     runner.launch(StepPlan([chunk]))

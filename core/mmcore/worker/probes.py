@@ -17,13 +17,10 @@ from mmcore.layers import Model
 from mmcore.log import logger
 from mmcore.plugin import Probe
 from mmcore.sampling_params import SamplingParams
-from mmcore.step import Capacity, Chunk, EncoderJob, Phase, PlacedImage, SamplingInput, StepPlan
-from mmcore.worker.batch import BatchBuffers
+from mmcore.step import Chunk, EncoderJob, Phase, PlacedImage, SamplingInput, StepPlan
 from mmcore.worker.cache.layout import CacheLayout
-from mmcore.worker.cache.storage import KVCache, dummy_block
 from mmcore.worker.dummies import placed_image
-from mmcore.worker.encoder import LocalEncoderRunner
-from mmcore.worker.model_runner import ModelRunner
+from mmcore.worker.scratch import scratch_runner
 
 # The logits' error, as a share of their spread. Unrelated logits give 1.4. In 16 bits or with int8,
 # two right ways to compute a deep model differ by several hundredths.
@@ -103,18 +100,17 @@ def _run(
     """Each step has the next chunk of every probe, on a cache of their own."""
     kernels, lengths = layout.kernels, [len(probe.token_ids) for probe in probes]
     entries = -(-max(lengths) // kernels.page_size)
-    scratch = Capacity(
+    recorder = _Recorder()
+    runner, buffers = scratch_runner(
+        family,
+        model,
+        layout,
+        recorder,
+        entries=entries * len(probes),
         context=max(lengths),
-        blocks=dummy_block(layout, entries * len(probes)),
-        block_size=kernels.page_size,
         step_tokens=sum(lengths),
         sequences=len(probes),
-        groups=layout.groups,
     )
-    buffers, recorder = BatchBuffers(KVCache(layout, scratch.blocks), scratch), _Recorder()
-    buffers.cache.clear(entries * len(probes))
-    encoder = LocalEncoderRunner(model.encoder, kernels.device, kernels.on_progress)
-    runner = ModelRunner(family, model, kernels, buffers, encoder, recorder)
     pieces = (piece for own in images for image in own for piece in image.pieces)
     for number, piece in enumerate(pieces):
         runner.launch(StepPlan(job=EncoderJob(number, [piece]), finish_job=True))

@@ -15,7 +15,6 @@ from mmcore.layers import Model
 from mmcore.machine import resident_memory, room_under_ulimits
 from mmcore.sampling_params import SamplingParams
 from mmcore.step import (
-    Capacity,
     Chunk,
     EncoderJob,
     NotFiniteError,
@@ -27,17 +26,15 @@ from mmcore.step import (
     image_blocks,
     unbroken_runs,
 )
-from mmcore.worker.batch import BatchBuffers
 from mmcore.worker.cache.layout import CacheLayout
-from mmcore.worker.cache.storage import KVCache, dummy_block
 from mmcore.worker.capture import encoder_batch_sizes
 from mmcore.worker.device import Device
 from mmcore.worker.dummies import cheap_piece, dummy_images
-from mmcore.worker.encoder import LocalEncoderRunner
 from mmcore.worker.graphs import batch_sizes
 from mmcore.worker.launched import LaunchedStep
 from mmcore.worker.model_runner import ModelRunner
 from mmcore.worker.sampler import Sampler
+from mmcore.worker.scratch import scratch_runner
 from mmcore.worker.weight_cache.trials import Trials
 from mmcore_kernels import Kernels
 
@@ -95,20 +92,17 @@ def profile(
     blocks = -(-tokens // kernels.page_size)
     for_image = max((image_blocks(groups, [image.plan]) for image in images), default=0)
     entries = blocks + 1 + for_image  # the prefill's, one for all the decodes, and the image's
-    scratch = Capacity(
+    runner, buffers = scratch_runner(
+        family,
+        model,
+        layout,
+        Sampler(kernels, family),
+        entries=entries,
         context=tokens,
-        blocks=dummy_block(layout, entries),
-        block_size=kernels.page_size,
         step_tokens=tokens,
         sequences=sequences,
-        groups=groups,
-        request_image_blocks=for_image,
+        image_blocks=for_image,
     )
-    cache = KVCache(layout, scratch.blocks)
-    cache.clear(entries)  # touched now, so that it is not counted as activations
-    buffers = BatchBuffers(cache, scratch)
-    encoder = LocalEncoderRunner(model.encoder, kernels.device, kernels.on_progress)
-    runner = ModelRunner(family, model, kernels, buffers, encoder, Sampler(kernels, family))
     length = tokens - sequences + 1
     views, _ = buffers.dummy_views(range(blocks))
     prefill = Chunk(0, Phase.PREFILL, 0, [0] * length, views, sampling=_COSTLIEST)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -35,11 +36,12 @@ def pack(
     rows, inputs = weight.shape
     group = _group(scheme, inputs)
     gains = functional.pad(_column_gains(weight, importance), (0, -inputs % group), value=1)
+    quantise: Callable[[Library, Tensor, Tensor, int], tuple[Tensor, Tensor]]
     if scheme == "int4":
         quantise, encoding, zero = partial(_to_int4, searches=not roughly), "levels", _LEVEL_ZERO
         table = (torch.tensor(LEVELS) + zero).to(torch.uint8)
     else:
-        quantise, encoding, zero, table = partial(_to_int8), "uint8", 128, None
+        quantise, encoding, zero, table = _to_int8, "uint8", 128, None
     shape = panels.panel_count(rows, gated), len(gains) // group, group
     writer = panels.GroupWriter(arena, shape, encoding, torch.bfloat16)
     for block in panels.panel_blocks(shape[0], inputs):
@@ -94,7 +96,7 @@ def _to_int8(library: Library, x: Tensor, gains: Tensor, group: int) -> tuple[Te
 
 
 def _to_int4(
-    library: Library, x: Tensor, gains: Tensor, group: int, searches: bool = True
+    library: Library, x: Tensor, gains: Tensor, group: int, searches: bool
 ) -> tuple[Tensor, Tensor]:
     (rows, width), levels = x.shape, torch.tensor(LEVELS, dtype=torch.float32)
     codes = torch.empty(rows, len(gains), dtype=torch.uint8)

@@ -16,12 +16,10 @@ from mmcore.checkpoint.quantised.unpacking import covering, unpack_columns, unpa
 from mmcore.checkpoint.quantised.weight import QuantisedWeight, Region, blocks_of
 from mmcore.checkpoint.sources import Shape
 from mmcore.errors import StartupError
-from mmcore_kernels.quantised import Encoding, QuantisedData
+from mmcore_kernels.quantised import FP4, Encoding, QuantisedData
 from mmcore_kernels.stored import MatrixData
 
 _E4M3 = torch.float8_e4m3fn
-_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-_FP4 = (*_MAGNITUDES, *(-value for value in _MAGNITUDES))
 
 
 def scale_names(name: str) -> list[str]:
@@ -96,7 +94,7 @@ class ScaledWeight(QuantisedWeight):
             zeros = 1 << self._bits - 1
             if self._has(f"{self.name}_zero_point") or self.published.has_zeros:
                 zeros = for_each_row(self._zeros(grid, region, rows, used))
-        table = _FP4 if self._encoding == "table" else ()
+        table = FP4 if self._encoding == "table" else ()
         codes, factors = self._read_codes(region), self._factors(region, outputs)
         return QuantisedData(self._encoding, codes, scales, groups, zeros, table, factors)
 
