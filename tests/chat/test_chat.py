@@ -176,12 +176,14 @@ def test_ctrl_c_stops_the_answer_and_not_the_chat(tmp_path):
         scripted_server([chunk("Once"), None], [chunk("Fine", "stop")]) as (words, requests),
         shown.open("w") as file,
     ):
-        chat = subprocess.Popen(
-            [sys.executable, "-m", "mmcore", *words],
-            stdin=terminal,
-            stdout=file,
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-        )
+        # A child inherits an ignored SIGINT, but not a handler. preexec_fn would need a real fork,
+        # which Linux refuses once earlier tests' KV caches have mapped more than the memory.
+        before = signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            command = [sys.executable, "-m", "mmcore", *words]
+            chat = subprocess.Popen(command, stdin=terminal, stdout=file)
+        finally:
+            signal.signal(signal.SIGINT, before)
         try:
             os.write(keyboard, b"story\n")
             wait_until(lambda: "Once" in shown.read_text())
