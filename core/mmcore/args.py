@@ -15,6 +15,7 @@ from mmcore.compat.lora_modules import LoRAModule, read_lora_modules
 from mmcore.compat.rules import as_flag
 from mmcore.compat.table import IDLE_VALUES, SETTINGS
 from mmcore.errors import StartupError
+from mmcore.speculative_config import Speculation
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
 DEFAULT_IMAGE_LIMIT = 64
@@ -245,6 +246,10 @@ class EngineArgs:
     def config_overrides(self) -> dict[str, Any]:
         rope = {"rope_scaling": self.rope_scaling, "rope_theta": self.rope_theta}
         return {**{key: value for key, value in rope.items() if value}, **(self.hf_overrides or {})}
+
+    @property
+    def _speculation(self) -> Speculation:
+        return Speculation()
 
     @property
     def _named_adapters(self) -> list[LoRAModule]:
