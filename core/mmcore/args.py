@@ -15,7 +15,7 @@ from mmcore.compat.lora_modules import LoRAModule, read_lora_modules
 from mmcore.compat.rules import as_flag
 from mmcore.compat.table import IDLE_VALUES, SETTINGS
 from mmcore.errors import StartupError
-from mmcore.speculative_config import Speculation
+from mmcore.speculative_config import Speculation, read_speculation
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
 DEFAULT_IMAGE_LIMIT = 64
@@ -181,6 +181,10 @@ class EngineArgs:
     max_loras: int | None = _setting(None, "adapters in one step (those named, up to 8; or 4)")
     max_lora_rank: int | None = _setting(None, "the largest rank (16, or that of a named adapter)")
     max_cpu_loras: int | None = _setting(None, "adapters kept in host memory (those named)")
+    speculative_config: Any = _setting(None, "how tokens are drafted: JSON, a method, or none")
+    spec_method: Any = _setting(None, "its method: auto, none, self, mtp, ngram or grammar")
+    spec_model: str | None = _setting(None, "its model; ngram is the only one")
+    spec_tokens: int | None = _setting(None, "its num_speculative_tokens: the most drafts at once")
 
     def __post_init__(self) -> None:
         self._ignored: dict[str, str] = getattr(self, "_ignored", {})  # from a name to the reason
@@ -226,7 +230,8 @@ class EngineArgs:
                     f"{name} is {getattr(self, name)!r}; choose from {known}, or leave it out."
                 )
         unbounded = "seed", "swap_space", "max_log_len", "max_logprobs", "mm_processor_cache_gb"
-        _check_positive(self, setting_types(EngineArgs), but=unbounded)
+        _check_positive(self, setting_types(EngineArgs), but=(*unbounded, "spec_tokens"))
+        self._read_speculation()
         if not 0 < self.gpu_memory_utilization <= 1:
             raise StartupError(
                 f"gpu_memory_utilization is a share, above 0 and at most 1, "
@@ -249,7 +254,11 @@ class EngineArgs:
 
     @property
     def _speculation(self) -> Speculation:
-        return Speculation()
+        return self._read_speculation()[0]
+
+    def _read_speculation(self) -> tuple[Speculation, list[str]]:
+        flags = {name: getattr(self, name) for name in ("spec_method", "spec_model", "spec_tokens")}
+        return read_speculation(self.speculative_config, **flags)
 
     @property
     def _named_adapters(self) -> list[LoRAModule]:
@@ -287,7 +296,8 @@ class EngineArgs:
             reasons |= dict.fromkeys(given, "it is for --enable-lora and --lora-modules")
         for kind in sorted((self.media_io_kwargs or {}).keys() - {"image"}):
             reasons[f"media_io_kwargs.{kind}"] = "only images are served"
-        return [f"{as_flag(name)} has no effect: {reason}." for name, reason in reasons.items()]
+        lines = [f"{as_flag(name)} has no effect: {reason}." for name, reason in reasons.items()]
+        return lines + self._read_speculation()[1]
 
     @staticmethod
     def add_cli_args(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:

@@ -17,7 +17,7 @@ import pytest
         "--task generate",
         "--nnodes 1",
         "--cudagraph-capture-sizes 1 2 4",
-        "--speculative-config.method mtp --speculative-config.num_speculative_tokens 1",
+        "--speculative-config.method eagle --speculative-config.num_speculative_tokens 1",
         "--attention-backend FLASHINFER",
         "--load-format fastsafetensors",
     ],

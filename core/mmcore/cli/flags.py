@@ -33,6 +33,7 @@ def flag_types(settings: type[Any]) -> dict[str, Any]:
         return types
     # vLLM takes None for these.
     types |= dict.fromkeys(("max_loras", "max_lora_rank", "max_cpu_loras"), object)
+    types |= dict.fromkeys(("speculative_config", "spec_method", "spec_tokens"), object)
     taken = {*types, *setting_types(ServerArgs)}
     others = {name: kind for name, kind in SETTINGS.kinds.items() if name not in taken}
     return types | others | {old: types[new] for old, new in SETTINGS.renamed.items()}
@@ -48,6 +49,8 @@ def add_flags(parser: argparse.ArgumentParser, title: str, settings: type[Any]) 
             options["help"] = text + default
         if name == "hf_token":  # alone, it asks for the stored token, which is the default
             options["nargs"] = "?"
+        if name in ("speculative_config", "spec_method"):  # None would ask for the default
+            options["type"] = lambda text: "none" if text == "None" else any_value(text)
         short = [SHORT_FLAGS[name]] if name in SHORT_FLAGS else []
         group.add_argument(as_flag(name), *short, default=argparse.SUPPRESS, **options)
 

@@ -24,7 +24,8 @@ SETTINGS = Table(
     distributed_executor_backend config host port api_key allowed_origins root_path ssl_keyfile
     ssl_certfile ssl_ca_certs ssl_cert_reqs ssl_ciphers enable_ssl_refresh disable_log_requests
     disable_uvicorn_access_log disable_access_log_for_endpoints uvicorn_log_level reasoning_parser
-    model_impl enable_lora lora_modules max_loras max_lora_rank max_cpu_loras
+    model_impl enable_lora lora_modules max_loras max_lora_rank max_cpu_loras speculative_config
+    spec_method spec_model spec_tokens
     """,
     # The model
     NoEffect("a checkpoint's code is never run", "code_revision", "trust_remote_code"),
@@ -137,11 +138,8 @@ SETTINGS = Table(
         "structured_outputs_config guided_decoding_backend",
         "guided_decoding_disable_any_whitespace guided_decoding_disable_fallback",
     ),
-    NoEffect(
-        "there is no speculative decoding, which changes only the speed",
-        """speculative_config spec_method spec_model spec_tokens per_request_spec_decode_metrics
-        speculative_model num_speculative_tokens num_lookahead_slots""",
-    ),
+    NoEffect("drafts are counted for the whole engine", "per_request_spec_decode_metrics"),
+    NoEffect("the scheduler makes room for drafts itself", "num_lookahead_slots"),
     NoEffect(
         "there is one sampler",
         switches="use_fp64_gumbel enable_batch_sharded_sampling enable_trace_replay",
@@ -325,7 +323,11 @@ SETTINGS = Table(
     NoEffect(
         "of vLLM's variables, only VLLM_API_KEY is read", switches="fail_on_environ_validation"
     ),
-    renamed={"device_memory_utilization": "gpu_memory_utilization"},
+    renamed={
+        "device_memory_utilization": "gpu_memory_utilization",
+        "speculative_model": "spec_model",
+        "num_speculative_tokens": "spec_tokens",
+    },
 )
 
 SHORT_FLAGS = {
