@@ -18,7 +18,8 @@ from pathlib import Path
 
 import httpx
 
-from race import WORKLOADS, Race, Reply, Result, ServerError
+from race import WORKLOADS, Race, Result, ServerError
+from replies import Reply
 from report import OURS, OURS_INT8, ROWS, Report, Results
 from servers import Server
 
