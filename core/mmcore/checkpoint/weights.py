@@ -39,6 +39,8 @@ class Weights:
     _stored_names: Mapping[str, str] = field(default_factory=dict)
     _adaptable: AdaptableLayers | None = None  # set if adapters are enabled
     _catalogue: Catalogue | None = None  # set if the checkpoint is quantised
+    # Whether the engine would draft with a `DraftHead`. If not, its tensors are to be skipped.
+    wants_draft_head: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         if self._catalogue is None:
