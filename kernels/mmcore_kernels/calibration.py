@@ -36,13 +36,19 @@ class Calibration:
 
     def observe(self, matrix: object, x: Tensor) -> None:
         if id(matrix) in self._names:
-            name, squares = self._names[id(matrix)][0], x.float().square()
-            # Every row counts alike, or the first token's huge values would decide everything.
-            shares = (squares / squares.mean(1, keepdim=True)).nan_to_num_(0, 0, 0)
-            self._sums[name] = self._sums.get(name, torch.tensor(_PRIOR_ROWS)) + shares.sum(0)
+            name = self._names[id(matrix)][0]
+            self._sums[name] = add_input_sizes(self._sums.get(name), x)
 
     def measured(self) -> dict[str, Tensor]:
         return {name: sums / sums.mean() for name, sums in self._sums.items()}
+
+
+def add_input_sizes(sums: Tensor | None, x: Tensor) -> Tensor:
+    """Adds each column's share of the squares in the rows of x."""
+    squares = x.float().square()
+    # Every row counts alike, or the first token's huge values would decide everything.
+    shares = (squares / squares.mean(1, keepdim=True)).nan_to_num_(0, 0, 0)
+    return shares.sum(0) + (_PRIOR_ROWS if sums is None else sums)
 
 
 def _name(weight: StoredMatrix) -> str:

@@ -90,7 +90,7 @@ class Visibility:
     sequences: Tensor  # [queries]: a row of the page table
     key_starts: Tensor  # [queries]
     key_stops: Tensor  # [queries]
-    longest_run: int  # the most queries that one sequence has
+    longest_run: int  # the most queries that one sequence has; 1 in any decode step, drafts or not
     # Hints, which only make attention faster.
     runs: int = 0  # exactly how many sequences have queries
     causal: bool = False  # all ranges start at 0, and grow by one from a query to the next
@@ -171,6 +171,8 @@ class Kernels(ABC):
     _store: PackedStore | None = None
     _calibration: Calibration | None = None
     _calibrated_schemes: tuple[QuantScheme, ...] = ()  # those that use a weight's `importance`
+    # If set, `linear` shows it each matrix and input, and multiplies by the matrix that it returns.
+    _substitute: Callable[[Matrix, Tensor], Matrix] | None = None
 
     def pack(
         self,
@@ -211,6 +213,17 @@ class Kernels(ABC):
         self, weight: StoredMatrix, bias: Tensor | None, gated: bool, scheme: QuantScheme | None
     ) -> Matrix:
         """Read the weight's parts, and copy them into this back end's layout."""
+
+    def _can_coarsen(self, matrix: Matrix) -> bool:
+        return False
+
+    def _coarsen(self, matrix: Matrix, importance: Tensor) -> Matrix:
+        """A copy in 4 bits, for drafting. `importance` is as in `StoredMatrix`."""
+        raise NotImplementedError
+
+    def _most_rows_like_one(self, dtype: torch.dtype) -> int | None:
+        """Set if a batch of up to so many rows is rounded in one way, and a larger in another."""
+        return None
 
     @abstractmethod
     def linear(

@@ -86,6 +86,13 @@ class ReferenceKernels(Kernels):
             return packed.pack(regular, len(data.groups), bias, gated, self.device)
         return self._pack_dense(data.dense().to(dtype), bias, gated, scheme=None)
 
+    def _can_coarsen(self, matrix: Matrix) -> bool:
+        return type(matrix) is Matrix
+
+    def _coarsen(self, matrix: Matrix, importance: Tensor) -> Matrix:
+        self.on_progress()
+        return self._pack_dense(matrix.data, matrix.bias, matrix.gated, scheme="int4")
+
     def linear(
         self,
         x: Tensor,
@@ -98,6 +105,8 @@ class ReferenceKernels(Kernels):
         self.on_progress()
         if isinstance(matrix, SplitMatrix):
             return split_linear(self, x, matrix, activation, as_float, add_to)
+        if self._substitute:
+            matrix = self._substitute(matrix, x)
         weight = matrix.data
         if isinstance(matrix, Int8Matrix):
             weight = (weight * matrix.scales[..., None].float()).flatten(1)[:, : matrix.inputs]

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-VERSION = 3
+VERSION = 4
 CALL_BYTES = 32 * 8
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 ACTIVATIONS = {None: 0, "silu": 1, "gelu": 2, "gelu_tanh": 3, "quick_gelu": 4, "sigmoid": 5}
@@ -42,3 +42,4 @@ DELTA_RULE = CallFormat(13, "28q")
 QUANTISE_INT4 = CallFormat(14, "11q")
 ACTIVATE = CallFormat(15, "9q")
 LOW_RANK = CallFormat(16, "15q")
+COARSEN = CallFormat(17, "27q")

@@ -39,6 +39,7 @@ from mmcore_kernels.state import StateArray
 from mmcore_kernels.stored import StoredMatrix
 
 _LARGEST_HEAD = 512
+_MOST_ROWS_WITHOUT_TILES = 4  # as in src/amx.h
 # Packing's temporary copies leave holes in the heap, which add up. Trimming after every matrix
 # would slow loading down, because the holes that are reused would be faulted in again each time.
 _PACKS_PER_TRIM = 32
@@ -131,6 +132,17 @@ class CpuKernels(Kernels):
         codes = partial(published.pack, library, arena, weight.dtype)
         return pack_by_format(weight, bias, gated, floats, codes)
 
+    def _can_coarsen(self, matrix: Matrix) -> bool:
+        return rounding.can_coarsen(matrix)
+
+    def _coarsen(self, matrix: Matrix, importance: Tensor) -> Matrix:
+        self.on_progress()
+        return rounding.coarsen(self._library, self._weights, matrix, importance)
+
+    def _most_rows_like_one(self, dtype: torch.dtype) -> int | None:
+        has_tiles = self._library.instruction_set == "amx" and dtype == torch.bfloat16
+        return _MOST_ROWS_WITHOUT_TILES if has_tiles else None
+
     def linear(
         self,
         x: Tensor,
@@ -142,6 +154,8 @@ class CpuKernels(Kernels):
     ) -> Tensor:
         if isinstance(matrix, SplitMatrix):
             return split_linear(self, x, matrix, activation, as_float, add_to)
+        if self._substitute:
+            matrix = self._substitute(matrix, x)
         rows, data, bias = x.shape[0], matrix.data, matrix.bias
         dtype = panels.input_dtype(matrix, x.dtype)
         check(x, "A linear layer's input", (rows, matrix.inputs), dtype)

@@ -75,6 +75,13 @@ def pack(arena: Arena, weight: Tensor, bias: Tensor | None, gated: bool) -> Matr
     return Matrix(data, by_column(bias, gated), inputs, outputs, gated)
 
 
+def unpack(data: Tensor, inputs: int) -> Tensor:
+    """The rows that some of `pack`'s panels hold, in the order of their columns."""
+    pair = 2 if data.dtype == torch.bfloat16 else 1
+    rows = data.reshape(len(data), -1, PANEL, pair).transpose(1, 2)
+    return rows.reshape(len(data) * PANEL, -1)[:, :inputs]
+
+
 class GroupWriter:
     """Fills the `data` of `QuantisedPanels`, some panels at a time."""
 

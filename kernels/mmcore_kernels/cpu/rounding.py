@@ -1,4 +1,4 @@
-"""Quantises float weights to 8 or 4 bits as they load."""
+"""Quantises weights to 8 or 4 bits: floats as they load, and packed ones for drafting."""
 
 from __future__ import annotations
 
@@ -13,13 +13,14 @@ from torch.nn import functional
 from mmcore_kernels.cpu import calls, panels
 from mmcore_kernels.cpu.library import Library
 from mmcore_kernels.cpu.memory import Arena
-from mmcore_kernels.interface import QuantScheme
+from mmcore_kernels.interface import Matrix, QuantScheme
 
 _HADAMARD_SIZE = 64  # columns that one Hadamard transform mixes; `kMixed` in src/quantise.h
 _LARGEST_GROUP = 1024
 # Fitted by Lloyd's algorithm to runs of 64 normal values, with the search of src/quantise_int4.h.
 LEVELS = (-64, -47, -37, -28, -21, -14, -8, -2, 4, 9, 15, 21, 28, 35, 45, 57)
 _LEVEL_ZERO = 64
+_SAMPLED_PANELS = 4  # enough to tell the size of each column
 
 
 def pack(
@@ -35,11 +36,11 @@ def pack(
     """`importance` is that of `StoredMatrix`. Working `roughly` takes a third of the time."""
     rows, inputs = weight.shape
     group = _group(scheme, inputs)
-    gains = functional.pad(_column_gains(weight, importance), (0, -inputs % group), value=1)
+    gains = _column_gains(_column_sizes(weight), importance, group)
     quantise: Callable[[Library, Tensor, Tensor, int], tuple[Tensor, Tensor]]
     if scheme == "int4":
         quantise, encoding, zero = partial(_to_int4, searches=not roughly), "levels", _LEVEL_ZERO
-        table = (torch.tensor(LEVELS) + zero).to(torch.uint8)
+        table = _level_table()
     else:
         quantise, encoding, zero, table = _to_int8, "uint8", 128, None
     shape = panels.panel_count(rows, gated), len(gains) // group, group
@@ -55,6 +56,43 @@ def pack(
     )
 
 
+def can_coarsen(matrix: Matrix) -> bool:
+    if isinstance(matrix, panels.QuantisedPanels):
+        return matrix.encoding == "uint8" and matrix.zero >= 0 and matrix.columns is None
+    return type(matrix) is Matrix
+
+
+def coarsen(
+    library: Library, arena: Arena, matrix: Matrix, importance: Tensor
+) -> panels.QuantisedPanels:
+    """A copy in int4 of a matrix that `can_coarsen`."""
+    inputs, count, dtype = matrix.inputs, len(matrix.data), matrix.data.dtype
+    sizes = undone = torch.ones(inputs)
+    if not isinstance(matrix, panels.QuantisedPanels):
+        sizes = _column_sizes(panels.unpack(matrix.data[:: -(-count // _SAMPLED_PANELS)], inputs))
+    elif matrix.gains is not None:
+        undone = matrix.gains[:inputs]
+        sizes = undone.abs() * _HADAMARD_SIZE
+    group = _group("int4", inputs)
+    gains = _column_gains(sizes, importance, group)
+    writer = panels.GroupWriter(arena, (count, len(gains) // group, group), "levels", torch.bfloat16)
+    copy = panels.QuantisedPanels(
+        *(writer.data, matrix.bias, inputs, matrix.outputs, matrix.gated),
+        *("levels", group, writer.header_bytes, writer.scale_type, _LEVEL_ZERO),
+        table=_level_table(),
+        gains=gains / _HADAMARD_SIZE,
+    )
+    factors = functional.pad(undone, (0, len(gains) - inputs)) / gains
+    levels = torch.tensor(LEVELS, dtype=torch.float32)
+    library.run(
+        calls.COARSEN.pack(
+            *(count, inputs, calls.DTYPES.get(dtype, 0), *panels.packed_fields(matrix)),
+            *(*copy.fields, factors.data_ptr(), levels.data_ptr()),
+        )
+    )
+    return copy
+
+
 def _group(scheme: QuantScheme, inputs: int) -> int:
     """The columns that share a scale."""
     runs = -(-inputs // _HADAMARD_SIZE)
@@ -64,21 +102,30 @@ def _group(scheme: QuantScheme, inputs: int) -> int:
     return panels.padded(-(-inputs // groups), _HADAMARD_SIZE)
 
 
-def _column_gains(weight: Tensor, importance: Tensor | None) -> Tensor:
+def _level_table() -> Tensor:
+    return (torch.tensor(LEVELS) + _LEVEL_ZERO).to(torch.uint8)
+
+
+def _column_sizes(weight: Tensor) -> Tensor:
+    """The fourth root of each column's share of the squares."""
+    squares = weight.new_zeros(weight.shape[1], dtype=torch.float32)
+    for rows in weight.split(256):  # a list of the sums would pin each block's copy in the heap
+        squares += rows.float().square().sum(0)
+    return (squares / squares.mean()).nan_to_num(1).clamp(min=1e-4) ** 0.25
+
+
+def _column_gains(sizes: Tensor, importance: Tensor | None, group: int) -> Tensor:
     """A factor for each column, by which weights are divided and inputs multiplied.
 
     Mixing spreads a run's error evenly, so the product's error is least when each column's weights
     and inputs are as large as each other, as in SmoothQuant. The signs are random, so that the
     Hadamard transform does not gather a row's mean in one value.
     """
-    squares = weight.new_zeros(weight.shape[1], dtype=torch.float32)
-    for rows in weight.split(256):  # a list of the sums would pin each block's copy in the heap
-        squares += rows.float().square().sum(0)
-    sizes = (squares / squares.mean()).nan_to_num(1).clamp(min=1e-4) ** 0.25
     if importance is not None:
-        sizes /= importance**0.25
+        sizes = sizes / importance**0.25
     signs = random.Random(0).choices((-1.0, 1.0), k=_HADAMARD_SIZE)
-    return sizes * torch.tensor(signs).repeat(-(-len(sizes) // _HADAMARD_SIZE))[: len(sizes)]
+    gains = sizes * torch.tensor(signs).repeat(-(-len(sizes) // _HADAMARD_SIZE))[: len(sizes)]
+    return functional.pad(gains, (0, -len(sizes) % group), value=1)
 
 
 def _to_int8(library: Library, x: Tensor, gains: Tensor, group: int) -> tuple[Tensor, Tensor]:

@@ -112,6 +112,8 @@ class CudaKernels(ReferenceKernels):
         self.on_progress()
         if isinstance(matrix, SplitMatrix):
             return split_linear(self, x, matrix, activation, as_float, add_to)
+        if self._substitute:
+            matrix = self._substitute(matrix, x)
         if isinstance(matrix, QuantisedMatrix):
             x = quantised.in_stored_order(self._card, x, matrix)
             dtype = torch.float32 if as_float else x.dtype

@@ -44,6 +44,17 @@ inline Keys keys_of(const Attention& op, i64 token) {
   return {op.window ? std::max(start, stop - op.window) : start, stop};
 }
 
+// What any of the tokens sees.
+inline Keys keys_of(const Attention& op, i64 first, i64 tokens) {
+  Keys all = {0, 0};
+  for (i64 t = first; t < first + tokens; t++) {
+    const Keys keys = keys_of(op, t);
+    if (keys.empty()) continue;
+    all = all.empty() ? keys : Keys{std::min(all.start, keys.start), std::max(all.stop, keys.stop)};
+  }
+  return all;
+}
+
 // A partial is a row of floats: the weighted values, then the top score and the sum of weights.
 inline i64 partial_size(const Attention& op) { return round_up(op.head_dim, kPanel) + 16; }
 
@@ -65,11 +76,7 @@ class Block {
     weights_ = (Operand<T>*)(scores_ + rows * kScoreStride);
     queries_ = (Operand<T>*)(scores_ + 2 * rows * kScoreStride);
     last_values_ = (T*)((float*)queries_ + rows * size_);
-    for (i64 t = 0; t < tokens; t++) {
-      const Keys keys = keys_of(op, first + t);
-      if (keys.empty()) continue;
-      all = all.empty() ? keys : Keys{std::min(all.start, keys.start), std::max(all.stop, keys.stop)};
-    }
+    all = keys_of(op, first, tokens);
     for (i64 r = 0; r < tokens * group_; r++) {
       total_[r * size_ + dim_] = -INFINITY;
       total_[r * size_ + dim_ + 1] = 0;
@@ -77,8 +84,17 @@ class Block {
     }
   }
 
-  Keys all = {0, 0};  // what any of the tokens sees
+  Keys all;
   float* partials;
+
+  void run() {
+    load_queries();
+    for (i64 s = 0; s < all.segment_count(); s++) {
+      attend(all.first_segment() + s);
+      fold(partials);
+    }
+    write();
+  }
 
   void load_queries() {
     for (i64 t = 0, r = 0; t < tokens_; t++) {
@@ -102,7 +118,7 @@ class Block {
       values[p] = pages.values(table[p], head_);
       for (i64 c = 0; c < dim_chunks; c++) chunks[c] = pages.keys(table[p], head_) + c * kChunk;
       const void* upcoming = nullptr;
-      if (tokens_ == 1) {  // decode reads from far memory
+      if (tokens_ == 1 || op_.longest_run == 1) {  // decode reads from far memory
         upcoming = p + 1 < count ? pages.keys(table[p + 1], head_) : nullptr;
         for (i64 i = 0; i < dim_ * kPanel; i += 64 / sizeof(T)) __builtin_prefetch(values[p] + i, 0, 2);
       }
@@ -208,50 +224,74 @@ void plan_blocks(const Attention& op, Team& team) {
     const i64 stop = std::min(op.rows, (task % blocks + 1) * tokens);
     for (i64 first = task % blocks * tokens, next; first < stop; first = next) {
       for (next = first + 1; next < stop && op.sequences[next] == op.sequences[first];) next++;
-      Block<T> block(op, first, next - first, task / blocks, scratch);
-      block.load_queries();
-      for (i64 s = 0; s < block.all.segment_count(); s++) {
-        block.attend(block.all.first_segment() + s);
-        block.fold(block.partials);
-      }
-      block.write();
+      Block<T>(op, first, next - first, task / blocks, scratch).run();
     }
   };
   team.phases.push_back({blocks * op.kv_heads, Block<T>::scratch_bytes(op), run});
+}
+
+// In a decode step a sequence has one row, or a few with its drafts, which then share one reading of
+// its keys. Returns the rows of the block that starts at `row`, or 0 if none does.
+template <class T>
+i64 decode_block(const Attention& op, i64 row) {
+  // AMX would take several rows to its tiles, which round otherwise than a lone row's vectors.
+  if (kRowPadding > 1 && kPair<T> == 2) return 1;
+  const i64 most = std::max<i64>(1, kBlockRows / (op.heads / op.kv_heads));
+  i64 first = row, stop = row + 1;
+  while (first > 0 && op.sequences[first - 1] == op.sequences[row]) first--;
+  if ((row - first) % most) return 0;
+  while (stop < std::min(op.rows, row + most) && op.sequences[stop] == op.sequences[row]) stop++;
+  return stop - row;
 }
 
 template <class T>
 void plan_split(const Attention& op, i64 segments, Team& team) {
   const i64 floats = op.heads / op.kv_heads * partial_size(op), units = op.rows * op.kv_heads;
   team.shared.reserve(units * segments * floats * sizeof(float));
-  auto saved = [&team, floats](i64 task) { return (float*)team.shared.data() + task * floats; };
+  auto saved = [=, &team](i64 head, i64 segment, i64 row) {
+    return (float*)team.shared.data() + ((head * segments + segment) * op.rows + row) * floats;
+  };
   auto attend = [=](i64 task, char* scratch) {
-    const i64 unit = task / segments;
-    Block<T> block(op, unit / op.kv_heads, 1, unit % op.kv_heads, scratch);
-    if (task % segments >= block.all.segment_count()) return;
+    const i64 row = task % op.rows, segment = task / op.rows % segments, head = task / op.rows / segments;
+    const i64 tokens = decode_block<T>(op, row);
+    if (!tokens) return;
+    Block<T> block(op, row, tokens, head, scratch);
+    if (segment >= block.all.segment_count()) return;
     block.load_queries();
-    block.attend(block.all.first_segment() + task % segments);
-    memcpy(saved(task), block.partials, floats * sizeof(float));
+    block.attend(block.all.first_segment() + segment);
+    memcpy(saved(head, segment, row), block.partials, tokens * floats * sizeof(float));
   };
   auto fold = [=](i64 unit, char* scratch) {
-    Block<T> block(op, unit / op.kv_heads, 1, unit % op.kv_heads, scratch);
-    for (i64 s = 0; s < block.all.segment_count(); s++) block.fold(saved(unit * segments + s));
+    const i64 row = unit % op.rows, head = unit / op.rows, tokens = decode_block<T>(op, row);
+    if (!tokens) return;
+    Block<T> block(op, row, tokens, head, scratch);
+    for (i64 s = 0; s < block.all.segment_count(); s++) block.fold(saved(head, s, row));
     block.write();
   };
   team.phases.push_back({units * segments, Block<T>::scratch_bytes(op), attend});
   team.phases.push_back({units, Block<T>::scratch_bytes(op), fold});
 }
 
+template <class T>
+void plan_decode(const Attention& op, Team& team) {
+  i64 blocks = 0, segments = 0;
+  for (i64 row = 0, tokens; row < op.rows; row += tokens, blocks++) {
+    tokens = decode_block<T>(op, row);
+    segments = std::max(segments, keys_of(op, row, tokens).segment_count());
+  }
+  if (segments > 1 && blocks * op.kv_heads < 4 * team.threads) return plan_split<T>(op, segments, team);
+  auto run = [=](i64 task, char* scratch) {
+    const i64 row = task % op.rows, tokens = decode_block<T>(op, row);
+    if (tokens) Block<T>(op, row, tokens, task / op.rows, scratch).run();
+  };
+  team.phases.push_back({op.rows * op.kv_heads, Block<T>::scratch_bytes(op), run});
+}
+
 }  // namespace attention
 
 inline void plan(const Attention& op, Team& team) {
-  using namespace attention;
-  i64 segments = 0;
-  if (op.longest_run == 1 && op.rows * op.kv_heads < 4 * team.threads) {
-    for (i64 t = 0; t < op.rows; t++) segments = std::max(segments, keys_of(op, t).segment_count());
-  }
   with_type(op.dtype, [&](auto t) {
-    if (segments > 1) plan_split<decltype(t)>(op, segments, team);
-    else plan_blocks<decltype(t)>(op, team);
+    if (op.longest_run == 1) attention::plan_decode<decltype(t)>(op, team);
+    else attention::plan_blocks<decltype(t)>(op, team);
   });
 }

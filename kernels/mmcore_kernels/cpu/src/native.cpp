@@ -1,5 +1,6 @@
 // The library's C interface. setup.py builds it once for each instruction set.
 #include "attention.h"
+#include "coarsen.h"
 #include "experts.h"
 #include "linear_packed.h"
 #include "low_rank.h"
@@ -19,7 +20,7 @@
 struct Call {
   enum Kind : i64 {
     kLinear, kNorm, kRotate, kEmbed, kWriteKv, kAttention, kQuantise, kLinearPacked, kTowerAttention,
-    kGate, kRoute, kExperts, kConvolve, kDeltaRule, kQuantiseInt4, kActivate, kLowRank
+    kGate, kRoute, kExperts, kConvolve, kDeltaRule, kQuantiseInt4, kActivate, kLowRank, kCoarsen
   } kind;
   union {
     i64 words[31];
@@ -40,12 +41,13 @@ struct Call {
     QuantiseInt4 quantise_int4;
     Activate activate;
     LowRank low_rank;
+    Coarsen coarsen;
   };
 };
 static_assert(sizeof(Call) == 32 * 8);
 
 // Raised together with VERSION in calls.py, whenever a call changes or is added.
-EXPORT int mmcore_version() { return 3; }
+EXPORT int mmcore_version() { return 4; }
 
 // Runs `calls` in order. Those over `padded_rows` rows run over the first `live_rows` only.
 // Returns 1 if scratch memory could not be had, and then nothing has run.
@@ -76,6 +78,7 @@ EXPORT int mmcore_run(const Call* calls, i64 count, i64 padded_rows, i64 live_ro
         case Call::kQuantiseInt4: plan(call.quantise_int4, team); break;
         case Call::kActivate: plan(call.activate, team); break;
         case Call::kLowRank: plan(call.low_rank, team); break;
+        case Call::kCoarsen: plan(call.coarsen, team); break;
       }
     }
     team.run([] { return ThreadState(); });
