@@ -7,8 +7,8 @@ so abandoning a step leaves nothing to undo there.
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Container, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from functools import cached_property
 from typing import Any, Protocol
@@ -147,6 +147,23 @@ class SamplingInput:
     prompt_length: int
     banned: Sequence[int] = ()
     mask_seconds: float = 0.0  # the sampler fills in what the grammar took
+    stop_token_ids: Container[int] = ()
+    ahead: int = 0  # the drafts that come before this token in its step
+    tentative: bool = False  # the token will itself be a draft
+
+    def after(self, drafts: Sequence[int], *, tentative: bool = False) -> SamplingInput:
+        """How the token that follows those would be chosen."""
+        if not (drafts or tentative):
+            return self
+        index = self.index + len(drafts)
+        return replace(
+            self,
+            index=index,
+            tokens=[*self.tokens, *drafts] if drafts else self.tokens,
+            banned=self.banned if index < self.params.min_tokens else (),
+            ahead=len(drafts),
+            tentative=tentative,
+        )
 
 
 class Phase(Enum):
@@ -173,10 +190,14 @@ class Chunk:
     shift: int = 0  # each token's rotary position, less its index in the request
     coordinates: Sequence[Sequence[int]] = ()  # instead, by axis, if an image has rope offsets here
     adapter: Adapter | None = None
+    draft_room: int = 0  # the drafts that the worker may add after its tokens
 
     @property
     def stop(self) -> int:
         return self.start + len(self.token_ids)
+
+    def with_drafts(self, drafts: Sequence[int]) -> Chunk:
+        return replace(self, token_ids=[*self.token_ids, *drafts]) if drafts else self
 
 
 @dataclass(frozen=True)
@@ -208,6 +229,7 @@ class StepPlan:
     paced: bool = False  # others wait for this step, so it should fit a slice of time
     extra_rows: int = 0  # decode chunks beyond one for each caller
     interruptible: bool = False  # the worker may raise Interrupted if a newcomer is waiting
+    draft_rows: int = 0  # the drafts that all its chunks together may have
 
     @property
     def adapters(self) -> list[Adapter]:
@@ -223,6 +245,7 @@ class ChunkResult:
     prompt_logprobs: Sequence[TokenLogprobs | None] = ()  # for each of the chunk's targets
     mask_seconds: float = 0.0
     error: str | None = None  # a fault of this request alone; the rest of the step stands
+    drafted: int = 0  # each of its tokens but the last is one of these, accepted
 
 
 @dataclass
@@ -230,6 +253,7 @@ class StepResult:
     chunks: list[ChunkResult]
     job_done: bool = False
     tokens_per_slice: int | None = None  # the tokens that fit in a time slice, if measured
+    wants_drafts: bool = True  # whether the next step should have room for some
 
 
 class Interrupted(BaseException):
@@ -273,6 +297,7 @@ class Capacity:
     longest_span: int = 0
     steps_in_flight: int = 2
     adapter_slots: int = 0  # the different adapters that running requests may have
+    most_drafts: int = 0  # for one chunk
 
     @property
     def step_rows(self) -> int:
@@ -330,3 +355,4 @@ class WorkerInfo:
     pixel_bytes_per_patch: float = 0  # what a waiting piece takes on the host
     quantization: str | None = None
     adapter_room: AdapterRoom | None = None  # None unless adapters are enabled
+    draft_sources: tuple[str, ...] = ()

@@ -13,7 +13,10 @@ from mmcore.step import Interrupted, NotFiniteError, Runner, RunningStep, StepPl
 
 
 class EngineCore:
-    """With `overlap`, each step is launched before the results of the one before are read."""
+    """With `overlap`, each step is launched before the results of the one before are read.
+
+    A step with drafts overlaps no other, since where the next one starts depends on its result.
+    """
 
     def __init__(self, scheduler: Scheduler, runner: Runner, *, overlap: bool = False) -> None:
         self.scheduler = scheduler
@@ -38,14 +41,15 @@ class EngineCore:
 
     def step(self) -> list[EngineOutput]:
         subset = self._next_subset()
-        plan = self.scheduler.plan(subset)
+        drains = self._plans and subset is None and self.scheduler.would_draft
+        plan = None if drains else self.scheduler.plan(subset, drafts=not self._plans)
         if subset and not plan:
             self._isolated.pop(subset[0], None)
         try:
             if plan:
                 self._launch(plan, subset)
-            left_in_flight = 1 if plan and self._overlap and subset is None else 0
-            if len(self._plans) <= left_in_flight:
+            overlaps = plan and self._overlap and subset is None and not plan.draft_rows
+            if len(self._plans) <= (1 if overlaps else 0):
                 return []
             result = self._launched[0].result()
         except Interrupted:

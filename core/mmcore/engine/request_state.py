@@ -84,6 +84,12 @@ class RequestState:
         """Whether it has grown past a length at which all its keys must be computed again."""
         return self._regime != self._regime_now()
 
+    @property
+    def furthest_draft(self) -> int:
+        """Where its planned chunk's drafts must end, for the answer's length and its regime."""
+        last = len(self.request.prompt) + self.request.max_tokens - 1
+        return min([last, *self._capacity.regime_lengths[self._regime :]])
+
     def _regime_now(self) -> int:
         return sum(self.length > length for length in self._capacity.regime_lengths)
 
@@ -160,6 +166,7 @@ class RequestState:
             chunk.sampling = SamplingInput(
                 request.id, params, request.seed, index, self.tokens, len(request.prompt), banned
             )
+            chunk.sampling.stop_token_ids = request.stop_token_ids
             self.in_flight += 1
         self.planned = stop
         return chunk

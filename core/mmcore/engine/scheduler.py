@@ -11,6 +11,7 @@ from functools import partial
 
 from mmcore.engine.cache.manager import CacheManager
 from mmcore.engine.callers import Callers
+from mmcore.engine.draft_counts import DraftCounts
 from mmcore.engine.encoder_queue import EncoderQueue, reserved_pieces
 from mmcore.engine.head_start import HeadStart, is_heavy
 from mmcore.engine.piece_cache import PieceCache
@@ -19,10 +20,11 @@ from mmcore.engine.request_state import RequestState
 from mmcore.engine.slots import Slots
 from mmcore.engine.step_budget import StepBudget
 from mmcore.engine.step_shares import decode_rows, prefill_stops
-from mmcore.step import Capacity, Phase, StepPlan, StepResult
+from mmcore.step import Capacity, Chunk, ChunkResult, Phase, StepPlan, StepResult
 
 # Prefills slow down only for answers that are past this many tokens, so a burst starts together.
 _TOKENS_BEFORE_PACING = 3
+_COSTLY_MASK_SECONDS = 0.004  # each draft would take two more such masks
 
 
 class Scheduler:
@@ -35,6 +37,7 @@ class Scheduler:
         self.piece_cache = PieceCache(capacity.piece_rows)
         self.step_budget = StepBudget(capacity)
         self.callers = Callers()
+        self.drafts = DraftCounts()
         self._capacity = capacity
         self._requests: dict[int, RequestState] = {}
         self._running = self.callers.running
@@ -42,6 +45,7 @@ class Scheduler:
         self._slots = Slots(capacity, self.callers, self.cache, self._encoder)
         self._head_start = HeadStart() if head_start else None
         self._was_interrupted = False
+        self._worker_wants_drafts = True
         self._steps = 0
 
     def __len__(self) -> int:
@@ -59,6 +63,13 @@ class Scheduler:
     def preemptions(self) -> int:
         return self._slots.preemptions
 
+    @property
+    def would_draft(self) -> bool:
+        """Only while nothing but decoding is under way, since drafts would hold the rest up."""
+        if not (self._capacity.most_drafts and self._worker_wants_drafts) or self.piece_cache.job:
+            return False
+        return all(state.phase is Phase.DECODE for state in self._running.values())
+
     def add(self, request: Request) -> None:
         state = self._requests[request.id] = RequestState(request, self._capacity)
         self.cache.add(state)
@@ -73,10 +84,16 @@ class Scheduler:
 
     # Planning
 
-    def plan(self, only: Collection[int] | None = None) -> StepPlan | None:
-        """The next step, or None if nothing can run. `only` confines it to those requests."""
+    def plan(self, only: Collection[int] | None = None, *, drafts: bool = False) -> StepPlan | None:
+        """The next step, or None if nothing can run. `only` confines it to those requests.
+
+        Allow `drafts` only if no step is in flight. Nor can one be planned after a step that has
+        room for them, until that is committed.
+        """
         self._steps += 1
         plan = self._plan_shared() if only is None else self._plan_apart(only)
+        if drafts and only is None and self.would_draft:
+            self._leave_room_for_drafts(plan)
         plan.job = None if plan.job_waits else self.piece_cache.job
         if not (plan.chunks or plan.cache_ops or plan.job):
             return None
@@ -158,11 +175,28 @@ class Scheduler:
         state.last_step = self._steps
         return stop - start
 
+    def _leave_room_for_drafts(self, plan: StepPlan) -> None:
+        """They take only the rows and blocks that nobody else needs."""
+        chunks, capacity = plan.chunks, self._capacity
+        if len(chunks) < len(self._running) or any(c.phase is Phase.PREFILL for c in chunks):
+            return
+        rows = self.step_budget.tokens_beside(len(chunks), paced=plan.paced)
+        rows -= sum(len(chunk.token_ids) for chunk in chunks)
+        spare = len(chunks) * capacity.token_blocks
+        for chunk in chunks:
+            state = self._running[chunk.run_id]
+            if chunk.sampling and state.mask_seconds < _COSTLY_MASK_SECONDS:
+                longest = chunk.start + 1 + capacity.most_drafts
+                stop = min(chunk.stop + rows, longest, state.furthest_draft)
+                chunk.draft_room = max(0, self.cache.reach(state, stop, spare) - chunk.stop)
+        plan.draft_rows = min(rows, sum(chunk.draft_room for chunk in chunks))
+
     # Results
 
     def commit(self, plan: StepPlan, result: StepResult) -> list[EngineOutput]:
         """Requests that ended or were preempted while the step was in flight are passed over."""
         self.step_budget.note_success(result)
+        self._worker_wants_drafts = result.wants_drafts
         if plan.job and result.job_done:
             self.piece_cache.finish_job(plan.job)
         for op in plan.cache_ops:
@@ -177,15 +211,34 @@ class Scheduler:
             if chunk_result.error:
                 outputs.append(self.fail(state.request.id, chunk_result.error))
                 continue
-            state.computed = chunk.stop
-            self.cache.commit(state)
-            while state.pending_images and state.pending_images[0].span.stop <= state.computed:
-                self._encoder.release_first(state)
-            if output := state.take_result(chunk_result):
+            output = state.take_result(chunk_result)
+            self._advance(state, chunk, chunk_result, output)
+            if output:
                 outputs.append(output)
                 if output.finish_reason:
                     self.remove(output.request_id)
         return outputs
+
+    def _advance(
+        self, state: RequestState, chunk: Chunk, result: ChunkResult, output: EngineOutput | None
+    ) -> None:
+        """Keep the state of a chunk's tokens, and of the drafts that were accepted."""
+        stop = chunk.stop
+        if result.drafted:
+            assert output
+            accepted = len(output.token_ids) - 1
+            self.drafts.add(result.drafted, accepted)
+            if accepted < result.drafted and not self.cache.can_wind_back:
+                # The next chunk starts where this one did. Its extra rows cost less than keeping
+                # a state for each draft.
+                state.planned = state.computed
+                self.cache.roll_back(state)
+                return
+            state.planned = stop = stop + accepted
+        state.computed = stop
+        self.cache.commit(state)
+        while state.pending_images and state.pending_images[0].span.stop <= state.computed:
+            self._encoder.release_first(state)
 
     def involved_in(self, plans: Iterable[StepPlan]) -> list[int]:
         """The requests whose tokens or pieces are in `plans`."""

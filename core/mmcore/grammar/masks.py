@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -31,6 +33,7 @@ _COSTLY_SECONDS, _COSTLY_IDLE_STEPS = 0.05, 2048
 # The processor time that one answer's masks may take from everybody's steps.
 _SECONDS = 2.0
 _SECONDS_PER_TOKEN = 0.025
+_DRAFT_SECONDS, _DRAFT_SECONDS_PER_TOKEN = 0.2, 0.004  # after which drafts go without the grammar
 
 
 @dataclass
@@ -55,6 +58,8 @@ class Masks:
         self._compiled: LRUCache[str, LLMatcher] = LRUCache(_COMPILED_GRAMMARS)
         self._lock = threading.Lock()
         self._states: dict[int, _MatcherState] = {}  # by request id
+        # Drafts have matchers of their own, which are wound back, so they cannot change an answer.
+        self._draft_states: dict[int, _MatcherState] = {}
         self._step = 0
 
     def has_compiled(self, grammar: str) -> bool:
@@ -73,7 +78,10 @@ class Masks:
     def begin_step(self) -> None:
         self._step += 1
         if self._step % _IDLE_STEPS == 0:
-            self._states = {k: s for k, s in self._states.items() if s.kept_until >= self._step}
+            self._states, self._draft_states = (
+                {key: state for key, state in states.items() if state.kept_until >= self._step}
+                for states in (self._states, self._draft_states)
+            )
 
     def allowed(
         self, request_id: int, constraint: Constraint, output: list[int], *, may_end: bool
@@ -95,11 +103,57 @@ class Masks:
         if matcher.is_error():
             logger.warning("A grammar could not go on: %.200r", matcher.get_error())
             return mask
+        return self._unpacked(bits, matcher, constraint, may_end)
+
+    def allowed_for_draft(
+        self, request_id: int, constraint: Constraint, output: list[int], *, may_end: bool
+    ) -> Mask:
+        """As `allowed`, for an `output` that may end in drafts. Anything, if that is unknown."""
+        with self._after_drafts(request_id, constraint, output) as matcher:
+            if matcher:
+                bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
+                return self._unpacked(bits, matcher, constraint, may_end)
+        return np.ones(self._size, np.bool_)
+
+    def forced(self, request_id: int, constraint: Constraint, output: list[int]) -> list[int]:
+        """The usual tokens for the text that must follow `output`, which may end in drafts."""
+        with self._after_drafts(request_id, constraint, output) as matcher:
+            return matcher.compute_ff_tokens() if matcher else []
+
+    def _unpacked(
+        self, bits: NDArray[np.uint8], matcher: LLMatcher, constraint: Constraint, may_end: bool
+    ) -> Mask:
         mask = np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
         stops = [*constraint.stop_token_ids]
         mask[stops] = False
         mask[stops] = matcher.is_accepting() and (may_end or not mask.any())
         return mask
+
+    @contextmanager
+    def _after_drafts(
+        self, request_id: int, constraint: Constraint, output: list[int]
+    ) -> Iterator[LLMatcher | None]:
+        """None if the grammar does not allow `output`, or has taken too long over drafts."""
+        state, began = self._draft_states.get(request_id), time.thread_time()
+        if state is None:
+            state = _MatcherState(self.compiled(constraint.grammar).deep_copy())
+            self._draft_states[request_id] = state
+        state.last_step = self._step
+        if state.seconds > _DRAFT_SECONDS + _DRAFT_SECONDS_PER_TOKEN * len(output):
+            yield None
+            return
+        kept = min(len(state.consumed), len(output))
+        while state.consumed[:kept] != output[:kept]:
+            kept -= 1
+        if kept < len(state.consumed):
+            state.matcher.rollback(len(state.consumed) - kept)
+        if state.matcher.is_error():  # some grammars cannot be wound back
+            state.matcher, kept = self.compiled(constraint.grammar).deep_copy(), 0
+        state.consumed = output[: kept + state.matcher.try_consume_tokens(output[kept:])]
+        try:
+            yield state.matcher if len(state.consumed) == len(output) else None
+        finally:
+            state.seconds += time.thread_time() - began
 
     def _state_of(
         self, request_id: int, constraint: Constraint, output: list[int]

@@ -74,15 +74,23 @@ class BatchBuffers:
         if self.cache.device.type != "cpu":
             upload_written(self._buffers, self.cache.device)
 
-    def batch(self, rows: int, longest_run: int, runs: int = 0) -> tuple[Tensor, Batch]:
+    @property
+    def is_sequential(self) -> bool:
+        return any(group.is_sequential for group in self.groups)
+
+    def batch(
+        self, rows: int, longest_run: int, runs: int = 0, *, decoding: bool = False
+    ) -> tuple[Tensor, Batch]:
         """Views of the first `rows` rows that were filled in: the token ids, and the rest.
 
-        `runs` counts the chunks. A graph leaves it out, since its replays have other counts.
+        `runs` counts the chunks. A graph leaves it out, since its replays have other counts. When
+        `decoding`, a chunk's rows attend as lone rows do, so that drafts change no result.
         """
         token_ids, positions, sequences, regimes = self._fields.device[:, :rows].unbind()
         fields: dict[str, Any] = {"slots": None, "seen": None}  # if no layer has keys
         for group in self.groups:
-            for name, own in group.batch_fields(sequences, longest_run, runs).items():
+            longest = 1 if decoding and not group.is_sequential else longest_run
+            for name, own in group.batch_fields(sequences, longest, runs).items():
                 by_layer = isinstance(own, dict)
                 fields[name] = {**fields.get(name, {}), **own} if by_layer else own
         caches = self.cache.layers

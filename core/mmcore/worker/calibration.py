@@ -76,19 +76,18 @@ def _measure(family: Family, device: Device, build: Callable[[], Model]) -> dict
     kernels = device.kernels
     kernels._calibration = calibration = Calibration()
     try:
-        model = build()
-        prompt = family.tokenizer.encode_prompt(_TEXT, add_special_tokens=True)
-        ids = [token for token in prompt.token_ids if 0 <= token < model.decoder.output_vocab_size]
-        if ids := ids[: min(_MOST_TOKENS, family.claim.decoder.max_length)]:
-            _score(family, device, model, ids)
+        run_on_text(family, device, build(), _MOST_TOKENS)
     finally:
         kernels._calibration = None
     return calibration.measured()
 
 
-def _score(family: Family, device: Device, model: Model, ids: list[int]) -> None:
+def run_on_text(family: Family, device: Device, model: Model, tokens: int) -> None:
     """Scoring sends every token through every layer, and through the head."""
-    kernels = device.kernels
+    prompt, kernels = family.tokenizer.encode_prompt(_TEXT, add_special_tokens=True), device.kernels
+    ids = [token for token in prompt.token_ids if 0 <= token < model.decoder.output_vocab_size]
+    if not (ids := ids[: min(tokens, family.claim.decoder.max_length)]):
+        return
     layout = CacheLayout(kernels, model.decoder.layer_states, device.dtype)
     entries = -(-len(ids) // kernels.page_size)
     runner, buffers = scratch_runner(

@@ -14,6 +14,7 @@ from mmcore.log import logger
 from mmcore.plugin import Graphs
 from mmcore.step import Capacity
 from mmcore.worker.batch import BatchBuffers
+from mmcore.worker.drafting.coarse_copy import CoarseCopy
 from mmcore.worker.encoder_graphs import EncoderGraphs
 from mmcore.worker.faults import raise_if_device_is_lost
 from mmcore.worker.graphs import DecodeGraphs, batch_sizes
@@ -22,11 +23,15 @@ from mmcore_kernels import CaptureError, Kernels
 
 T = TypeVar("T")
 
+_MOST_DRAFTING_ROWS = 32
+
 
 @dataclass
 class CapturedGraphs:
     decode: DecodeGraphs | None = None
     encoder: Encoder | None = None  # stands in for the model's
+    verify: DecodeGraphs | None = None  # for decode steps with drafts; often the same as `decode`
+    draft: DecodeGraphs | None = None  # of the model in fewer bits
 
     @property
     def statuses(self) -> dict[str, str]:
@@ -44,6 +49,7 @@ def capture_graphs(
     eager: bool = False,
     agree: Callable[[bool], bool] = lambda succeeded: succeeded,
     trials: Trials | None = None,
+    coarse: CoarseCopy | None = None,
 ) -> CapturedGraphs:
     """`agree` is given each attempted stage's success, and says whether to use its graphs."""
     captured = CapturedGraphs()
@@ -63,11 +69,30 @@ def capture_graphs(
         return None
 
     declared, encoder = family.graphs(), model.encoder
-    if declared.decode and (sizes := batch_sizes(declared.decode_batch_sizes, capacity.sequences)):
+    longest_run = 1 + capacity.most_drafts
+    most_rows = max(capacity.sequences, longest_run)
+    if declared.decode and (sizes := batch_sizes(declared.decode_batch_sizes, most_rows)):
         # The ranks run the check together, so all must shorten it or none.
         passed = trials is not None and agree(bool(trials.recall("graphs", sizes)))
-        decode = partial(DecodeGraphs, kernels, model.decoder, buffers, sizes, capacity)
-        captured.decode = attempt("decode step", partial(decode, passed_before=passed))
+
+        def decode(stage: str, sizes: list[int], longest_run: int) -> DecodeGraphs | None:
+            common = kernels, model.decoder, buffers, sizes, capacity
+            options = {"passed_before": passed, "longest_run": longest_run}
+            return attempt(stage, partial(DecodeGraphs, *common, **options))
+
+        if buffers.is_sequential:  # then a graph for lone rows does not serve longer runs
+            lone = batch_sizes(declared.decode_batch_sizes, capacity.sequences)
+            captured.decode = decode("decode step", lone, 1) if lone else None
+        else:
+            captured.decode = captured.verify = decode("decode step", sizes, longest_run)
+        few = [size for size in sizes if size <= max(_MOST_DRAFTING_ROWS, longest_run)]
+        # A CPU's replay computes only the rows in use, so one size will do.
+        few = few[-1:] if kernels.device.type == "cpu" else few
+        if captured.decode and few and capacity.most_drafts and buffers.is_sequential:
+            captured.verify = decode("check of drafts", few, longest_run)
+        if captured.decode and few and coarse:
+            with coarse.in_use():
+                captured.draft = decode("draft step", few, longest_run)
         if trials and passed != bool(captured.decode):
             trials.keep(bool(captured.decode), "graphs", sizes)
     if encoder and (

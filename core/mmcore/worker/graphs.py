@@ -36,6 +36,7 @@ class DecodeGraphs:
 
     If some layers hold images, each size has two graphs, so that a batch without any skips them.
     If these graphs `passed_before`, at an earlier start, each is checked on only two rows.
+    A chunk of a replay may have `longest_run` tokens; or any number, if no layer is sequential.
     """
 
     def __init__(
@@ -47,12 +48,14 @@ class DecodeGraphs:
         capacity: Capacity,
         *,
         passed_before: bool = False,
+        longest_run: int = 1,
     ) -> None:
-        self._decoder, self._buffers = decoder, buffers
+        self._decoder, self._buffers, self._longest_run = decoder, buffers, longest_run
         self._sizes, self._capacity = sizes, capacity
         self._random, self._adapters = random.Random(0), AdapterSlots(decoder)
         self._graphs: dict[tuple[int, tuple[bool, ...]], Graph] = {}
-        buffers.cache.clear(max(sizes) + 1)
+        self._most_chunks = min(max(sizes), capacity.sequences)
+        buffers.cache.clear(self._most_chunks + 1)
         for images in (False, True) if capacity.request_image_blocks else (False,):
             self._fill(1, 1, images)
             self._eager(1)  # so that what a layer sets up at its first call is not recorded
@@ -64,6 +67,10 @@ class DecodeGraphs:
                 live = min(size, 2) if passed_before else (smaller + size + 1) // 2
                 self._verify(size, live, images)
 
+    @property
+    def most_rows(self) -> int:
+        return self._sizes[-1]
+
     def size_for(self, rows: int) -> int | None:
         index = bisect_left(self._sizes, rows)
         return self._sizes[index] if index < len(self._sizes) else None
@@ -73,7 +80,7 @@ class DecodeGraphs:
         return self._graphs[size, self._buffers.groups_in_use].replay(rows)[:rows]
 
     def _eager(self, rows: int) -> Tensor:
-        token_ids, batch = self._buffers.batch(rows, longest_run=1)
+        token_ids, batch = self._buffers.batch(rows, self._longest_run, decoding=True)
         decoder = self._decoder
         with self._adapters.by_row(self._buffers.adapter_slots[:rows], None):
             return decoder.logits(decoder.forward(decoder.embed(token_ids), batch))
@@ -85,20 +92,20 @@ class DecodeGraphs:
         self._buffers.fill(chunks, size, slots)
 
     def _dummy_chunks(self, rows: int, images: bool) -> list[Chunk]:
-        """With `images`, every other row has one, in a block that no row writes to."""
+        """With `images`, every other chunk has one, in a block that no chunk writes to."""
         pick, capacity, buffers = self._random.randrange, self._capacity, self._buffers
-        image = ([max(self._sizes)], capacity.block_size) if images else ([], 0)
+        image = ([self._most_chunks], capacity.block_size) if images else ([], 0)
         for op in buffers.dummy_views([0], *image)[1]:
             noise = torch.Generator().manual_seed(self._random.getrandbits(32))
             features = torch.randn(capacity.block_size, self._decoder.width, generator=noise)
             buffers.groups[op.group].run(op, self._decoder, features.to(buffers.cache.device))
+        count = min(self._most_chunks, rows if self._longest_run == 1 else -(-rows // 2))
         chunks = []
-        for row in range(rows):
-            views, _ = buffers.dummy_views([row]) if row % 2 else buffers.dummy_views([row], *image)
-            position = pick(min(capacity.context, capacity.block_size))
-            chunk = Chunk(
-                row, Phase.DECODE, position, [pick(self._decoder.output_vocab_size)], views
-            )
+        for run in range(count):
+            views, _ = buffers.dummy_views([run]) if run % 2 else buffers.dummy_views([run], *image)
+            tokens = [pick(self._decoder.output_vocab_size) for _ in range(run, rows, count)]
+            position = pick(min(capacity.context, capacity.block_size) + 1 - len(tokens))
+            chunk = Chunk(run, Phase.DECODE, position, tokens, views)
             chunk.regime, chunk.shift = pick(len(capacity.regime_lengths) + 1), -pick(position + 1)
             chunks.append(chunk)
         return chunks

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 import torch
 from torch import Tensor
@@ -23,6 +24,10 @@ class LaunchedStep:
     plan: StepPlan
     output_vocab_size: int
     rows: dict[int, int] = field(default_factory=dict)  # of `tokens`, by run id
+    later_rows: dict[int, list[int]] = field(default_factory=dict)  # one for each accepted draft
+    drafted: dict[int, int] = field(default_factory=dict)
+    draft_seconds: float = 0.0  # what its drafts added to its time
+    wants_drafts: bool = True
     tokens: Tensor | None = None
     top_logits: Tensor | None = None  # minus infinity where a grammar allows no token
     finite_checks: list[Tensor] = field(default_factory=list)  # finite unless the model went wrong
@@ -61,7 +66,7 @@ class LaunchedStep:
         tokens = [] if self.tokens is None else self.tokens.tolist()
         top_logits = [] if self.top_logits is None else self.top_logits.tolist()
         stuck = self._stuck_rows(top_logits)
-        values = [top for row, top in enumerate(top_logits) if row not in stuck]
+        values = [top_logits[row] for row in self.rows.values() if row not in stuck]
         values += [value for check in self.finite_checks for value in check.tolist()]
         if not all(map(math.isfinite, values)):
             if self.discard:
@@ -69,12 +74,18 @@ class LaunchedStep:
             raise NotFiniteError
         logprobs: dict[int, list[TokenLogprobs]] = {}
         for run_ids, part in self.logprobs:
-            logprobs |= {run_id: [own] for run_id, own in zip(run_ids, part.read(), strict=True)}
+            for run_id, own in zip(run_ids, part.read(), strict=True):
+                logprobs.setdefault(run_id, []).append(own)
         results = []
         for chunk in self.plan.chunks:
             result = ChunkResult(logprobs=logprobs.get(chunk.run_id, ()))
             if (row := self.rows.get(chunk.run_id)) is not None:
-                result.token_ids, result.error = [tokens[row]], _STUCK if row in stuck else None
+                # A fault after a draft is left for the next step, as it would be without drafts.
+                later = self.later_rows.get(chunk.run_id, ())
+                rows = [row, *takewhile(lambda own: math.isfinite(top_logits[own]), later)]
+                result.token_ids = [tokens[own] for own in rows]
+                result.error = _STUCK if row in stuck else None
+                result.drafted = self.drafted.get(chunk.run_id, 0)
                 result.mask_seconds = chunk.sampling.mask_seconds if chunk.sampling else 0.0
             if chunk.targets:
                 scored = [s for part in self.prompt_logprobs[chunk.run_id] for s in part.read()]
@@ -85,7 +96,7 @@ class LaunchedStep:
                     for target, scores in zip(chunk.targets, scored, strict=True)
                 ]
             results.append(result)
-        return StepResult(results, self.job_done, self.tokens_per_slice)
+        return StepResult(results, self.job_done, self.tokens_per_slice, self.wants_drafts)
 
     def _stuck_rows(self, top_logits: list[float]) -> set[int]:
         if -math.inf not in top_logits:

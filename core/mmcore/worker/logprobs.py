@@ -9,6 +9,8 @@ from torch import Tensor
 
 from mmcore.step import TokenLogprobs
 
+SCORED_ROWS = 64  # logprobs are computed this many rows at a time, to bound their memory
+
 
 @dataclass
 class LogprobTensors:

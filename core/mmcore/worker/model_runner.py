@@ -17,21 +17,21 @@ from mmcore.layers import Model
 from mmcore.step import IN_FLIGHT, Chunk, EncoderJob, Phase, PlacedImage, StepPlan
 from mmcore.worker.adapters import AdapterSlots
 from mmcore.worker.batch import BatchBuffers
+from mmcore.worker.drafting.rounds import Rounds
 from mmcore.worker.encoder import EncoderRunner
 from mmcore.worker.faults import is_out_of_memory, raise_if_device_is_lost
 from mmcore.worker.graphs import DecodeGraphs
 from mmcore.worker.launched import LaunchedStep
-from mmcore.worker.logprobs import LogprobTensors, compute_logprobs
+from mmcore.worker.logprobs import SCORED_ROWS, LogprobTensors, compute_logprobs
 from mmcore.worker.sampler import TokenSampler, reads_history
+from mmcore.worker.step_sampling import sample
 from mmcore.worker.time_slices import TimeSlices, has_long_prefill
 from mmcore.worker.transfers import indices, put, take
 from mmcore_kernels import Kernels
 
-_SCORED_ROWS = 64  # logprobs are computed this many rows at a time, to bound their memory
-
 
 class ModelRunner:
-    """On a GPU, `launch` only queues work: nothing in it but a grammar waits for the device."""
+    """On a GPU, `launch` only queues work. Only a grammar and drafts wait for the device."""
 
     def __init__(
         self,
@@ -43,7 +43,9 @@ class ModelRunner:
         sampler: TokenSampler,
         graphs: DecodeGraphs | None = None,
         adapters: AdapterSlots | None = None,
+        rounds: Rounds | None = None,
     ) -> None:
+        self._rounds = rounds
         self._adapters = adapters or AdapterSlots(model.decoder)
         self.encoder, self._sampler = encoder, sampler
         self.time_slices = TimeSlices(kernels)
@@ -69,6 +71,7 @@ class ModelRunner:
     def _launch(self, plan: StepPlan) -> LaunchedStep:
         self._adapters.load(plan)  # first, since its time says nothing about a step's
         step, began = LaunchedStep(plan, self._decoder.output_vocab_size), time.perf_counter()
+        step.wants_drafts = not self._asynchronous  # a GPU overlaps its steps, unless drafts pay
         self._kernels.on_progress()  # a graph reports none
         self.encoder.drop(plan.dropped)
         for op in plan.cache_ops:
@@ -80,7 +83,8 @@ class ModelRunner:
         if plan.chunks:
             with slices.interrupting(plan):
                 self._run_decoder(step)
-        seconds, spent = slices.seconds(paced=plan.paced), time.perf_counter() - began
+        spent = time.perf_counter() - began - step.draft_seconds
+        seconds = slices.seconds(paced=plan.paced)
         if not self._asynchronous:
             step.tokens_per_slice = slices.tokens_per_slice(plan, spent)
             if has_long_prefill(plan) or (plan.paced and plan.extra_rows):
@@ -105,10 +109,23 @@ class ModelRunner:
         step.discard = partial(self.encoder.drop, keys)
 
     def _run_decoder(self, step: LaunchedStep) -> None:
-        chunks, began = step.plan.chunks, time.perf_counter()
-        decoding = all(chunk.phase is Phase.DECODE for chunk in chunks)
+        plan, rounds, slices = step.plan, self._rounds, self.time_slices
+        decoding = all(chunk.phase is Phase.DECODE for chunk in plan.chunks)
+        replays, began = decoding and not slices.must_run_eagerly(plan), time.perf_counter()
+        # After a rejected draft a chunk may have several tokens, which only a round can replay.
+        has_runs = any(len(chunk.token_ids) > 1 for chunk in plan.chunks)
+        in_flight = any(chunk.token_ids[-1] == IN_FLIGHT for chunk in plan.chunks)
+        plain = partial(self._run_without_drafts, step, replays and not has_runs)
+        if rounds and replays and not (in_flight and has_runs):
+            rounds.run(step, plain, slices.newcomer_waits)
+        else:
+            plain()
+        if decoding:
+            slices.note_decode(plan, time.perf_counter() - began - step.draft_seconds)
+
+    def _run_without_drafts(self, step: LaunchedStep, replays: bool) -> None:
+        chunks = step.plan.chunks
         ends = list(accumulate(len(chunk.token_ids) for chunk in chunks))
-        replays = decoding and not self.time_slices.must_run_eagerly(step.plan)
         size = self._graphs.size_for(ends[-1]) if self._graphs and replays else None
         slots = self._adapters.slots_of(chunks)
         self._buffers.fill(chunks, size or 0, slots)
@@ -118,9 +135,9 @@ class ModelRunner:
         else:
             with self._adapters.by_row(self._buffers.adapter_slots[: ends[-1]], slots):
                 logits = self._run_eagerly(step, ends)
-        self._sample(step, logits, in_flight)
-        if decoding:
-            self.time_slices.note_decode(step.plan, time.perf_counter() - began)
+        if sampled := sum(1 for chunk in chunks if chunk.sampling):
+            _expect(logits, "logits", (sampled, self._decoder.output_vocab_size))
+        sample(step, self._sampler, logits, in_flight)
 
     def _feed_tokens_in_flight(self, chunks: list[Chunk], ends: list[int]) -> dict[int, Tensor]:
         """Returns, by run id, those that the sampler must know."""
@@ -186,34 +203,13 @@ class ModelRunner:
         targets = indices(chunk.targets, hidden.device)
         targets.clamp_(max=self._decoder.output_vocab_size - 1)
         parts = zip(
-            hidden[: len(targets)].split(_SCORED_ROWS), targets.split(_SCORED_ROWS), strict=True
+            hidden[: len(targets)].split(SCORED_ROWS), targets.split(SCORED_ROWS), strict=True
         )
         with self._adapters.for_all(chunk.adapter):
             return [
                 compute_logprobs(self._decoder.logits(rows), ids, chunk.alternatives)
                 for rows, ids in parts
             ]
-
-    def _sample(self, step: LaunchedStep, logits: Tensor, in_flight: dict[int, Tensor]) -> None:
-        sampled = [
-            (c.run_id, c.sampling, in_flight.get(c.run_id)) for c in step.plan.chunks if c.sampling
-        ]
-        if not sampled:
-            return
-        run_ids, inputs, pending = zip(*sampled, strict=True)
-        _expect(logits, "logits", (len(inputs), self._decoder.output_vocab_size))
-        tokens, step.top_logits = self._sampler.choose(logits, inputs, pending)
-        step.tokens = tokens
-        scored: dict[int, list[int]] = {}  # rows, by how many alternatives they ask for
-        for row, (run_id, sampling) in enumerate(zip(run_ids, inputs, strict=True)):
-            step.rows[run_id] = row
-            if sampling.params.logprobs is not None:
-                scored.setdefault(sampling.params.logprobs, []).append(row)
-        for alternatives, rows in scored.items():
-            for start in range(0, len(rows), _SCORED_ROWS):
-                own = rows[start : start + _SCORED_ROWS]
-                logprobs = compute_logprobs(take(logits, own), take(tokens, own), alternatives)
-                step.logprobs.append(([run_ids[row] for row in own], logprobs))
 
 
 def _expect(tensor: Tensor, method: str, shape: tuple[int, int]) -> None:

@@ -75,6 +75,13 @@ class Sampler:
             put(tokens, rows, self._kernels.argmax(own) if greedy else self._draw(own, own_inputs))
         return tokens, top
 
+    def forced(self, sampling: SamplingInput, drafts: Sequence[int], width: int) -> list[int]:
+        """The tokens that its grammar forces after those drafts."""
+        if not (constraint := constraint_of(sampling.params)):
+            return []
+        output = [*sampling.tokens[sampling.prompt_length :], *drafts]
+        return self._masks_of(width).forced(sampling.request_id, constraint, output)
+
     def index_vocabulary(self, width: int) -> None:
         """Grammars need it. It holds the interpreter, so during a step everyone would wait."""
         with suppress(Exception):  # only a constrained request needs to hear of it, and will
@@ -111,7 +118,7 @@ class Sampler:
     def _masks_by_row(
         self, width: int, inputs: Sequence[SamplingInput], in_flight: Sequence[Tensor | None]
     ) -> dict[int, Mask]:
-        if self._masks:
+        if self._masks and not (inputs[0].ahead or inputs[0].tentative):
             self._masks.begin_step()
         constraints = {row: c for row, one in enumerate(inputs) if (c := constraint_of(one.params))}
         if not (constraints and self._family):
@@ -127,7 +134,8 @@ class Sampler:
             output = [*one.tokens[one.prompt_length :], *last.get(row, ())]
             may_end = not (one.banned or one.params.ignore_eos)
             began = time.thread_time()
-            masks[row] = grammars.allowed(one.request_id, constraint, output, may_end=may_end)
+            allowed = grammars.allowed_for_draft if one.tentative else grammars.allowed
+            masks[row] = allowed(one.request_id, constraint, output, may_end=may_end)
             one.mask_seconds = time.thread_time() - began
             self._kernels.on_progress()
         return masks

@@ -24,6 +24,7 @@ from mmcore.worker.cache.storage import KVCache
 from mmcore.worker.capture import capture_graphs
 from mmcore.worker.collectives import RankGroup
 from mmcore.worker.device import Device, open_device
+from mmcore.worker.drafting import setup as drafting
 from mmcore.worker.encoder import EncoderRunner, LocalEncoderRunner
 from mmcore.worker.encoder_parallel import ParallelEncoderRunner
 from mmcore.worker.faults import is_out_of_memory
@@ -101,6 +102,10 @@ def start_worker(
         faults = {k: v for own in device.all_gather(loaded.faults) for k, v in own.items()}
         report_faults(faults, trial_was_finite=measured.finite, quantised=quantised)
         check_probes(family, model, layout, capacity.step_tokens, quantised=quantised)
+        capacity = replace(capacity, most_drafts=drafting.most_drafts(args._speculation, capacity))
+    copy = None
+    if "self" in predecessor.draft_sources if predecessor else capacity.most_drafts:
+        copy, capacity = drafting.coarse_copy(args, family, device, loaded, capacity, measured)
     buffers = BatchBuffers(KVCache(layout, capacity.blocks), capacity)
 
     device.all_gather(None)  # so that a slow loader is not taken for a hang in capture
@@ -115,6 +120,7 @@ def start_worker(
         eager=args.enforce_eager,
         agree=lambda fine: all(device.all_gather(fine)),
         trials=loaded.trials,
+        coarse=copy,
     )
     encode = adapters.choosing(graphs.encoder, model.encoder)
     local = LocalEncoderRunner(encode, kernels.device, kernels.on_progress)
@@ -124,7 +130,15 @@ def start_worker(
     if group:
         encoder = ParallelEncoderRunner(local, group, own.piece_budget, kernels.device)
         sampler = SharedSampler(sampler, group)
-    runner = ModelRunner(family, model, kernels, buffers, encoder, sampler, graphs.decode, adapters)
+    rounds = None
+    sources: tuple[str, ...] = ()
+    if capacity.most_drafts:
+        rounds, sources = drafting.build_rounds(
+            args._speculation, device, model, buffers, adapters, graphs, copy, own_sampler, sampler
+        )
+    runner = ModelRunner(
+        family, model, kernels, buffers, encoder, sampler, graphs.decode, adapters, rounds
+    )
     info = WorkerInfo(
         capacity=capacity,
         backend=kernels.name,
@@ -136,6 +150,7 @@ def start_worker(
         asynchronous=device.kind != "cpu",
         pixel_bytes_per_patch=per_patch,
         adapter_room=room or (adaptable.room() if adaptable else None),
+        draft_sources=sources,
     )
     if measured:
         logger.info("%s", _table(info, measured, loaded.weight_bytes, adaptable))
@@ -213,6 +228,7 @@ def _table(
         "context": f"{capacity.context} tokens",
         "concurrency": f"{capacity.sequences} requests, or {at_full_context} at full context",
         "decode step": info.graphs["decode"],
+        "drafts": ", ".join(info.draft_sources) or "none",
     }
     if adaptable:
         size, slots, rank = readable(adaptable.nbytes), adaptable.slots, adaptable.rank

@@ -75,7 +75,9 @@ def coarsen(
         sizes = undone.abs() * _HADAMARD_SIZE
     group = _group("int4", inputs)
     gains = _column_gains(sizes, importance, group)
-    writer = panels.GroupWriter(arena, (count, len(gains) // group, group), "levels", torch.bfloat16)
+    writer = panels.GroupWriter(
+        arena, (count, len(gains) // group, group), "levels", torch.bfloat16
+    )
     copy = panels.QuantisedPanels(
         *(writer.data, matrix.bias, inputs, matrix.outputs, matrix.gated),
         *("levels", group, writer.header_bytes, writer.scale_type, _LEVEL_ZERO),

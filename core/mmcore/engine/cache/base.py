@@ -16,6 +16,8 @@ class GroupCache(ABC):
     from `longest_hit`. A kind overrides only what it needs.
     """
 
+    can_wind_back = True  # whether it can keep a chunk's first tokens, and drop the rest
+
     def __init__(
         self,
         group: CacheGroup,
@@ -76,6 +78,13 @@ class GroupCache(ABC):
     def least_end(self) -> int:
         """The nearest position at which the next prefill chunk may end."""
         return self.state.planned + 1
+
+    def reach(self, stop: int, spare: int) -> int:
+        """The furthest position, up to `stop`, at which the drafts of the planned chunk may end.
+
+        It allocates what they need, as long as that leaves `spare` blocks free.
+        """
+        return stop
 
     @abstractmethod
     def view(self, start: int, stop: int) -> object:

@@ -28,6 +28,7 @@ class CacheManager:
         self.pool = BlockPool(capacity.blocks, capacity.max_idle_blocks)
         self._groups, self._block_size = capacity.groups, capacity.block_size
         self._capacity, self._prefix_caching = capacity, prefix_caching
+        self.can_wind_back = all(KINDS[type(g.layer_state)].can_wind_back for g in self._groups)
         self._caches: dict[RequestState, list[GroupCache]] = {}
 
     def add(self, state: RequestState) -> None:
@@ -88,6 +89,11 @@ class CacheManager:
 
     def least_end(self, state: RequestState) -> int:
         return max(cache.least_end() for cache in self._caches[state])
+
+    def reach(self, state: RequestState, stop: int, spare: int) -> int:
+        for cache in self._caches[state]:
+            stop = cache.reach(stop, spare)
+        return stop
 
     def views(self, state: RequestState, start: int, stop: int) -> list[object]:
         return [cache.view(start, stop) for cache in self._caches[state]]

@@ -62,6 +62,10 @@ class PagedCache(GroupCache):
         start = self.state.planned
         return next((span.stop for span in self._spans() if start in span), start + 1)
 
+    def reach(self, stop: int, spare: int) -> int:
+        self._extend_to(-(-stop // self._size), spare)
+        return min(stop, len(self._table) // self._parts * self._size)
+
     def view(self, start: int, stop: int) -> list[int]:
         return self._table
 
@@ -90,9 +94,9 @@ class PagedCache(GroupCache):
         length = self.state.length
         return min(-(-length // self._size), first + self.capacity.entries(self.group, length))
 
-    def _extend_to(self, entries: int) -> bool:
+    def _extend_to(self, entries: int, spare: int = 0) -> bool:
         while len(self._table) < entries * self._parts:
-            if self.pool.available < self._parts:
+            if self.pool.available < self._parts + spare:
                 return False
             self._table += [self.pool.allocate() for _ in range(self._parts)]
         return True

@@ -18,6 +18,8 @@ class RecurrentCache(GroupCache):
     others are likely to part from it, and its latest.
     """
 
+    can_wind_back = False
+
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._size, self._parts = self.group.block_rows, self.group.entry_blocks
@@ -57,6 +59,10 @@ class RecurrentCache(GroupCache):
 
     def chunk_end(self, stop: int, ops: list[CacheOp]) -> int:
         return min(stop, self.next_hit(self.state.planned))
+
+    def reach(self, stop: int, spare: int) -> int:
+        """Drafts stop at a block's end, so that the answer can leave a snapshot there."""
+        return min(stop, -(-self.state.planned // self._size) * self._size)
 
     def view(self, start: int, stop: int) -> StateBlocks:
         self._states.append(self._spare.pop())

@@ -33,6 +33,7 @@ class GroupInputs(ABC):
 
     buffers: Sequence[InputBuffer]  # uploaded together after `fill`
     in_use = True  # False if the step that was last filled in can skip this group's layers
+    is_sequential = False  # whether its layers go through a chunk's rows one after another
 
     def __init__(self, group: CacheGroup, cache: KVCache, capacity: Capacity) -> None:
         self.group, self.cache = group, cache

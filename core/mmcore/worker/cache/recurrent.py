@@ -20,9 +20,12 @@ from mmcore_kernels.capture_safety import upload
 class RecurrentInputs(GroupInputs):
     """A chunk's view is its `StateBlocks`."""
 
+    is_sequential = True
+
     def __init__(self, group: CacheGroup, cache: KVCache, capacity: Capacity) -> None:
         super().__init__(group, cache, capacity)
         assert isinstance(group.layer_state, RecurrentState)
+        self._most_runs = capacity.sequences
         shape = capacity.sequences, group.entry_blocks
         self._sources, self._targets = (InputBuffer(shape, cache.device) for _ in range(2))
         self._bounds = InputBuffer((1, capacity.sequences + 1), cache.device)
@@ -38,7 +41,7 @@ class RecurrentInputs(GroupInputs):
 
     def fill(self, rows: TokenRows) -> None:
         live = len(rows.chunks)
-        runs = live + rows.padded - len(rows.indices)  # a graph has one for each row
+        runs = min(rows.padded, self._most_runs)  # a graph has one for each row
         sources, targets = (b.write(runs, self.group.entry_blocks) for b in self.buffers[:2])
         sources[live:] = targets[live:] = -1
         for run, chunk in enumerate(rows.chunks):
@@ -48,7 +51,7 @@ class RecurrentInputs(GroupInputs):
         bounds[:live], bounds[live:] = rows.firsts, len(rows.indices)
 
     def batch_fields(self, sequences: Tensor, longest_run: int, runs: int) -> dict[str, Any]:
-        runs = runs or len(sequences)
+        runs = runs or min(len(sequences), self._most_runs)
         tables = self.cache.floats, self._sources.device[:runs], self._targets.device[:runs]
         bounds = self._bounds.device[0, : runs + 1]
         arrays = {

@@ -1,0 +1,1 @@
+"""Speculative decoding: guesses a few tokens, so that one step can check them all."""
