@@ -11,6 +11,7 @@ from mmcore.layers.basic import MLP, GatedMLP, LayerNorm, Linear, RMSNorm, RowPa
 from mmcore.layers.batch import Angles, Batch
 from mmcore.layers.decoder import Decoder, DecoderLayer, Layer
 from mmcore.layers.delta_net import GatedDeltaNet
+from mmcore.layers.draft_head import DraftHead
 from mmcore.layers.experts import Experts, SparseMLP
 from mmcore.layers.gating import gate
 from mmcore.layers.merging_tower import MergingTower
@@ -30,6 +31,7 @@ __all__ = [
     "CrossAttention",
     "Decoder",
     "DecoderLayer",
+    "DraftHead",
     "Embedding",
     "Encoder",
     "Experts",

@@ -8,7 +8,9 @@ from typing import TypeVar
 
 from torch import Tensor
 
+from mmcore.layer_state import LayerState
 from mmcore.layers.decoder import Decoder
+from mmcore.layers.draft_head import DraftHead
 
 T = TypeVar("T")
 
@@ -38,3 +40,16 @@ class Model:
     encoder: Encoder | None = None
     # Whether a second call of the encoder may run while the first is paused at a yield.
     reentrant_encoder: bool = field(default=False, kw_only=True)
+    draft_head: DraftHead | None = field(default=None, kw_only=True)
+
+
+def head_of(model: Model) -> DraftHead | None:
+    """A plugin may return any object that has a decoder, and use the name for something else."""
+    head = getattr(model, "draft_head", None)
+    return head if isinstance(head, DraftHead) else None
+
+
+def cache_states(model: Model) -> list[LayerState]:
+    """The state of every layer that has a place in the cache: the decoder's, then the head's."""
+    head = head_of(model)
+    return [*model.decoder.layer_states, *(head.layer_states if head else ())]

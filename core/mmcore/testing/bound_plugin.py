@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
     from torch import Tensor
 
-    from mmcore.layers import Model
+    from mmcore.layers import Model, Weights
 
 
 class BoundPlugin:
@@ -27,6 +27,7 @@ class BoundPlugin:
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         args = EngineArgs(model=os.fspath(model), **settings)
         self._family = Family(args, Source.locate(args))
+        self._wants_head = "mtp" in args._speculation.sources
 
     @property
     def checkpoint(self) -> Checkpoint:
@@ -60,7 +61,7 @@ class BoundPlugin:
         """Build the model from the checkpoint's weights, on the CPU and in float32."""
         from mmcore.testing.dequantised import open_weights
 
-        return self._family.build_model(open_weights(self.checkpoint, self.claim.weights_file))
+        return self._build(open_weights(self.checkpoint, self.claim.weights_file))
 
     def build_on_meta(self, shapes: Mapping[str, Sequence[int]]) -> Model:
         """Build the model in bfloat16 on torch's meta device, where any size takes no memory.
@@ -73,7 +74,10 @@ class BoundPlugin:
         from mmcore_kernels.reference import ReferenceKernels
 
         kernels = ReferenceKernels(torch.device("meta"))
-        return self._family.build_model(Weights(_MetaTensors(shapes), kernels, torch.bfloat16))
+        return self._build(Weights(_MetaTensors(shapes), kernels, torch.bfloat16))
+
+    def _build(self, weights: Weights) -> Model:
+        return self._family.build_model(replace(weights, wants_draft_head=self._wants_head))
 
     def encode(self, model: Model, pieces: Sequence[Pixels]) -> Sequence[Tensor]:
         """Run the encoder to its end on one batch of pieces, and return the rows of each."""

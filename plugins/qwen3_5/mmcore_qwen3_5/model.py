@@ -5,6 +5,7 @@ from functools import partial
 from mmcore.layers import (
     Decoder,
     DecoderLayer,
+    DraftHead,
     GatedDeltaNet,
     MergingTower,
     Model,
@@ -16,18 +17,20 @@ from mmcore_qwen3_5.config import Config
 
 
 def build(config: Config, weights: Weights) -> Model:
-    weights.skip("mtp")  # the head that drafts further tokens
-    text = weights.at("model", "")
+    text, layer = weights.at("model", ""), partial(_layer, config)
     while text.has("language_model"):  # some versions of transformers save this level three times
         text = text.at("language_model")
-    decoder = Decoder(text, weights.at("lm_head"), config.text, partial(_layer, config))
+    model = Model(Decoder(text, weights.at("lm_head"), config.text, layer))
     towers = "model.visual", "visual", "model.language_model.visual"
     if config.tower:
-        tower = MergingTower(weights.at(*towers), config.tower)
-        return Model(decoder, tower, reentrant_encoder=True)
-    for name in towers:
-        weights.skip(name)
-    return Model(decoder)
+        model.encoder = MergingTower(weights.at(*towers), config.tower)
+        model.reentrant_encoder = True
+    else:
+        for name in towers:
+            weights.skip(name)
+    # Its layer has full attention. If there are several, vLLM too drafts with only the first.
+    model.draft_head = DraftHead.load(weights.at("mtp"), model.decoder, config.text, layer)
+    return model
 
 
 def _layer(config: Config, weights: Weights, text: TextConfig, index: int) -> DecoderLayer:

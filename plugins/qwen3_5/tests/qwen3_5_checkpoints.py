@@ -3,6 +3,7 @@
 Run it to write the folders of data/ anew, with the same tokenizer and chat template.
 """
 
+import re
 from pathlib import Path
 
 import torch
@@ -84,7 +85,27 @@ def random_model(tokenizer, *, experts=False, tower=True, tied=False, text=(), v
     return model
 
 
-def write_checkpoint(folder, *, images=(), published=True, **shape):
+def _multi_token_head(model, tokenizer):
+    """Makes the model's next token depend mostly on the last, so that a head can often guess it."""
+    text = model.config.get_text_config()
+    layer = {"num_hidden_layers": 1, "layer_types": ["full_attention"]}
+    own = type(text)(**text.to_dict() | layer)
+    donor = random_model(
+        tokenizer, experts="moe" in text.model_type, tower=False, text=own.to_dict()
+    )
+    tensors = {f"mtp.layers.{n}": t for n, t in donor.model.layers.named_parameters()}
+    width, noise = text.hidden_size, torch.Generator().manual_seed(1)
+    for name in ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"):
+        tensors[f"mtp.{name}.weight"] = 0.1 * torch.randn(width, generator=noise)
+    join = torch.eye(width, 2 * width) + 0.02 * torch.randn(width, 2 * width, generator=noise)
+    tensors["mtp.fc.weight"] = join * 1.5 * width**-0.5  # to the size of an embedding
+    for name, tensor in (*model.named_parameters(), *tensors.items()):
+        if re.search(r"(o|out|down)_proj", name):
+            tensor.data *= 0.015
+    return tensors
+
+
+def write_checkpoint(folder, *, images=(), published=True, head=False, **shape):
     """An image is 4 to 48 tokens of 16 x 16 pixels. If not `published`, as transformers saves."""
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(TINY)
     model = random_model(tokenizer, **shape)
@@ -101,12 +122,14 @@ def write_checkpoint(folder, *, images=(), published=True, **shape):
     if not published:
         model.save_pretrained(folder)
         return folder
+    mtp = _multi_token_head(model, tokenizer) if head else {}
     tensors = {
         key: tensor if key.endswith(("A_log", "linear_attn.norm.weight")) else tensor.bfloat16()
         for key, tensor in model.named_parameters()
     }
     width = model.config.get_text_config().hidden_size
     tensors["mtp.fc.weight"] = torch.linspace(-1, 1, 2 * width**2).view(width, -1).bfloat16()
+    tensors |= {key: tensor.bfloat16() for key, tensor in mtp.items()}
     save_file(tensors, Path(folder, "model.safetensors"), {"format": "pt"})
     model.config.dtype = "bfloat16"
     model.config.save_pretrained(folder)

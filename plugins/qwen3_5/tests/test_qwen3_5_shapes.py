@@ -49,7 +49,7 @@ def test_each_published_size_takes_its_published_tensors(tmp_path, name):
     shapes |= multi_token_head(shapes, SIZES[name].width)
 
     assert sum(map(math.prod, shapes.values())) == SIZES[name].parameters
-    BoundPlugin(tmp_path).build_on_meta(shapes)
+    assert BoundPlugin(tmp_path).build_on_meta(shapes).draft_head
 
 
 @pytest.mark.parametrize("name", ["9B", "35B-A3B"])
