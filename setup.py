@@ -1,4 +1,4 @@
-"""Builds the CPU kernels, once per instruction set. Everything else is in pyproject.toml."""
+"""Builds the CPU kernels and the image resizer. Everything else is in pyproject.toml."""
 
 import copy
 import os
@@ -22,6 +22,13 @@ X86 = {
     "amx": [*AVX512, "-mavx512bf16", "-mamx-tile", "-mamx-bf16", "-mamx-int8", "-DMMCORE_AMX"],
 }
 BUILDS = {"portable": [], **(X86 if platform.machine() in ("x86_64", "AMD64") else {})}
+# Image workers load it without torch. At -O2, GCC would not vectorise its loops.
+RESIZER = Extension(
+    "mmcore.plugin._resizing",
+    sources=["core/mmcore/plugin/resizing.cpp"],
+    extra_compile_args=[*(flag for flag in COMMON if flag != "-fopenmp"), "-O3", *OVERRIDES],
+    optional=True,  # without a compiler, Pillow serves
+)
 
 
 class BuildEachApart(build_ext):
@@ -49,5 +56,6 @@ setup(
             optional=True,  # without a compiler, the reference back end serves
         )
         for name, flags in BUILDS.items()
-    ],
+    ]
+    + [RESIZER],
 )

@@ -10,7 +10,6 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from mmcore_kernels.interface import CaptureError
 
@@ -78,7 +77,13 @@ class ReplaySafety(CaptureSafety):
 
 
 def tensors_in(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+    """In an operation's arguments or results. torch's own walk would double a capture's time."""
+    if isinstance(tree, Tensor):
+        return [tree]
+    if isinstance(tree, list | tuple | dict):
+        parts = tree.values() if isinstance(tree, dict) else tree
+        return [tensor for part in parts for tensor in tensors_in(part)]
+    return []
 
 
 def _use_of_values(func: Any, named: dict[str, Any]) -> str | None:

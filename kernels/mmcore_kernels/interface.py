@@ -170,6 +170,9 @@ class Kernels(ABC):
     on_progress: Callable[[], None] = staticmethod(lambda: None)
     _store: PackedStore | None = None
     _calibration: Calibration | None = None
+    # While memory is profiled: the shapes of the products so far. A repeat needs no more memory,
+    # so a back end may give zeros for it.
+    _rehearsed: set[object] | None = None
     _calibrated_schemes: tuple[QuantScheme, ...] = ()  # those that use a weight's `importance`
     # If set, `linear` shows it each matrix and input, and multiplies by the matrix that it returns.
     _substitute: Callable[[Matrix, Tensor], Matrix] | None = None

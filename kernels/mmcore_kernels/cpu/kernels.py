@@ -82,12 +82,20 @@ class CpuKernels(Kernels):
 
         No graph may depend on the values, and for a large model they would take many seconds.
         """
-        if self._recording is None:
+        if self._recording is None and not self._was_rehearsed(call, used):
             self._library.run(call)
         elif fresh is not None:
             with _disable_current_modes():
                 fresh.zero_()
         self._record(call, *used)
+
+    def _was_rehearsed(self, call: bytes, used: tuple[object, ...]) -> bool:
+        if self._rehearsed is None:
+            return False
+        kind = call[:8], *((x.shape, x.dtype) for x in used if isinstance(x, Tensor))
+        seen = kind in self._rehearsed
+        self._rehearsed.add(kind)
+        return seen
 
     def _record(self, call: bytes, *used: object) -> None:
         self.on_progress()
@@ -402,7 +410,7 @@ class CpuKernels(Kernels):
             *(rows, *(x.data_ptr() for x in parts), *(x.stride(0) for x in parts), heads, head_dim),
             *(ends.data_ptr(), len(ends), packing.seen.longest_run, scale, out.data_ptr()),
         )
-        self._call(call, *parts, ends, out)
+        self._multiply(out, call, *parts, ends, out)
         return out
 
     # NumPy's vectorised argmax and sort are over ten times as fast as torch's.

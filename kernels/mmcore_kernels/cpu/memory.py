@@ -19,6 +19,7 @@ Block = NDArray[np.uint8]
 _LIBC = ctypes.CDLL(None)
 _HUGE_PAGE = 2 << 20
 _ARENA_BYTES = 256 << 20
+_TOUCHED_AHEAD = 16 << 20
 
 
 def map_block(size: int, *, huge_pages: bool = False) -> Block:
@@ -50,13 +51,23 @@ class Arena:
 
     def __init__(self) -> None:
         self._rest: Block = np.empty(0, np.uint8)
+        self._touched = 0  # bytes at the start of the rest
+        self._ahead = _HUGE_PAGE  # grows, so that a tiny model takes no more than it needs
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         size = -(-math.prod(shape) * dtype.itemsize // 64) * 64
         if size > len(self._rest):
-            self._rest = map_block(max(size, _ARENA_BYTES), huge_pages=True)
+            self._rest, self._touched = map_block(max(size, _ARENA_BYTES), huge_pages=True), 0
+        if size > self._touched:
+            self._touch(min(len(self._rest), max(size, self._touched + self._ahead)))
         block, self._rest = self._rest[:size], self._rest[size:]
+        self._touched -= size
         return as_tensor(block, shape, dtype)
+
+    def _touch(self, end: int) -> None:
+        """Faults in many pages at once. Over one small matrix, threads would wait for one page."""
+        torch.from_numpy(self._rest[self._touched : end]).zero_()
+        self._touched, self._ahead = end, min(_TOUCHED_AHEAD, 2 * self._ahead)
 
 
 class _PooledView(np.ndarray[Any, np.dtype[np.uint8]]):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from mmcore_kernels.capture_safety import CaptureSafety, tensors_in
+from mmcore_kernels.cpu.calls import CALL_BYTES
 from mmcore_kernels.cpu.library import Library
 
 
@@ -41,6 +43,16 @@ class Recording(CaptureSafety):
         self._rows = rows
         self._parts: list[bytes | Callable[[], object]] = []
         self._kept: list[object] = []
+
+    @property
+    def skips_padding(self) -> bool:
+        """Whether a replay costs only its live rows, so that it can stand in for smaller graphs."""
+        rows = struct.pack("=q", self._rows)  # follows each call's kind
+        return all(
+            isinstance(part, bytes)
+            and all(part.startswith(rows, at) for at in range(8, len(part), CALL_BYTES))
+            for part in self._parts
+        )
 
     def add(self, call: bytes, keep: list[object]) -> None:
         """`keep` owns memory that the call points to."""
