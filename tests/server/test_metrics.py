@@ -10,6 +10,8 @@ from support.faults import children
 from support.serving import serving, wait_until
 
 SUCCESS = "vllm:request_success_total"
+DRAFTS, DRAFT_COUNTERS = "vllm:spec_decode_num", ("drafts", "draft_tokens", "accepted_tokens")
+BY_POSITION = f"{DRAFTS}_accepted_tokens_per_pos_total"
 
 
 class Scrape:
@@ -121,3 +123,39 @@ def test_each_replica_keeps_its_counts_across_a_restart(vision_model):
         grew = growth(server, before)
         assert [grew(name) for name in counters] == [8, 7]
         assert grew("mmcore:encoder_seconds_total") > 0
+
+
+def test_drafts_are_counted_under_vllms_names(server):
+    [letter] = server.post("/tokenize", prompt="A", add_special_tokens=False).json()["tokens"]
+    before = Scrape(server)
+
+    server.post("/v1/completions", prompt=[letter] * 20, logit_bias={letter: 100}, max_tokens=60)
+
+    grew = growth(server, before)
+    drafts, drafted, accepted = (grew(f"{DRAFTS}_{name}_total") for name in DRAFT_COUNTERS)
+    by_position = [grew(BY_POSITION, position=str(position)) for position in range(15)]
+    # Every look-up is right, and each step gives one token beside its drafts.
+    assert 0 < drafts < drafted == accepted <= 60 - 1 - drafts
+    assert by_position[0] == drafts and sum(by_position) == accepted
+    assert by_position == sorted(by_position, reverse=True)
+    [series] = Scrape(server).series(BY_POSITION, position="0")
+    assert series.labels == {"model_name": "tiny", "engine": "0", "position": "0"}
+    assert server.http.get("/version").json()["draft_sources"] == ["grammar", "ngram"]
+
+
+@pytest.mark.slow
+def test_counts_of_drafts_add_up_over_replicas_and_restarts(vision_model):
+    flags = "-dp", "2", "--enforce-eager", "-sc", '{"method": "ngram", "adaptive": false}'
+    body = {"prompt": [[70] * 20, [70] * 21], "logit_bias": {70: 100}, "max_tokens": 21}
+    with serving(vision_model, *flags) as server:
+        server.post("/v1/completions", **body)
+        for engine in children(server, "engine_main"):
+            engine.send_signal(signal.SIGKILL)
+        wait_until(lambda: Scrape(server)("mmcore:engine_restarts_total") == 2)
+        wait_until(lambda: Scrape(server)("mmcore:engine_up") == 2)
+        server.post("/v1/completions", **body)
+
+        # Each of four answers is a first token, and five steps of three drafts and one more.
+        scrape = Scrape(server)
+        assert [scrape(f"{DRAFTS}_{name}_total") for name in DRAFT_COUNTERS] == [20, 60, 60]
+        assert [series.value for series in scrape.series(BY_POSITION)] == [10] * 6

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import mmap
 import struct
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -78,6 +79,10 @@ class EngineCounters(NamedTuple):
     piece_queries: int = 0
     piece_hits: int = 0
     encoder_seconds: float = 0.0
+    drafts: int = 0  # these four are as in `DraftCounts`
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
+    accepted_by_position: Counter[int] = Counter()  # noqa: RUF012  # it adds up as numbers do
 
 
 class Report(NamedTuple):

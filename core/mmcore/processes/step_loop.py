@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Collection
 from functools import partial
 from queue import SimpleQueue
@@ -117,12 +118,16 @@ class StepLoop:
     def _report(self, started: Collection[int] = ()) -> None:
         steps, self._unsent = self._unsent, []
         scheduler = self._core.scheduler
-        blocks, pieces = scheduler.cache.pool, scheduler.piece_cache
+        blocks, pieces, drafts = scheduler.cache.pool, scheduler.piece_cache, scheduler.drafts
         running = min(self._in_step, len(scheduler.callers.running))
         seconds = self._encoder.seconds - self._start_up_seconds
         figures = (
             EngineLoad(running, blocks.size - blocks.available, pieces.pinned_rows),
-            EngineCounters(scheduler.preemptions, pieces.queries, pieces.hits, seconds),
+            EngineCounters(
+                *(scheduler.preemptions, pieces.queries, pieces.hits, seconds),
+                *(drafts.drafts, drafts.draft_tokens, drafts.accepted_tokens),
+                Counter({n: count for n, count in enumerate(drafts.accepted_by_position) if count}),
+            ),
         )
         if steps or started or figures != self._reported:
             self._reported, self._last_sent = figures, time.monotonic()

@@ -160,6 +160,7 @@ class Routes:
                 "quantization": worker.quantization,
                 "backend": worker.backend,
                 "graphs": worker.graphs,
+                "draft_sources": worker.draft_sources,
                 "restarts": self._client.pool.restarts,
             }
         )

@@ -60,6 +60,19 @@ class Metrics(Collector):
             labels = replica.number, self._capacity.block_size, self._blocks(replica)
             cache.add_metric([*map(str, labels)], 1)
         yield cache
+        yield self._accepted_by_position()
+
+    def _accepted_by_position(self) -> Metric:
+        family = CounterMetricFamily(
+            "vllm:spec_decode_num_accepted_tokens_per_pos",
+            "Accepted tokens, by their position in the draft.",
+            labels=[*LABELS, "position"],
+        )
+        for replica in self._pool.replicas:
+            accepted = replica.counters.accepted_by_position
+            for place in range(self._capacity.most_drafts):
+                family.add_metric([self._model, str(replica.number), str(place)], accepted[place])
+        return family
 
     def _blocks(self, replica: Replica) -> int:
         return (replica.worker_info.capacity if replica.worker_info else self._capacity).blocks
@@ -79,6 +92,15 @@ class Metrics(Collector):
             "vllm:num_preemptions_total": (
                 counters.preemptions,
                 "Requests that gave their blocks up.",
+            ),
+            "vllm:spec_decode_num_drafts_total": (
+                counters.drafts,
+                "Steps of one request that had drafts.",
+            ),
+            "vllm:spec_decode_num_draft_tokens_total": (counters.draft_tokens, "Tokens drafted."),
+            "vllm:spec_decode_num_accepted_tokens_total": (
+                counters.accepted_tokens,
+                "Drafted tokens that were accepted.",
             ),
             "mmcore:encoder_seconds_total": (
                 counters.encoder_seconds,
