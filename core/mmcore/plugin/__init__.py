@@ -11,6 +11,7 @@ from mmcore.errors import InvalidRequest, StartupError
 from mmcore.plugin.area_layout import AreaLayout
 from mmcore.plugin.hookspecs import hookimpl
 from mmcore.plugin.mrope import mrope_axes
+from mmcore.plugin.resizing import resize
 from mmcore.plugin.thinking import ThinkingFormat
 from mmcore.plugin.tools import ToolFormat
 from mmcore.plugin.types import (
@@ -53,4 +54,5 @@ __all__ = [
     "hookimpl",
     "image_slot",
     "mrope_axes",
+    "resize",
 ]

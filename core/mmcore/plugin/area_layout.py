@@ -7,12 +7,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-import numpy as np
 from PIL import Image
 
 from mmcore.checkpoint.files import Checkpoint
 from mmcore.errors import InvalidRequest, StartupError
 from mmcore.log import logger
+from mmcore.plugin.resizing import resize
 from mmcore.plugin.types import ImageOptions, ImagePlan, PiecePlan, Pixels
 
 _LARGEST_AREA = 1 << 26
@@ -97,7 +97,7 @@ class AreaLayout:
 
     def cut(self, image: Image.Image, plan: ImagePlan) -> list[Pixels]:
         """For `mmcore_cut_image`: one piece, uint8 [height, width, 3]."""
-        return [np.asarray(image.resize(plan.layout, self.resample))]
+        return [resize(image, plan.layout, self.resample)]
 
     def dummy_images(self, options: ImageOptions) -> list[Image.Image]:
         """For `mmcore_dummy_images`. The log says if `default_tokens` has lowered the limit."""

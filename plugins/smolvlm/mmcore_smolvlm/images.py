@@ -9,7 +9,15 @@ from dataclasses import dataclass
 import numpy as np
 from PIL import Image
 
-from mmcore.plugin import ImageOptions, ImagePlan, InvalidRequest, PiecePlan, Pixels, Tokenizer
+from mmcore.plugin import (
+    ImageOptions,
+    ImagePlan,
+    InvalidRequest,
+    PiecePlan,
+    Pixels,
+    Tokenizer,
+    resize,
+)
 from mmcore_smolvlm.config import Config
 
 MARKER = "<image>"
@@ -89,15 +97,14 @@ def plan(config: Config, tokenizer: Tokenizer, size: Size, options: ImageOptions
 
 def cut(config: Config, image: Image.Image, layout: Layout) -> list[Pixels]:
     tile, resample = config.vision.image_size, config.resample
-    whole = image.resize(layout.scaled, resample)
-    whole = whole.resize((layout.columns * tile, layout.rows * tile), resample)
-    pixels = np.asarray(whole)
+    pixels = resize(image, layout.scaled, resample)
+    pixels = resize(pixels, (layout.columns * tile, layout.rows * tile), resample)
     if layout.columns * layout.rows == 1:
         return [pixels]
     tiles = [
         cell for row in np.split(pixels, layout.rows) for cell in np.hsplit(row, layout.columns)
     ]
-    return [*tiles, np.asarray(whole.resize((tile, tile), resample))]
+    return [*tiles, resize(pixels, (tile, tile), resample)]
 
 
 def costliest(config: Config, options: ImageOptions) -> Image.Image:
