@@ -69,7 +69,8 @@ class FlagParser(argparse.ArgumentParser):
                 if value is None and not words:
                     self.error(f"{word} needs a value.")
                 value = words.pop(0) if value is None else value
-                _set_dotted(objects.setdefault(flag, {}), match["keys"], value)
+                members = objects.setdefault(actions[flag].option_strings[0], {})
+                _set_dotted(members, match["keys"], value)
             elif isinstance(actions[flag], argparse.BooleanOptionalAction):
                 if value is None and words and words[0].lower() in ("true", "false"):
                     value = words.pop(0)
