@@ -29,7 +29,8 @@ def cheap_piece(family: Family, costliest: Piece) -> Piece | None:
 
 def placed_image(family: Family, image: Image.Image, name: bytes, start: int = 0) -> PlacedImage:
     plan = family.plan_image(*image.size, family.dummy_options)
-    cut = zip(family.cut_image(image.convert("RGB"), plan), plan.pieces, strict=True)
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    cut = zip(family.cut_image(image, plan), plan.pieces, strict=True)
     pieces = [
         Piece(b"%s.%d" % (name, index), pixels, planned.cost, planned.rows)
         for index, (pixels, planned) in enumerate(cut)

@@ -17,6 +17,8 @@ from mmcore.worker.adapters import AdapterSlots
 from mmcore.worker.batch import BatchBuffers
 from mmcore_kernels import CaptureError, Graph, Kernels
 
+_FEW_ROWS = 5  # enough for chunks of several lengths, and as quick as one
+
 
 def batch_sizes(declared: Sequence[int] | None, most: int) -> list[int]:
     if declared is None:
@@ -35,6 +37,7 @@ class DecodeGraphs:
     """Raises if any size fails to be captured or to replay as it runs eagerly.
 
     If some layers hold images, each size has two graphs, so that a batch without any skips them.
+    A graph that computes only the rows in use serves for all the smaller sizes too.
     If these graphs `passed_before`, at an earlier start, each is checked on only two rows.
     A chunk of a replay may have `longest_run` tokens; or any number, if no layer is sequential.
     """
@@ -63,9 +66,12 @@ class DecodeGraphs:
                 self._fill(1, size, images)
                 graph = kernels.capture(partial(self._eager, size), size)
                 self._graphs[size, buffers.groups_in_use] = graph
-            for smaller, size in zip([0, *sizes], sizes, strict=False):
+                if getattr(graph, "skips_padding", False) and not capacity.request_image_blocks:
+                    self._sizes = [larger for larger in sizes if larger >= size]
+                    break
+            for smaller, size in zip([0, *self._sizes], self._sizes, strict=False):
                 live = min(size, 2) if passed_before else (smaller + size + 1) // 2
-                self._verify(size, live, images)
+                self._verify(size, live if smaller else min(live, _FEW_ROWS), images)
 
     @property
     def most_rows(self) -> int:

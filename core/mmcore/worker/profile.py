@@ -75,6 +75,20 @@ def recall_or_measure(
     return measured
 
 
+def rehearse(kernels: Kernels, measure: Callable[[], Profile]) -> Profile:
+    """Measures with each shape of product computed once, and zeros for the layers that repeat it.
+
+    On a CPU that takes a fraction of the time, and touches the same memory.
+    """
+    kernels._rehearsed = set()
+    try:
+        measured = measure()
+    finally:
+        kernels._rehearsed = None
+    # The zeros may be to blame. A second run finds the memory touched, so its figures are too low.
+    return measured if measured.finite else replace(measured, finite=measure().finite)
+
+
 def profile(
     family: Family,
     model: Model,

@@ -34,7 +34,7 @@ from mmcore.worker.lockstep import SharedSampler
 from mmcore.worker.memory import more_memory, plan_memory, readable, wanted_context
 from mmcore.worker.model_runner import ModelRunner
 from mmcore.worker.probes import check_probes
-from mmcore.worker.profile import Profile, profile, recall_or_measure
+from mmcore.worker.profile import Profile, profile, recall_or_measure, rehearse
 from mmcore.worker.rank_info import CAPTURE, LOADING, PROFILING, Heartbeat, RankInfo
 from mmcore.worker.sampler import Sampler, TokenSampler
 
@@ -171,9 +171,13 @@ def _measure_capacity(
         args.max_num_batched_tokens or max(_STEP_TOKENS[kind], sequences), sequences * context
     )
     usable = device.usable_memory(args.gpu_memory_utilization)
+    # Only the true values show whether a damaged tensor is used, or whether float16 overflows.
+    values_matter = any(device.all_gather(bool(loaded.faults))) or device.dtype == torch.float16
     while True:
         sequences = min(sequences, tokens)
         run = partial(profile, family, model, layout, tokens, sequences, eager=args.enforce_eager)
+        if kind == "cpu" and not values_matter:
+            run = partial(rehearse, device.kernels, run)
         try:
             # Only a step that is really run shows which layers adapters can change.
             anew = args.enable_lora or family.source.adapters
