@@ -315,12 +315,21 @@ def send_setup(channel: Channel, setup: Any) -> None:
 
 
 def connect_to_parent() -> tuple[Channel, Any]:
+    channel = channel_to_parent()
+    return channel, receive_setup(channel)
+
+
+def channel_to_parent() -> Channel:
+    """Call it in the main thread."""
     if sys.platform == "linux":  # this works even on a child that is stopped or stuck
         ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, ctypes.c_ulong(signal.SIGKILL))
     connection = socket.socket(fileno=int(sys.argv[1]))
     connection.set_inheritable(False)
-    channel = Channel(connection)
+    return Channel(connection)
+
+
+def receive_setup(channel: Channel) -> Any:
     log_level, setup = channel.receive()
     logger.setLevel(log_level)
     show_logs()
-    return channel, setup
+    return setup

@@ -13,12 +13,13 @@ import os
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Any
 
 from mmcore.machine import max_open_files
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 _LEAST_MAPPED_BYTES = 1 << 16  # copying less is cheaper than mapping it
 _DESCRIPTOR_SHARE = 0.25  # of a process's limit; the rest is left for its connections and files
@@ -75,6 +76,8 @@ class SharedArray:
         return math.prod(self.shape) * self.dtype.itemsize
 
     def copy_on_write(self) -> NDArray[Any]:
+        import numpy as np  # not above, where it would delay the launch of the engine
+
         memory = self.buffer.copy_on_write(self.offset, self.nbytes)
         return np.frombuffer(memory, self.dtype).reshape(self.shape)
 

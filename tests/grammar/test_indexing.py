@@ -1,4 +1,4 @@
-"""The vocabulary is indexed for grammars at start-up, where that holds up no other request."""
+"""The vocabulary is indexed for grammars ahead of time, where that holds up no other request."""
 
 import pytest
 
@@ -6,7 +6,7 @@ from mmcore import InvalidRequest
 from mmcore.worker.sampler import Sampler
 from support.families import claimed
 from support.faults import children
-from support.serving import serving
+from support.serving import serving, wait_until
 
 
 def test_the_first_grammar_then_reads_no_token(llama, monkeypatch):
@@ -31,8 +31,8 @@ def test_a_model_that_can_take_no_grammar_starts_all_the_same(llama, text_model)
         sampler.compile("", llama.width)
 
 
-def test_a_servers_engine_has_done_so_before_any_request(text_model):
+def test_a_servers_engine_does_so_without_being_asked(text_model):
     with serving(text_model, "--enforce-eager") as server:
         (engine,) = children(server, "engine_main")
 
-        assert any("llguidance" in mapped.path for mapped in engine.memory_maps())
+        wait_until(lambda: any("llguidance" in mapped.path for mapped in engine.memory_maps()))

@@ -17,32 +17,38 @@ from mmcore.args import EngineArgs
 from mmcore.engine.request import Request
 from mmcore.errors import EngineError, InvalidRequest
 from mmcore.inputs.prompts import Prompt
+from mmcore.machine import usable_cores
 from mmcore.outputs import RequestOutput
 from mmcore.processes.image_workers import ImageWorkers
+from mmcore.processes.launching import launching_early
 from mmcore.processes.replica_pool import ReplicaPool
 from mmcore.progress import showing_progress
 from mmcore.tokenizing.base import ChatOptions
 
 T = TypeVar("T")
 
+_FEW_CORES = 2
 _GREETING = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
 
 
 class EngineClient:
     def __init__(self, args: EngineArgs, threads: int = 256) -> None:
         """Blocks until the model is loaded. `threads` prepare requests, and mostly wait."""
-        self.args, family = args, open_family(args)
-        if args.load_format != "dummy":  # a download shows no progress, so the engine makes none
-            with showing_progress(lambda: "the download of the weights"):
-                family.checkpoint.weight_files(family.claim.weights_file)
-        self.pool = ReplicaPool(args, family.source)
-        self._image_workers = ImageWorkers(args, family)
+        with launching_early(args):
+            self.args, family = args, open_family(args)
+            if args.load_format != "dummy":  # a download would look like an engine that is stuck
+                with showing_progress(lambda: "the download of the weights"):
+                    family.checkpoint.weight_files(family.claim.weights_file)
+            self.pool = ReplicaPool(args, family.source)
+        # With few cores, an image worker's imports would hold the engine's start up.
+        self._image_workers = ImageWorkers(args, family, start=usable_cores() > _FEW_CORES)
         try:
             with suppress(InvalidRequest):  # meanwhile, spare the first request these imports
                 family.tokenizer.encode_chat(_GREETING, ChatOptions(template=family.chat_template))
             self.frontend = Frontend(
                 args, family, self.pool.wait_until_ready(), self._image_workers
             )
+            self._image_workers.start()
         except BaseException:
             self._stop_processes()
             raise

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import platform
-from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
 from mmcore.args import EngineArgs
@@ -92,6 +91,8 @@ def run(options: argparse.Namespace) -> None:
 
 
 def _versioned(library: str) -> str:
+    from importlib.metadata import PackageNotFoundError, version
+
     try:
         return f"{library} {version(library)}"
     except PackageNotFoundError:

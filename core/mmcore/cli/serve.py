@@ -36,6 +36,12 @@ def run(options: argparse.Namespace) -> None:
     engine, server = read_flags(options, EngineArgs), read_flags(options, ServerArgs)
     engine._check_adapter_names(server.served_model_name or [engine.model])
 
-    from mmcore.server.run import serve
+    from mmcore.inputs import heap
+    from mmcore.processes.importing import permanent_imports
+    from mmcore.processes.launching import launching_early
 
-    serve(engine, server)
+    heap.use_one_arena()  # a launch starts a thread
+    with launching_early(engine):
+        with permanent_imports():
+            from mmcore.server.run import serve
+        serve(engine, server)

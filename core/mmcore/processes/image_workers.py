@@ -112,16 +112,24 @@ class _Worker:
 class ImageWorkers:
     """Only files go to a worker. An image that the caller has opened is the caller's own."""
 
-    def __init__(self, args: EngineArgs, family: Family) -> None:
+    def __init__(self, args: EngineArgs, family: Family, *, start: bool = True) -> None:
         self._args, self._family = args, family
         self._local = LocalImageWork(args, family)
         self._max_workers = max(1, min(16, usable_cores() // 2))
-        self._idle = [_Worker(args, family)] if family.takes_images else []
+        self._idle: list[_Worker] = []
         self._busy: dict[_Worker, _Use] = {}
         self._line: dict[object, bool] = {}  # waiting calls, and whether each is large
         self._changed = threading.Condition()
         self._stopped = False
         self._start_failed = False  # for the last call that ended
+        if start:
+            self.start()
+
+    def start(self) -> None:
+        """Has a worker get ready ahead of the first image."""
+        with self._changed:
+            if self._family.takes_images and not (self._idle or self._busy):
+                self._idle.append(_Worker(self._args, self._family))
 
     def count_pages(self, document: Document) -> int:
         count: int = self._call("count_pages", 0, document)

@@ -6,14 +6,15 @@ import shutil
 import socket
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Protocol
 
 from mmcore.args import EngineArgs
 from mmcore.child_process import Channel, Process
-from mmcore.processes.messages import StepRecord
+from mmcore.processes.step_record import StepRecord
 from mmcore.worker.rank_info import RankInfo
 
 
@@ -45,6 +46,9 @@ class Launch:
 
 # From the arguments, the replica's number and additions to the environment.
 Launcher = Callable[[EngineArgs, int, Mapping[str, str]], Launch]
+
+# The launches that no replica has taken yet, by its number.
+_early: ContextVar[dict[int, Launch] | None] = ContextVar("early_launches", default=None)
 
 
 class LocalRankProcess(Process):
@@ -84,3 +88,29 @@ def launch_locally(args: EngineArgs, replica: int, environment: Mapping[str, str
             )
             ranks.append(Rank(rank_info, process, channel))
         return Launch(ranks, started.pop_all().close)
+
+
+@contextmanager
+def launching_early(args: EngineArgs) -> Iterator[None]:
+    """Starts the ranks now, so that they import torch while this process finds the model.
+
+    The replicas that this thread builds inside the block take them. Any others are stopped.
+    """
+    if _early.get() is not None or args.distributed_executor_backend == "ray":
+        yield
+        return
+    launches: dict[int, Launch] = {}
+    token = _early.set(launches)
+    try:
+        with suppress(OSError):  # the replica tries again, and says why it cannot
+            for replica in range(args.data_parallel_size):
+                launches[replica] = launch_locally(args, replica, {})
+        yield
+    finally:
+        _early.reset(token)
+        for launch in launches.values():
+            launch.clean_up()
+
+
+def take_early_launch(replica: int) -> Launch | None:
+    return (_early.get() or {}).pop(replica, None)

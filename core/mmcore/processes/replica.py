@@ -13,7 +13,7 @@ from mmcore.errors import StartupError
 from mmcore.family import Source
 from mmcore.log import logger
 from mmcore.processes.engine_group import EngineLost, EngineProcesses
-from mmcore.processes.launching import Launcher, launch_locally
+from mmcore.processes.launching import Launcher, launch_locally, take_early_launch
 from mmcore.processes.messages import Command, EngineCounters, EngineLoad, Setup
 from mmcore.step import WorkerInfo
 from mmcore.worker import rank_info as stages
@@ -41,6 +41,7 @@ class Replica:
         self.restarts = 0
         self.environment: dict[str, str] = {}
         self._args, self._source = args, source
+        self._early_launch = take_early_launch(number)
         self._earlier_counters = EngineCounters()  # of the groups that were lost
         self._lock = threading.RLock()
 
@@ -57,7 +58,8 @@ class Replica:
     def start(self) -> EngineProcesses:
         """Blocks until it is ready. What had to be turned off stays off for later starts."""
         while True:
-            launch = _launcher(self._args)(self._args, self.number, self.environment)
+            early, self._early_launch = self._early_launch, None
+            launch = early or _launcher(self._args)(self._args, self.number, self.environment)
             with self._lock:
                 group = EngineProcesses(launch, Setup(self._args, self._source, self.worker_info))
                 self._earlier_counters, self.group = self.counters, group

@@ -30,6 +30,8 @@ _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
 _BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
     chr(0x100 + index): byte for index, byte in enumerate(sorted({*range(256)} - {*_PRINTABLE}))
 }
+_SPELLED_BYTES = re.compile(f"[{re.escape(''.join(_BYTE_OF))}]*")
+_TO_LATIN_1 = str.maketrans(_BYTE_OF)
 
 
 class HubTokenizer(Tokenizer):
@@ -102,8 +104,8 @@ class HubTokenizer(Tokenizer):
         token: str = self._backend.id_to_token(token_id) or ""
         if token_id in self._added_ids:
             return token.encode()
-        if self._is_byte_level and all(character in _BYTE_OF for character in token):
-            return bytes(_BYTE_OF[character] for character in token)
+        if self._is_byte_level and _SPELLED_BYTES.fullmatch(token):
+            return token.translate(_TO_LATIN_1).encode("latin-1")
         if match := _BYTE_TOKEN.fullmatch(token):
             return bytes.fromhex(match[1])
         return token.replace("\u2581", " ").encode()

@@ -8,6 +8,7 @@ from typing import Any
 from mmcore.checkpoint.files import Checkpoint
 from mmcore.errors import InvalidRequest
 from mmcore.tokenizing.base import ChatOptions, Message
+from mmcore.tokenizing.sandbox import template_renderer
 
 AsString = Callable[[Sequence[Mapping[str, Any]], int], str]
 
@@ -88,9 +89,7 @@ class ChatTemplate:
         return is_empty and bool(message.get("tool_calls")) and "tool_calls" in self._source
 
     def _render(self, messages: Sequence[Message], **variables: Any) -> str:
-        from transformers.utils.chat_template_utils import render_jinja_template
-
-        rendered, _ = render_jinja_template(
+        rendered, _ = template_renderer()(
             [messages], chat_template=self._source, **{**self._special_tokens, **variables}
         )
         return str(rendered[0])
