@@ -36,20 +36,16 @@ class HeadReference:
         return seen["inputs"], seen["states"], seen["positions"].reshape(-1, len(token_ids))
 
     @torch.no_grad()
-    def chain(self, states, length, count):
-        """The logits of `count` greedy drafts that follow the first `length` tokens."""
+    def logits(self, states, length, drafts):
+        """The head's guess at what follows the first `length` tokens and then `drafts`."""
         inputs, previous, positions = states
         inputs, previous = inputs[1:length], previous[: length - 1]
-        places, logits = positions[:, : length - 1], []
-        for step in range(count):
-            last = self.forward(inputs, previous, places)[-1:]
-            logits.append(self.model.lm_head(last)[0])
-            inputs = torch.cat(
-                [inputs, self.model.get_input_embeddings()(logits[-1].argmax()[None])]
-            )
-            previous = torch.cat([previous, last])
+        places = positions[:, : length - 1]
+        for step, draft in enumerate(drafts):
+            previous = torch.cat([previous, self.forward(inputs, previous, places)[-1:]])
+            inputs = torch.cat([inputs, self.model.get_input_embeddings().weight[draft][None]])
             places = torch.cat([places, positions[:, length - 1 : length] + step], 1)
-        return torch.stack(logits)
+        return self.model.lm_head(self.forward(inputs, previous, places)[-1])
 
     def forward(self, embeddings, previous, positions):
         halves = (

@@ -9,12 +9,13 @@ from functools import partial
 from typing import TypeVar
 
 from mmcore.family import Family
-from mmcore.layers import Encoder, Model
+from mmcore.layers import Decoder, Encoder, Model
 from mmcore.log import logger
 from mmcore.plugin import Graphs
 from mmcore.step import Capacity
 from mmcore.worker.batch import BatchBuffers
 from mmcore.worker.drafting.coarse_copy import CoarseCopy
+from mmcore.worker.drafting.head import HeadDrafter
 from mmcore.worker.encoder_graphs import EncoderGraphs
 from mmcore.worker.faults import raise_if_device_is_lost
 from mmcore.worker.graphs import DecodeGraphs, batch_sizes
@@ -31,7 +32,7 @@ class CapturedGraphs:
     decode: DecodeGraphs | None = None
     encoder: Encoder | None = None  # stands in for the model's
     verify: DecodeGraphs | None = None  # for decode steps with drafts; often the same as `decode`
-    draft: DecodeGraphs | None = None  # of the model in fewer bits
+    draft: DecodeGraphs | None = None  # of the model in fewer bits, or of its multi-token head
 
     @property
     def statuses(self) -> dict[str, str]:
@@ -50,6 +51,7 @@ def capture_graphs(
     agree: Callable[[bool], bool] = lambda succeeded: succeeded,
     trials: Trials | None = None,
     coarse: CoarseCopy | None = None,
+    head: HeadDrafter | None = None,
 ) -> CapturedGraphs:
     """`agree` is given each attempted stage's success, and says whether to use its graphs."""
     captured = CapturedGraphs()
@@ -75,8 +77,12 @@ def capture_graphs(
         # The ranks run the check together, so all must shorten it or none.
         passed = trials is not None and agree(bool(trials.recall("graphs", sizes)))
 
-        def decode(stage: str, sizes: list[int], longest_run: int) -> DecodeGraphs | None:
-            common = kernels, model.decoder, buffers, sizes, capacity
+        whole = head.decoder if head else model.decoder
+
+        def decode(
+            stage: str, sizes: list[int], longest_run: int, decoder: Decoder = whole
+        ) -> DecodeGraphs | None:
+            common = kernels, decoder, buffers, sizes, capacity
             options = {"passed_before": passed, "longest_run": longest_run}
             return attempt(stage, partial(DecodeGraphs, *common, **options))
 
@@ -93,6 +99,8 @@ def capture_graphs(
         if captured.decode and few and coarse:
             with coarse.in_use():
                 captured.draft = decode("draft step", few, longest_run)
+        if captured.decode and few and head:
+            captured.draft = decode("multi-token head", few, 1, head.step)
         if trials and passed != bool(captured.decode):
             trials.keep(bool(captured.decode), "graphs", sizes)
     if encoder and (

@@ -20,6 +20,7 @@ from mmcore.log import logger
 from mmcore.machine import available_memory
 from mmcore.worker.calibration import calibrate
 from mmcore.worker.device import Device
+from mmcore.worker.drafting.head_checks import drop_unusable_head
 from mmcore.worker.finite_weights import CheckedTensors
 from mmcore.worker.weight_cache.folders import Entry, cache_root
 from mmcore.worker.weight_cache.keys import code_digest, digest, source_digest
@@ -58,9 +59,11 @@ def load_model(
     )
     sizes.check_fit(dtype, quantization, device.usable_memory(1.0))
 
-    def build(adaptable: AdaptableLayers | None = None) -> Model:
+    def build(adaptable: AdaptableLayers | None = None, *, head: bool = False) -> Model:
         common = tensors, kernels, dtype, ranks, quantization
-        return family.build_model(Weights(*common, _adaptable=adaptable, _catalogue=catalogue))
+        return family.build_model(
+            Weights(*common, _adaptable=adaptable, _catalogue=catalogue, wants_draft_head=head)
+        )
 
     entry = _cache_entry(family, device, quantization, adaptable is not None)
     weight_bytes, store = sizes.bytes_in(dtype, quantization), None
@@ -75,9 +78,10 @@ def load_model(
         kernels._calibration = calibrate(family, device, entry, build)
     kernels._store = store
     try:
-        model = build(adaptable)
+        model = build(adaptable, head="mtp" in args._speculation.sources)
     finally:
         kernels._store = kernels._calibration = None
+    drop_unusable_head(model, tensors.faults, device.all_gather)
     if store:
         store.finish()
     # On a GPU the trials are quick, and they compile the kernels.

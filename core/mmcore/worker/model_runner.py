@@ -17,6 +17,7 @@ from mmcore.layers import Model
 from mmcore.step import IN_FLIGHT, Chunk, EncoderJob, Phase, PlacedImage, StepPlan
 from mmcore.worker.adapters import AdapterSlots
 from mmcore.worker.batch import BatchBuffers
+from mmcore.worker.drafting.head import HeadDrafter, StepRows
 from mmcore.worker.drafting.rounds import Rounds
 from mmcore.worker.encoder import EncoderRunner
 from mmcore.worker.faults import is_out_of_memory, raise_if_device_is_lost
@@ -44,8 +45,9 @@ class ModelRunner:
         graphs: DecodeGraphs | None = None,
         adapters: AdapterSlots | None = None,
         rounds: Rounds | None = None,
+        head: HeadDrafter | None = None,
     ) -> None:
-        self._rounds = rounds
+        self._rounds, self._head = rounds, head
         self._adapters = adapters or AdapterSlots(model.decoder)
         self.encoder, self._sampler = encoder, sampler
         self.time_slices = TimeSlices(kernels)
@@ -118,6 +120,8 @@ class ModelRunner:
         plain = partial(self._run_without_drafts, step, replays and not has_runs)
         if rounds and replays and not (in_flight and has_runs):
             rounds.run(step, plain, slices.newcomer_waits)
+            if self._head and step.drafted:  # or else the round has called `plain`
+                self._head.after_step(step)
         else:
             plain()
         if decoding:
@@ -131,13 +135,15 @@ class ModelRunner:
         self._buffers.fill(chunks, size or 0, slots)
         in_flight = self._feed_tokens_in_flight(chunks, ends)
         if self._graphs and size:
-            logits = self._graphs.replay(size, ends[-1])
+            logits, rows = self._graphs.replay(size, ends[-1]), None
         else:
             with self._adapters.by_row(self._buffers.adapter_slots[: ends[-1]], slots):
-                logits = self._run_eagerly(step, ends)
+                logits, rows = self._run_eagerly(step, ends)
         if sampled := sum(1 for chunk in chunks if chunk.sampling):
             _expect(logits, "logits", (sampled, self._decoder.output_vocab_size))
         sample(step, self._sampler, logits, in_flight)
+        if self._head:
+            self._head.after_step(step, rows)
 
     def _feed_tokens_in_flight(self, chunks: list[Chunk], ends: list[int]) -> dict[int, Tensor]:
         """Returns, by run id, those that the sampler must know."""
@@ -152,7 +158,8 @@ class ModelRunner:
         needed = (c.run_id for c, _ in fed if c.sampling and reads_history(c.sampling.params))
         return {run_id: tokens[rows[run_id]] for run_id in needed}
 
-    def _run_eagerly(self, step: LaunchedStep, ends: list[int]) -> Tensor:
+    def _run_eagerly(self, step: LaunchedStep, ends: list[int]) -> tuple[Tensor, StepRows | None]:
+        """The logits, and what the multi-token head needs if there is one."""
         chunks = step.plan.chunks
         longest_run = max(len(chunk.token_ids) for chunk in chunks)
         token_ids, batch = self._buffers.batch(ends[-1], longest_run, runs=len(chunks))
@@ -165,13 +172,14 @@ class ModelRunner:
             if (features := self._splice(image, chunk, hidden, own.start))
         ]
         sampled = [end - 1 for chunk, end in zip(chunks, ends, strict=True) if chunk.sampling]
-        wants_all = len(sampled) == ends[-1] or any(chunk.targets for chunk in chunks)
+        wants_all = self._head or len(sampled) == ends[-1] or any(c.targets for c in chunks)
         batch = replace(
             batch,
             coordinates=self._buffers.coordinates(chunks),
             inner_features=inner,
             wanted=None if wants_all else indices(sampled, hidden.device),
         )
+        embeddings = hidden.clone() if self._head else None
         hidden = self._decoder.forward(hidden, batch)
         _expect(hidden, "forward", (ends[-1], self._decoder.width))
         step.finite_checks.append(hidden.sum()[None])  # a NaN must not reach the prefix cache
@@ -179,7 +187,8 @@ class ModelRunner:
             if chunk.targets:
                 step.prompt_logprobs[chunk.run_id] = self._prompt_logprobs(chunk, hidden[own])
         with self._adapters.narrowed(sampled):
-            return self._decoder.logits(take(hidden, sampled))
+            logits = self._decoder.logits(take(hidden, sampled))
+        return logits, None if embeddings is None else StepRows(embeddings, hidden, batch)
 
     def _merged(self, image: PlacedImage) -> Tensor:
         pieces = [self.encoder.encoded[piece.key] for piece in image.pieces]

@@ -8,6 +8,7 @@ from mmcore.step import Capacity
 from mmcore.worker.batch import BatchBuffers
 from mmcore.worker.cache.layout import CacheLayout
 from mmcore.worker.cache.storage import KVCache, dummy_block
+from mmcore.worker.drafting.head import HeadDrafter
 from mmcore.worker.encoder import LocalEncoderRunner
 from mmcore.worker.model_runner import ModelRunner
 from mmcore.worker.sampler import TokenSampler
@@ -40,4 +41,5 @@ def scratch_runner(
     cache.clear(entries)  # touched now, so that a profile does not count it as activations
     buffers = BatchBuffers(cache, capacity)
     encoder = LocalEncoderRunner(model.encoder, kernels.device, kernels.on_progress)
-    return ModelRunner(family, model, kernels, buffers, encoder, sampler), buffers
+    head = HeadDrafter.of(model, buffers, capacity)
+    return ModelRunner(family, model, kernels, buffers, encoder, sampler, head=head), buffers

@@ -14,6 +14,7 @@ from mmcore.args import EngineArgs
 from mmcore.checkpoint.adaptable import AdaptableLayers
 from mmcore.errors import StartupError
 from mmcore.family import Family
+from mmcore.layers.model import cache_states
 from mmcore.log import logger
 from mmcore.machine import room_under_ulimits
 from mmcore.step import Capacity, WorkerInfo
@@ -25,6 +26,7 @@ from mmcore.worker.capture import capture_graphs
 from mmcore.worker.collectives import RankGroup
 from mmcore.worker.device import Device, open_device
 from mmcore.worker.drafting import setup as drafting
+from mmcore.worker.drafting.head import HeadDrafter
 from mmcore.worker.encoder import EncoderRunner, LocalEncoderRunner
 from mmcore.worker.encoder_parallel import ParallelEncoderRunner
 from mmcore.worker.faults import is_out_of_memory
@@ -91,7 +93,7 @@ def start_worker(
     adapters = open_slots(args, family.source, model.decoder, adaptable, fill=not predecessor)
 
     heartbeat.enter(PROFILING)
-    measured, layout = None, CacheLayout(kernels, model.decoder.layer_states, dtype)
+    measured, layout = None, CacheLayout(kernels, cache_states(model), dtype)
     if predecessor:
         capacity, per_patch = predecessor.capacity, predecessor.pixel_bytes_per_patch
     else:
@@ -107,6 +109,7 @@ def start_worker(
     if "self" in predecessor.draft_sources if predecessor else capacity.most_drafts:
         copy, capacity = drafting.coarse_copy(args, family, device, loaded, capacity, measured)
     buffers = BatchBuffers(KVCache(layout, capacity.blocks), capacity)
+    head = HeadDrafter.of(model, buffers, capacity) if capacity.most_drafts else None
 
     device.all_gather(None)  # so that a slow loader is not taken for a hang in capture
     heartbeat.enter(CAPTURE)
@@ -121,6 +124,7 @@ def start_worker(
         agree=lambda fine: all(device.all_gather(fine)),
         trials=loaded.trials,
         coarse=copy,
+        head=head,
     )
     encode = adapters.choosing(graphs.encoder, model.encoder)
     local = LocalEncoderRunner(encode, kernels.device, kernels.on_progress)
@@ -134,10 +138,11 @@ def start_worker(
     sources: tuple[str, ...] = ()
     if capacity.most_drafts:
         rounds, sources = drafting.build_rounds(
-            args._speculation, device, model, buffers, adapters, graphs, copy, own_sampler, sampler
+            *(args._speculation, device, model, buffers, adapters),
+            *(graphs, copy, own_sampler, sampler, head),
         )
     runner = ModelRunner(
-        family, model, kernels, buffers, encoder, sampler, graphs.decode, adapters, rounds
+        family, model, kernels, buffers, encoder, sampler, graphs.decode, adapters, rounds, head
     )
     info = WorkerInfo(
         capacity=capacity,

@@ -8,6 +8,7 @@ from functools import partial
 from mmcore.args import EngineArgs
 from mmcore.family import Family
 from mmcore.layers import Model
+from mmcore.layers.model import head_of
 from mmcore.log import logger
 from mmcore.speculative_config import MOST_DRAFTS, Speculation
 from mmcore.step import Capacity
@@ -18,6 +19,7 @@ from mmcore.worker.capture import CapturedGraphs
 from mmcore.worker.device import Device
 from mmcore.worker.drafting.coarse_copy import CoarseCopy
 from mmcore.worker.drafting.drafter import Drafter
+from mmcore.worker.drafting.head import HeadDrafter
 from mmcore.worker.drafting.proposer import Proposer
 from mmcore.worker.drafting.rounds import Rounds
 from mmcore.worker.drafting.self_drafter import SelfDrafter
@@ -60,10 +62,13 @@ def coarse_copy(
 def _plan_copy(
     args: EngineArgs, family: Family, device: Device, model: Model, weight_bytes: int
 ) -> CoarseCopy | None:
-    """Not yet built. Unless it was asked for, there is one only where it is known to pay."""
+    """Not yet built. Unless it was asked for, there is one only where it is known to pay.
+
+    A multi-token head drafts in its place, since that reads far fewer weights.
+    """
     speculation = args._speculation
     suits = device.kernels.name == "cpu" and weight_bytes >= _LEAST_STEP_BYTES
-    if "self" not in speculation.sources or not (speculation.named or suits):
+    if "self" not in speculation.sources or head_of(model) or not (speculation.named or suits):
         return None
     copy = CoarseCopy(device.kernels, partial(run_on_text, family, device, model))
     pays = copy.draft_bytes <= copy.step_bytes * _LARGEST_DRAFT_SHARE
@@ -116,12 +121,17 @@ def build_rounds(
     copy: CoarseCopy | None,
     own_sampler: Sampler,
     sampler: TokenSampler,
+    head: HeadDrafter | None = None,
 ) -> tuple[Rounds, tuple[str, ...]]:
     """Also names the sources. `sampler` is the one that the ranks share."""
-    stage = partial(RunStage, model.decoder, buffers, adapters)
-    drafter: Drafter | None = None
-    if copy:
+    stage = partial(RunStage, head.decoder if head else model.decoder, buffers, adapters)
+    drafter: Drafter | None = head
+    if head:
+        head.use_graphs(graphs.draft)
+    elif copy:
         drafter = SelfDrafter(copy, stage(graphs.draft), from_start=buffers.is_sequential)
+    elif speculation.named and "mtp" in speculation.sources:
+        logger.warning("There is no multi-token head to draft with, so mtp has no effect.")
     rounds = Rounds(
         speculation,
         Proposer(speculation, own_sampler, drafter, model.decoder.output_vocab_size),
