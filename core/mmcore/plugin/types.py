@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from mmcore.checkpoint.text_config import TextConfig
 
-API_VERSION = 3
+API_VERSION = 4
 
 # One piece of an image, as the encoder takes it: uint8 where that is exact. Its shape and bytes are
 # its cache key, so they must hold everything that the encoder needs to know about it.

@@ -83,8 +83,8 @@ def capture_graphs(
             stage: str, sizes: list[int], longest_run: int, decoder: Decoder = whole
         ) -> DecodeGraphs | None:
             common = kernels, decoder, buffers, sizes, capacity
-            options = {"passed_before": passed, "longest_run": longest_run}
-            return attempt(stage, partial(DecodeGraphs, *common, **options))
+            capture = partial(DecodeGraphs, *common, passed_before=passed, longest_run=longest_run)
+            return attempt(stage, capture)
 
         if buffers.is_sequential:  # then a graph for lone rows does not serve longer runs
             lone = batch_sizes(declared.decode_batch_sizes, capacity.sequences)

@@ -22,7 +22,7 @@ from mmcore_qwen3_5.config import MODEL_TYPES, Config, read_config
 if TYPE_CHECKING:
     from mmcore.layers import Model, Weights
 
-MMCORE_API_VERSION = 3
+MMCORE_API_VERSION = 4
 _MARKER = "<|image_pad|>"
 
 

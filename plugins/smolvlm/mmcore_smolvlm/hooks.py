@@ -21,7 +21,7 @@ from mmcore_smolvlm.config import IMAGE_DEFAULTS, Config, read_config
 if TYPE_CHECKING:
     from mmcore.layers import Model, Weights
 
-MMCORE_API_VERSION = 3
+MMCORE_API_VERSION = 4
 _CLASS_NAMES = {"idefics3": "Idefics3", "smolvlm": "SmolVLM"}
 
 
