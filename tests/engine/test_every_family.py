@@ -75,11 +75,11 @@ def test_after_preemption(golden, prefix_caching):
     scheduler, steps = scheduler_of(tight), count()
     plan = scheduler.plan
 
-    def preempt_now_and_then(only):
+    def preempt_now_and_then(only, drafts):
         """A full cache preempts only answers, and under small windows it may never fill."""
         if next(steps) in range(3, 300, 19) and scheduler.callers.with_running:
             scheduler._slots._displace(next(iter(scheduler.callers.with_running)))
-        return plan(only)
+        return plan(only, drafts=drafts)
 
     scheduler.plan = preempt_now_and_then
 

@@ -18,7 +18,8 @@ from support.chats import picture, user
 def test_a_preempted_request_is_recomputed_at_the_same_positions(monkeypatch):
     reference = Reference(QWEN3_VL)
     cases = [reference.case(n, [user(picture(n, (96, 80)), "fox?")], 30) for n in range(2)]
-    small = LLM(QWEN3_VL, dtype="float32", num_gpu_blocks_override=5)
+    # With drafts, one answer would end before the cache was full.
+    small = LLM(QWEN3_VL, dtype="float32", num_gpu_blocks_override=5, speculative_config="none")
     begin, restarts = RequestState.begin, []
 
     def watched(state, *arguments):

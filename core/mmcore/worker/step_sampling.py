@@ -12,7 +12,7 @@ from mmcore.step import Chunk, SamplingInput
 from mmcore.worker.launched import LaunchedStep
 from mmcore.worker.logprobs import SCORED_ROWS, compute_logprobs
 from mmcore.worker.sampler import TokenSampler
-from mmcore.worker.transfers import take
+from mmcore.worker.transfers import read, take
 
 
 def sample(
@@ -43,7 +43,7 @@ def sample_and_accept(
         inputs = {chunks[i].run_id: _sampling(chunks[i]).after(chosen[i]) for i in going}
         rows = take(logits, [ends[i] - len(drafts[i]) - 1 + ahead for i in going])
         results.append(_choose(step, sampler, rows, inputs, {}))
-        for index, run_id, token in zip(going, inputs, results[-1][0].tolist(), strict=True):
+        for index, run_id, token in zip(going, inputs, read(results[-1][0]), strict=True):
             chosen[index].append(token)
             if ahead:
                 step.later_rows.setdefault(run_id, []).append(next(numbers))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -59,6 +60,11 @@ def _as_slice(rows: list[int]) -> slice | None:
     first = rows[0] if rows else 0
     stop = first + len(rows)
     return slice(first, stop) if rows == list(range(first, stop)) else None
+
+
+def read(tensor: Tensor) -> list[Any]:
+    """The one way here that does wait, for a step whose next part depends on the values."""
+    return tensor.cpu().tolist()
 
 
 def download(tensors: Sequence[Tensor]) -> list[Tensor]:

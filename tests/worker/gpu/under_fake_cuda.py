@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from mmcore import LLM
+from mmcore.step import Phase
 from mmcore_kernels import CaptureError
 from mmcore_kernels.capture_safety import CaptureSafety, upload
 from support import pretend_cuda
@@ -20,6 +21,10 @@ from support.gpu_goldens import (
 from support.pretend_cuda import CUDA, counts
 
 SETTINGS = {"dtype": "float32", "max_num_seqs": 4, "max_num_batched_tokens": 512}
+
+
+def decodes(chunk):
+    return chunk.phase is Phase.DECODE
 
 
 @pytest.fixture(scope="module")
@@ -42,6 +47,9 @@ def device():
             with mode:  # which waits, but only when an adapter enters a slot
                 runner._adapters.load(plan)
             counts.clear()
+            if plan.draft_rows or any(len(c.token_ids) > 1 for c in plan.chunks if decodes(c)):
+                with mode:  # checking drafts needs their values
+                    return launch(plan)
             with mode, CaptureSafety(CUDA):
                 step = launch(plan)
             assert counts["reads"] <= 1 and not counts["waits"]
@@ -61,11 +69,23 @@ def test_goldens_pass_with_no_mix_up_no_wait_and_one_read_a_step(
 ):
     folder, cases = checkpoint_and_cases(family, tmp_path, few=True)
     capture_few_shapes(monkeypatch)
-    llm = device(folder)
+    llm = device(folder, speculative_config="none")
 
     assert llm._frontend.worker_info.asynchronous
     assert llm._frontend.worker_info.graphs == expected_graphs(family), caplog.text
     assert_answers(llm, cases)
+    assert "failed" not in caplog.text
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "mllama"])
+def test_drafts_are_made_and_checked_in_graphs(device, family, tmp_path, monkeypatch, caplog):
+    folder, cases = checkpoint_and_cases(family, tmp_path, few=True)
+    capture_few_shapes(monkeypatch)
+    llm = device(folder, speculative_config={"method": "self", "adaptive": False})
+
+    assert_answers(llm, cases)
+    counted = llm.llm_engine._steps.core.scheduler.drafts
+    assert 0 < counted.accepted_tokens < counted.draft_tokens
     assert "failed" not in caplog.text
 
 

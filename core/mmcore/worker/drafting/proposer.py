@@ -17,6 +17,7 @@ from mmcore.worker.drafting.drafter import Drafter
 from mmcore.worker.drafting.earnings import Chances, Costs
 from mmcore.worker.drafting.lookup import Lookup
 from mmcore.worker.sampler import Sampler
+from mmcore.worker.transfers import read
 
 # A model's guesses are told apart by how far their logit is above every other.
 _MARGINS = (0.0, 0.15, 0.35, 0.7, 1.5)
@@ -148,7 +149,7 @@ class Proposer:
         own = logits.gather(1, tokens[:, None])[:, 0]
         margins = own - logits.scatter_(1, tokens[:, None], -math.inf).amax(dim=1)
         guesses = []
-        for chain, token, margin in zip(chains, tokens.tolist(), margins.tolist(), strict=True):
+        for chain, token, margin in zip(chains, read(tokens), read(margins), strict=True):
             level = bisect_right(_MARGINS, margin)
             kind = "model", chain.mode, level
             chance = self.chances.of(kind, _CHANCE_BY_MARGIN[level])

@@ -18,6 +18,7 @@ from mmcore.worker.launched import LaunchedStep
 from mmcore.worker.run_stage import RunStage
 from mmcore.worker.sampler import TokenSampler
 from mmcore.worker.step_sampling import sample_and_accept
+from mmcore.worker.transfers import read
 
 # About how many rows take as long to multiply as the weights take to read.
 _FREE_ROWS_ON_CPU, _FREE_ROWS_ON_GPU = 20, 128
@@ -87,7 +88,7 @@ class Rounds:
             plain()
             if self._asynchronous and not plan.draft_rows:  # its results are still to come
                 return
-            sampled = step.tokens.tolist() if step.tokens is not None else []
+            sampled = read(step.tokens) if step.tokens is not None else []
             tokens = [[sampled[step.rows[c.run_id]]] if c.sampling else [] for c in chunks]
         self._last_round = ended = time.perf_counter()
         costs.note_step(extra_rows, ended - checked)
@@ -126,8 +127,8 @@ class Rounds:
         assert self._group
         by_run = {chunk.run_id: chunk for chunk in chunks}
         while True:
-            drafts: Drafts
-            run_ids, drafts = self._group.broadcast_object()
+            message: tuple[list[int] | None, Drafts] = self._group.broadcast_object()
+            run_ids, drafts = message
             if run_ids is None:
                 return drafts
             assert self._drafter
