@@ -3,7 +3,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
-NATIVE := setup.py $(wildcard kernels/mmcore_kernels/cpu/src/*)
+NATIVE := setup.py $(wildcard kernels/mmcore_kernels/cpu/src/* core/mmcore/plugin/*.cpp)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Most tests wait on one process at a time, so two run side by side. WORKERS=0 shows their output.
 WORKERS ?= 2
@@ -40,7 +40,7 @@ gpu-check:
 	$(PYTHON) tests/worker/gpu/check.py $(ARGS)
 
 clean:
-	rm -rf $(VENV) build dist plugins/*/build kernels/mmcore_kernels/cpu/*.so
+	rm -rf $(VENV) build dist plugins/*/build kernels/mmcore_kernels/cpu/*.so core/mmcore/plugin/*.so
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

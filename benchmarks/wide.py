@@ -13,8 +13,8 @@ from pathlib import Path
 from statistics import median
 from time import perf_counter
 
-from compare import SERVE, client_for
-from race import STORY, Race, nonce, say, story
+from compare import SERVE
+from race import STORY, Race, client_for, nonce, say, story
 from servers import Server
 from timing import Figures
 from wide_checkpoints import ADAPTERS, write_missing
@@ -38,7 +38,7 @@ OURS = {
 
 async def rates(server: Server, alone_only: bool) -> list[float]:
     """Tokens a second in each workload."""
-    async with client_for(server) as client:
+    async with client_for(server.url) as client:
         models = ADAPTER_NAMES if server.name == ADAPTED else [server.model]
         races = cycle([Race(client, model) for model in models])
         await next(races).ask(story(), 8)  # the system may have put a paused server's pages away
