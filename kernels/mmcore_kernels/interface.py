@@ -228,6 +228,10 @@ class Kernels(ABC):
         """Set if a batch of up to so many rows is rounded in one way, and a larger in another."""
         return None
 
+    def _for_products(self, matrix: Matrix) -> Matrix:
+        """`matrix` in the form that `linear` multiplies fastest. It must not be used again."""
+        return matrix
+
     @abstractmethod
     def linear(
         self,

@@ -86,6 +86,8 @@ class Linear:
         # An adapter's update goes between the product and the gate, so those are taken apart.
         self._gates_apart = gated and self._adapted is not None
         self._matrix = weights._pack(weight, bias, gated=gated and not self._gates_apart)
+        if weights._component in ("decoder", "tower"):
+            self._matrix = self._kernels._for_products(self._matrix)
         if self._gates_apart:
             self._pack_gated = cache(partial(weights._pack, weight, bias, gated=True))
 

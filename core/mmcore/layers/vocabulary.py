@@ -53,6 +53,8 @@ class Vocabulary:
         table, head = _own_rows(weights, size, width), weights._in_component("head")
         if scores:
             self._head = head._pack(table)
+            if not embeds:
+                self._head = self._kernels._for_products(self._head)
         if embeds and weights.is_quantised("weight"):
             self._matrix = self._kernels.pack(_as_floats(weights, table))
         elif embeds:  # a head that was quantised as it loaded cannot serve as the embedding

@@ -11,7 +11,16 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from mmcore_kernels.cpu import calls, experts, low_rank, panels, published, recurrent, rounding
+from mmcore_kernels.cpu import (
+    calls,
+    experts,
+    int16,
+    low_rank,
+    panels,
+    published,
+    recurrent,
+    rounding,
+)
 from mmcore_kernels.cpu.calls import ACTIVATIONS, DTYPES
 from mmcore_kernels.cpu.checks import check, checked_contiguous, dense_rows, has_dense_rows
 from mmcore_kernels.cpu.library import Library
@@ -151,6 +160,12 @@ class CpuKernels(Kernels):
         has_tiles = self._library.instruction_set == "amx" and dtype == torch.bfloat16
         return _MOST_ROWS_WITHOUT_TILES if has_tiles else None
 
+    def _for_products(self, matrix: Matrix) -> Matrix:
+        plain = type(matrix) is Matrix and matrix.data.dtype == torch.bfloat16
+        if plain and self._library.prefers_int16 and matrix.data.numel():
+            return int16.convert(self._library, matrix)
+        return matrix
+
     def linear(
         self,
         x: Tensor,
@@ -186,17 +201,21 @@ class CpuKernels(Kernels):
             if self._calibration:
                 self._calibration.observe(matrix, x)
             self._multiply(fresh, calls.LINEAR_PACKED.pack(*fields, *matrix.fields), x, matrix, out)
+        elif isinstance(matrix, int16.Int16Panels):
+            self._multiply(fresh, calls.LINEAR_INT16.pack(*fields, *matrix.fields), x, matrix, out)
         else:
             self._multiply(fresh, calls.LINEAR.pack(*fields), x, data, bias, out)
         return out
 
     def embed(self, ids: Tensor, matrix: Matrix) -> Tensor:
         rows, data = ids.shape[0], matrix.data
-        if type(matrix) is not Matrix:
+        if type(matrix) not in (Matrix, int16.Int16Panels):
             raise ValueError("A quantised matrix cannot serve as an embedding.")
         ids = checked_contiguous(ids, "ids", (rows,), torch.int32)
         if rows and not 0 <= ids.numpy().min() <= ids.numpy().max() < matrix.outputs:
             raise ValueError(f"A token id is outside the embedding's {matrix.outputs} rows.")
+        if isinstance(matrix, int16.Int16Panels):  # a plugin may look up a linear layer's rows
+            return matrix.rows(ids)
         out = self._empty((rows, matrix.inputs), torch.float32)
         call = calls.EMBED.pack(
             rows, DTYPES[data.dtype], ids.data_ptr(), data.data_ptr(), matrix.inputs, out.data_ptr()

@@ -26,6 +26,7 @@ class Library:
                 "the native kernels were built from other sources: reinstall mmcore to rebuild them"
             )
         self.reads_e4m3_pairs = bool(self.handle.mmcore_reads_e4m3_pairs())
+        self.prefers_int16 = bool(self.handle.mmcore_prefers_int16())
         self._run = self.handle.mmcore_run
         self._run.argtypes = [ctypes.c_char_p, *[ctypes.c_int64] * 4]
 

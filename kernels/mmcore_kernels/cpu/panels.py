@@ -54,7 +54,7 @@ def packed_fields(matrix: Matrix) -> tuple[int, ...]:
 def input_dtype(matrix: Matrix, given: torch.dtype) -> torch.dtype:
     """What `matrix` multiplies: `given`, if it takes any dtype."""
     if not isinstance(matrix, QuantisedPanels):
-        return matrix.data.dtype
+        return torch.bfloat16 if matrix.data.dtype == torch.int16 else matrix.data.dtype
     return torch.bfloat16 if matrix.encoding == "e4m3_pairs" else given
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from mmcore_kernels.cpu import calls, panels
+from mmcore_kernels.cpu.int16 import Int16Panels
 from mmcore_kernels.cpu.library import Library
 from mmcore_kernels.cpu.memory import Arena
 from mmcore_kernels.interface import Matrix, QuantScheme
@@ -59,7 +60,7 @@ def pack(
 def can_coarsen(matrix: Matrix) -> bool:
     if isinstance(matrix, panels.QuantisedPanels):
         return matrix.encoding == "uint8" and matrix.zero >= 0 and matrix.columns is None
-    return type(matrix) is Matrix
+    return type(matrix) in (Matrix, Int16Panels)
 
 
 def coarsen(
@@ -68,8 +69,12 @@ def coarsen(
     """A copy in int4 of a matrix that `can_coarsen`."""
     inputs, count, dtype = matrix.inputs, len(matrix.data), matrix.data.dtype
     sizes = undone = torch.ones(inputs)
-    if not isinstance(matrix, panels.QuantisedPanels):
-        sizes = _column_sizes(panels.unpack(matrix.data[:: -(-count // _SAMPLED_PANELS)], inputs))
+    step, int16_fields = -(-count // _SAMPLED_PANELS), (0, 0)
+    if isinstance(matrix, Int16Panels):
+        sizes = _column_sizes(matrix.rows(torch.arange(0, count * panels.PANEL, step)))
+        undone, int16_fields = matrix.input_gains, (matrix.group, matrix.headers.data_ptr())
+    elif not isinstance(matrix, panels.QuantisedPanels):
+        sizes = _column_sizes(panels.unpack(matrix.data[::step], inputs))
     elif matrix.gains is not None:
         undone = matrix.gains[:inputs]
         sizes = undone.abs() * _HADAMARD_SIZE
@@ -89,7 +94,7 @@ def coarsen(
     library.run(
         calls.COARSEN.pack(
             *(count, inputs, calls.DTYPES.get(dtype, 0), *panels.packed_fields(matrix)),
-            *(*copy.fields, factors.data_ptr(), levels.data_ptr()),
+            *(*copy.fields, factors.data_ptr(), levels.data_ptr(), *int16_fields),
         )
     )
     return copy

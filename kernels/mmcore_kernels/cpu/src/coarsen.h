@@ -4,6 +4,7 @@
 // is quick enough to do at every start.
 #pragma once
 
+#include "int16.h"
 #include "quantise_int4.h"
 
 struct Coarsen {
@@ -13,6 +14,8 @@ struct Coarsen {
   Packed to;    // kLevels, with bfloat16 scales
   const float* factors;  // one for each depth of `to`, applied before mixing
   const float* levels;
+  i64 int16_group;  // if `from` is dense in the form of int16.h; else 0
+  float* int16_headers;
 };
 
 namespace coarsen {
@@ -43,6 +46,19 @@ INLINE void read_dense(const Coarsen& op, i64 panel, i64 column, i64 first, vf* 
       x[0] = (vf)(pairs << 16), x[1] = (vf)(pairs & 0xffff0000);
     } else {
       x[0] = k < depth ? load(from + panel_index<T>(k, column)) : vf{};
+    }
+  }
+}
+
+INLINE void read_int16(const Coarsen& op, i64 panel, i64 column, i64 first, vf* x) {
+  const Int16Weights w{op.panels, round_up(op.depth, kPanel), op.int16_group, (uint32_t*)op.from.weight, op.int16_headers};
+  std::fill(x, x + kMixed, vf{});
+  for (i64 chunk = first; chunk < std::min(w.depth, first + kMixed); chunk += kPanel) {
+    const vf units = load(w.header(panel, chunk / w.group) + column);
+    for (i64 k = chunk; k < chunk + kPanel; k += 2, x += 2) {
+      const vu pairs = load_bits<vu>(w.slice(panel, 0) + k / 2 * kPanel + column);
+      x[0] = __builtin_convertvector((vi)(pairs << 16) >> 16, vf) * units;
+      x[1] = __builtin_convertvector((vi)pairs >> 16, vf) * units;
     }
   }
 }
@@ -102,7 +118,8 @@ void run_panel(const Coarsen& op, i64 panel) {
     for (i64 column = 0; column < kPanel; column += kLanes) {
       for (i64 run = 0; run < w.group; run += kMixed) {
         const i64 first = g * w.group + run;
-        if (op.from.encoding == kDense) read_dense<T>(op, panel, column, first, x + run);
+        if (op.int16_group) read_int16(op, panel, column, first, x + run);
+        else if (op.from.encoding == kDense) read_dense<T>(op, panel, column, first, x + run);
         else read_bytes(op, panel, column, first, x + run);
         for (i64 k = 0; k < kMixed; k++) x[run + k] *= op.factors[first + k];
         mix(x + run);

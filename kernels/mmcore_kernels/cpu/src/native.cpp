@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "coarsen.h"
 #include "experts.h"
+#include "linear_int16.h"
 #include "linear_packed.h"
 #include "low_rank.h"
 #include "quantise_int4.h"
@@ -20,7 +21,8 @@
 struct Call {
   enum Kind : i64 {
     kLinear, kNorm, kRotate, kEmbed, kWriteKv, kAttention, kQuantise, kLinearPacked, kTowerAttention,
-    kGate, kRoute, kExperts, kConvolve, kDeltaRule, kQuantiseInt4, kActivate, kLowRank, kCoarsen
+    kGate, kRoute, kExperts, kConvolve, kDeltaRule, kQuantiseInt4, kActivate, kLowRank, kCoarsen,
+    kToInt16 = 18, kLinearInt16
   } kind;
   union {
     i64 words[31];
@@ -42,6 +44,8 @@ struct Call {
     Activate activate;
     LowRank low_rank;
     Coarsen coarsen;
+    ToInt16 to_int16;
+    LinearInt16 linear_int16;
   };
 };
 static_assert(sizeof(Call) == 32 * 8);
@@ -79,6 +83,8 @@ EXPORT int mmcore_run(const Call* calls, i64 count, i64 padded_rows, i64 live_ro
         case Call::kActivate: plan(call.activate, team); break;
         case Call::kLowRank: plan(call.low_rank, team); break;
         case Call::kCoarsen: plan(call.coarsen, team); break;
+        case Call::kToInt16: plan(call.to_int16, team); break;
+        case Call::kLinearInt16: plan(call.linear_int16, team); break;
       }
     }
     team.run([] { return ThreadState(); });
@@ -92,6 +98,16 @@ EXPORT int mmcore_run(const Call* calls, i64 count, i64 padded_rows, i64 live_ro
 EXPORT int mmcore_reads_e4m3_pairs() {
 #if defined(__AVX512BF16__)
   return __builtin_cpu_supports("avx512vbmi") != 0;
+#else
+  return 0;
+#endif
+}
+
+// Whether linear_int16.h beats bfloat16 here. On Intel's cores, its additions would take the place
+// of multiplications.
+EXPORT int mmcore_prefers_int16() {
+#if defined(__AVX512BF16__) && !defined(MMCORE_AMX)
+  return __builtin_cpu_is("amd") != 0;
 #else
   return 0;
 #endif

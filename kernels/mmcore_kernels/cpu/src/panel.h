@@ -58,6 +58,8 @@ constexpr int kTileRows = 6;
 
 // Streamed weights are fetched around the caches, which then keep the KV cache and Python's state.
 constexpr i64 kStreamAheadBytes = 8192;
+// Such fetches share the L1 cache's few buffers. With more rows, they would hold up the arithmetic.
+constexpr int kMostRowsPastCaches = 2;
 
 INLINE void stream(const void* now) { __builtin_prefetch((const char*)now + kStreamAheadBytes, 0, 0); }
 
