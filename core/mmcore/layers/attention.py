@@ -12,7 +12,7 @@ from mmcore.checkpoint.weights import Weights
 from mmcore.errors import StartupError
 from mmcore.layer_state import CrossState, LayerState, PagedState, SharedState
 from mmcore.layers.basic import Linear, RMSNorm, RowParallelLinear, read_stacked
-from mmcore.layers.batch import Angles, Batch, BlockTable
+from mmcore.layers.batch import Angles, Batch, BlockTable, only_rows
 
 
 def load_qkv(
@@ -95,17 +95,30 @@ class PagedAttention:
 
         It stores the keys and values, which are None under a `source`.
         """
+        self._store(keys, values, batch)
+        return self._read(queries, batch, scale)
+
+    def _table(self, batch: Batch) -> BlockTable:
+        return batch.tables.get(self._layer) or BlockTable(batch.slots, batch.seen)
+
+    def _store(self, keys: Tensor | None, values: Tensor | None, batch: Batch) -> None:
         if (keys is None or values is None) != isinstance(self.state, SharedState):
             raise ValueError("Give keys and values, unless the attention has a source.")
-        cache = batch.caches[self._layer]
-        table = batch.tables.get(self._layer) or BlockTable(batch.slots, batch.seen)
+        table = self._table(batch)
         if table.two_way != self._two_way:
             raise ValueError(f"Layer {self._layer} must set its `state` to that of its attention.")
         if keys is not None and values is not None:
-            self._kernels.write_kv(cache, keys, values, table.slots)
+            self._kernels.write_kv(batch.caches[self._layer], keys, values, table.slots)
+
+    def _read(
+        self, queries: Tensor, batch: Batch, scale: float | None, rows: Tensor | None = None
+    ) -> Tensor:
+        """With `rows`, the queries are only those of the batch."""
+        table = self._table(batch)
+        seen = table.seen if rows is None else only_rows(table.seen, rows)
         scale = queries.shape[2] ** -0.5 if scale is None else scale
         window = 0 if table.windowed else self._window
-        return self._kernels.attention(queries, cache, table.seen, scale, window)
+        return self._kernels.attention(queries, batch.caches[self._layer], seen, scale, window)
 
 
 class SelfAttention:
@@ -156,6 +169,10 @@ class SelfAttention:
         self, x: Tensor, batch: Batch, angles: Angles, *, add_to: Tensor | None = None
     ) -> Tensor:
         """Float32. With `add_to`, the result is added there in place."""
+        return self._read(*self._store(x, batch, angles), batch, add_to=add_to)
+
+    def _store(self, x: Tensor, batch: Batch, angles: Angles) -> tuple[Tensor, Tensor | None]:
+        """Stores the keys and values, and returns the queries and any gates."""
         config, kernels = self._config, self._kernels
         heads = self._qkv(x).view(x.shape[0], -1, config.head_dim)
         keys = values = None
@@ -172,9 +189,24 @@ class SelfAttention:
             kernels.rotate(heads[:, self._heads[0] : sum(self._heads[:3])], *angles)
         if config.query_growth:
             queries.mul_(_query_growth(batch, *config.query_growth))
-        attended = self._attend(queries, keys, values, batch, config.query_scale)
-        if config.output_gate:
-            attended = kernels.gate(attended, self._part(heads, 0, None).flatten(1), "sigmoid")
+        self._attend._store(keys, values, batch)
+        return queries, self._part(heads, 0, None).flatten(1) if config.output_gate else None
+
+    def _read(
+        self,
+        queries: Tensor,
+        gates: Tensor | None,
+        batch: Batch,
+        rows: Tensor | None = None,
+        *,
+        add_to: Tensor | None = None,
+    ) -> Tensor:
+        """The result for all the batch's rows, or only for `rows`."""
+        if rows is not None:
+            queries, gates = queries[rows], None if gates is None else gates[rows]
+        attended = self._attend._read(queries, batch, self._config.query_scale, rows)
+        if gates is not None:
+            attended = self._kernels.gate(attended, gates, "sigmoid")
         return self._out(attended, as_float=True, add_to=add_to)
 
     def _part(self, heads: Tensor, part: int, norm: RMSNorm | None) -> Tensor:

@@ -60,26 +60,31 @@ class Batch:
         return (self.cross.key_stops > self.cross.key_starts)[:, None]
 
 
+def only_rows(seen: Visibility, rows: Tensor) -> Visibility:
+    """At most one of the `rows` belongs to each sequence."""
+    ranges = seen.sequences[rows], seen.key_starts[rows], seen.key_stops[rows]
+    return Visibility(seen.page_table, *ranges, longest_run=1)
+
+
 def only_wanted(batch: Batch) -> Batch:
     """The batch of its `wanted` rows, for layers that store nothing."""
+    rows = batch.wanted
+    assert rows is not None
 
     def take(x: Any) -> Any:
-        return tree_map_only(Tensor, lambda tensor: tensor[batch.wanted], x)
-
-    def narrowed(seen: Visibility) -> Visibility:
-        ranges = take([seen.sequences, seen.key_starts, seen.key_stops])
-        return Visibility(seen.page_table, ranges[0], ranges[1], ranges[2], longest_run=1)
+        return tree_map_only(Tensor, lambda tensor: tensor[rows], x)
 
     whole = {id(table): table for table in batch.tables.values()}
     tables = {
-        key: replace(t, slots=take(t.slots), seen=narrowed(t.seen)) for key, t in whole.items()
+        key: replace(t, slots=take(t.slots), seen=only_rows(t.seen, rows))
+        for key, t in whole.items()
     }
     by_row = ("token_ids", "positions", "slots", "regimes", "coordinates", "extra")
     return replace(
         batch,
         **take({name: getattr(batch, name) for name in by_row}),
-        seen=batch.seen and narrowed(batch.seen),
-        cross=batch.cross and narrowed(batch.cross),
+        seen=batch.seen and only_rows(batch.seen, rows),
+        cross=batch.cross and only_rows(batch.cross, rows),
         tables={layer: tables[id(table)] for layer, table in batch.tables.items()},
         inner_features=(),
         recurrent={},

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -85,11 +86,29 @@ class DecoderLayer:
         self._feed_forward(hidden)
 
     def _attend(self, hidden: Tensor, batch: Batch, angles: Angles) -> None:
-        x = self._attention_norm(hidden)
+        self._add(partial(self._attention, self._attention_norm(hidden), batch, angles), hidden)
+
+    def _add(self, attend: Callable[..., Tensor], hidden: Tensor) -> None:
         if self._post_norms:
-            self._post_norms[0](self._attention(x, batch, angles), add_to=hidden)
+            self._post_norms[0](attend(), add_to=hidden)
         else:
-            self._attention(x, batch, angles, add_to=hidden)
+            attend(add_to=hidden)
+
+    def _store(self, hidden: Tensor, batch: Batch, angles: Angles) -> Callable[[Tensor], None]:
+        """Does what later tokens need of every row. The function does the rest in place, for
+        `hidden[batch.wanted]`.
+        """
+        attention = self._attention
+        if type(attention) is not SelfAttention:
+            self._attend(hidden, batch, angles)
+            return self._feed_forward
+        queries, gates = attention._store(self._attention_norm(hidden), batch, angles)
+
+        def finish(wanted: Tensor) -> None:
+            self._add(partial(attention._read, queries, gates, batch, batch.wanted), wanted)
+            self._feed_forward(wanted)
+
+        return finish
 
     def _feed_forward(self, hidden: Tensor) -> None:
         x = self._mlp_norm(hidden)
@@ -190,8 +209,9 @@ class Decoder:
             if type(state) not in (LayerState, SharedState) or index in self._inner_columns
         )
 
-    def _splittable_last_layer(self) -> DecoderLayer | None:
-        last, inner = self._layers[-1], len(self._layers) - 1 in self._inner_columns
+    def _splittable_layer(self) -> DecoderLayer | None:
+        """The last layer that stores anything, if the rest of its work can be done apart."""
+        last, inner = self._layers[self._tail - 1], self._tail - 1 in self._inner_columns
         return last if type(last) is DecoderLayer and not inner else None
 
     def _load_embeddings(self, weights: Weights, head: Weights, config: TextConfig) -> None:
@@ -230,20 +250,19 @@ class Decoder:
     def forward(self, hidden: Tensor, batch: Batch) -> Tensor:
         """Only the rows in `batch.wanted` are sure to have been through every layer."""
         layers, wanted = range(len(self._layers)), batch.wanted
-        all_store = self._tail == len(layers)
-        last = self._splittable_last_layer() if all_store and layers else None
-        if wanted is None or (all_store and not last):
+        tail, last = layers[self._tail :], self._splittable_layer() if self._tail else None
+        if wanted is None or not (last or tail):
             return self._run(layers, hidden, batch)
-        self._run(layers[: -1 if last else self._tail], hidden, batch)
-        if last:  # its keys are needed for every row, but its MLP's result is not
-            last._attend(hidden, batch, self._rotaries[self._rotary_of[-1]](batch))
+        whole = self._tail - bool(last)
+        self._run(layers[:whole], hidden, batch)
+        finish = last and last._store(hidden, batch, self._rotaries[self._rotary_of[whole]](batch))
         if len(wanted):
             own = hidden[wanted]
             with self._adaptable.narrowed(wanted) if self._adaptable else nullcontext():
-                if last:
-                    last._feed_forward(own)
-                else:
-                    self._run(layers[self._tail :], own, only_wanted(batch))
+                if finish:
+                    finish(own)
+                if tail:
+                    self._run(tail, own, only_wanted(batch))
             hidden.index_copy_(0, wanted, own)
         return hidden
 

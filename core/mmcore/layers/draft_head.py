@@ -87,10 +87,10 @@ class DraftHead:
         hidden, wanted = self._join(joined, as_float=True), batch.wanted
         layer, angles = self._layer, self._rotary(batch)
         if wanted is not None and type(layer) is DecoderLayer:
-            layer._attend(hidden, batch, angles)
+            finish = layer._store(hidden, batch, angles)
             hidden = hidden[wanted]
             if len(wanted):
-                layer._feed_forward(hidden)
+                finish(hidden)
         else:
             layer(hidden, batch, angles)
             hidden = hidden if wanted is None else hidden[wanted]
