@@ -14,6 +14,8 @@ from mmcore_kernels.capture_safety import CaptureSafety, tensors_in
 from mmcore_kernels.cpu.calls import CALL_BYTES
 from mmcore_kernels.cpu.library import Library
 
+_FEW_VALUES = 1 << 14  # that torch works on in a replay, such as the rotary angles
+
 
 @dataclass(frozen=True)
 class _TorchCall:
@@ -46,13 +48,16 @@ class Recording(CaptureSafety):
 
     @property
     def skips_padding(self) -> bool:
-        """Whether a replay costs only its live rows, so that it can stand in for smaller graphs."""
-        rows = struct.pack("=q", self._rows)  # follows each call's kind
-        return all(
-            isinstance(part, bytes)
-            and all(part.startswith(rows, at) for at in range(8, len(part), CALL_BYTES))
-            for part in self._parts
-        )
+        """Whether padding costs a replay next to nothing, so that it can serve smaller sizes."""
+        rows, values = struct.pack("=q", self._rows), 0
+        for part in self._parts:
+            if isinstance(part, _TorchCall):
+                values += sum(x.numel() for x in tensors_in((part.args, part.kwargs, part.results)))
+            elif not isinstance(part, bytes) or any(
+                not part.startswith(rows, at + 8) for at in range(0, len(part), CALL_BYTES)
+            ):  # a kernel skips padding only if its rows, which follow its kind, are the graph's
+                return False
+        return values <= _FEW_VALUES
 
     def add(self, call: bytes, keep: list[object]) -> None:
         """`keep` owns memory that the call points to."""
