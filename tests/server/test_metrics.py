@@ -44,7 +44,8 @@ def test_tokens_and_times_are_current_once_a_request_has_ended(server):
     assert grew("vllm:generation_tokens_total") == grew("vllm:request_generation_tokens_sum") == 8
     assert grew(SUCCESS, finished_reason="length") == grew(SUCCESS) == 2
     assert grew("vllm:time_to_first_token_seconds_count") == 2
-    assert grew("vllm:inter_token_latency_seconds_count") == 4 + 2
+    accepted = grew("vllm:spec_decode_num_accepted_tokens_total")  # these take no step of their own
+    assert grew("vllm:inter_token_latency_seconds_count") == 4 + 2 - accepted
     assert grew("http_requests_total", handler="/v1/chat/completions", status="2xx") == 2
     phases = [grew(f"vllm:request_{p}_time_seconds_sum") for p in ("queue", "prefill", "decode")]
     assert min(phases) > 0 and sum(phases) < grew("vllm:e2e_request_latency_seconds_sum")

@@ -25,8 +25,9 @@ from mmcore.errors import StartupError
 from mmcore.family import Family
 from mmcore.log import logger
 from mmcore.processes.importing import permanent_imports
-from mmcore.processes.messages import Command, Failed, HeartbeatMessage, Ready, Setup, StepRecord
+from mmcore.processes.messages import Command, Failed, HeartbeatMessage, Ready, Setup
 from mmcore.processes.step_loop import StepLoop
+from mmcore.processes.step_record import StepRecord
 from mmcore.worker.rank_info import SERVING, Heartbeat
 
 # After each of a step's hundreds of kernels, a thread that is busy keeps the interpreter this long.

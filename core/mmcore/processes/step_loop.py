@@ -13,6 +13,7 @@ from mmcore.args import EngineArgs
 from mmcore.child_process import Channel
 from mmcore.engine.request import EngineOutput
 from mmcore.log import current_request
+from mmcore.processes.gathering import may_gather
 from mmcore.processes.inbox import Inbox
 from mmcore.processes.local_engine import build_engine_core
 from mmcore.processes.messages import (
@@ -22,17 +23,12 @@ from mmcore.processes.messages import (
     EngineLoad,
     Report,
     SetPaused,
-    StepRecord,
 )
+from mmcore.processes.step_record import StepRecord
 from mmcore.worker.rank_info import Heartbeat
 
 if TYPE_CHECKING:
     from mmcore.worker.startup import Worker
-
-# On a CPU, sending a token takes a core from the model. So the tokens of many streams are gathered
-# for a moment, and each stream gets a few at once. A lone stream never waits.
-_GATHER_SECONDS_PER_STREAM = 0.004
-_MOST_GATHER_SECONDS = 0.06
 
 
 class StepLoop:
@@ -82,10 +78,9 @@ class StepLoop:
 
     def _can_wait(self, outputs: list[EngineOutput]) -> bool:
         """Only in the middle of answers, and only if the next step will be as short as this one."""
-        longest = min(_MOST_GATHER_SECONDS, _GATHER_SECONDS_PER_STREAM * (len(outputs) - 1))
         return (
             self._shares_cores
-            and time.monotonic() - self._last_sent < longest
+            and may_gather(len(outputs), len(self._unsent), time.monotonic() - self._last_sent)
             and len(outputs) == self._in_step
             and not any(o.finish_reason or o.cached_tokens is not None for o in outputs)
         )
