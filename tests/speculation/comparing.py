@@ -1,5 +1,6 @@
 """What must be the same, bit for bit, with and without drafts."""
 
+import re
 from copy import deepcopy
 
 
@@ -37,3 +38,12 @@ def answers_from_drafts(llm, chats, params, **options):
     accepted = counts.accepted_tokens - before.accepted_tokens
     assert 0 < accepted < counts.draft_tokens - before.draft_tokens
     return results
+
+
+def served_counts(server):
+    """The tokens that a server has accepted, and those that it has drafted."""
+    text = server.http.get("/metrics").text
+    return [
+        sum(map(float, re.findall(rf"spec_decode_num_{name}_tokens_total{{.*}} (.+)", text)))
+        for name in ("accepted", "draft")
+    ]

@@ -1,5 +1,6 @@
 """The engine drafts with Qwen3.5's multi-token head."""
 
+import re
 import shutil
 
 import pytest
@@ -10,11 +11,20 @@ from safetensors.torch import load_file, save_file
 from mmcore import LLM, SamplingParams
 from mmcore.worker.drafting.head import HeadDrafter
 from qwen3_5_checkpoints import write_checkpoint
-from speculation.comparing import PLAIN, answers, answers_from_drafts, forcing, scheduler_of
+from speculation.comparing import (
+    PLAIN,
+    answers,
+    answers_from_drafts,
+    forcing,
+    scheduler_of,
+    served_counts,
+)
 from speculation.head_reference import HeadReference
 from support.adapters import write_adapter
 from support.chats import greedy, picture, user
 from support.quantisers import is_linear, write_quantised
+from support.scaffolded import checked_here
+from support.serving import serving
 
 IMAGE = picture(1, (96, 80))
 CHATS = [[user("the quick brown fox " * 4, IMAGE, "What is this?")], [user("a lazy dog")]]
@@ -137,14 +147,11 @@ def test_the_head_changes_no_answer(folders, kind, settings):
 @slow
 @pytest.mark.parametrize("kind", ["dense", "experts"])
 def test_two_ranks_accept_the_heads_drafts(folders, kind):
-    from server.test_metrics import Scrape
-    from support.serving import serving
-
     replies, accepted = [], []
     for config in ("none", '{"method": ["mtp"], "adaptive": false}'):
         with serving(str(folders[kind]), "--dtype", "float32", "-tp", "2", "-sc", config) as server:
             replies.append(server.chat(CHATS[0], max_tokens=40, logprobs=True).json()["choices"])
-            accepted.append(Scrape(server)("vllm:spec_decode_num_accepted_tokens_total"))
+            accepted.append(served_counts(server)[0])
     alone = engine(folders[kind], **forcing(["mtp"]))
     alone.chat(CHATS[0], greedy(40), use_tqdm=False)
 
@@ -212,3 +219,13 @@ def test_a_head_that_overflows_costs_only_its_drafts(folders, tmp_path, guesses)
     for params in (greedy(20, logprobs=2), SEEDED):
         assert answers(drafting, CHATS, params) == answers(plain, CHATS, params)
     assert any(logits.isnan().any() for *_, logits in guesses)
+
+
+@slow
+def test_the_conformance_kit_drafts_with_the_head(folders):
+    verdicts = checked_here(str(folders["dense"]), "drafted", "weights")
+
+    assert [verdict.status for verdict in verdicts.values()] == ["passed"] * 2, verdicts
+    shares = re.findall(r"(\d+) of (\d+)", verdicts["drafted"].text)
+    assert len(shares) == 2 and all(0 < int(right) < int(made) for right, made in shares)
+    assert "skips" not in verdicts["weights"].text

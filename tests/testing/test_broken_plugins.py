@@ -197,6 +197,14 @@ FAULTS = {
         in_encoder("pixels = pixels + 0 * float(pixels.max())"),
         ["mmcore_graphs .the encoder", r"model.py:\d+ reads", r"1 piece\(s\) of shape \(32, 32, 3"],
     ),
+    "a layer that takes each decode row for another request": (
+        "drafted",
+        in_layer(
+            "seen = batch.seen; twins = seen.sequences[1:] == seen.sequences[:-1]; "
+            "hidden[1:] += twins[:, None] * hidden[:-1] / 20 * (seen.longest_run == 1)"
+        ),
+        ["its decoder", "a message of 1 word.*with drafts"],
+    ),
     "a weight that is never read": (
         "weights",
         with_projector(UNBIASED),

@@ -22,8 +22,8 @@ def checkpoint_of(family, vision_model):
 
 @pytest.mark.parametrize("family", [family for family in FAMILIES if family not in VARIED])
 def test_a_family_passes_the_quick_checks(family, vision_model):
-    # Other default tests compare each family with its reference, and capture its decode step.
-    left_out = {"graphs", "reference"}
+    # Other default tests compare each family with its reference, capture its decode step and draft.
+    left_out = {"graphs", "drafted", "reference"}
     if family == "mllama":  # whose every piece is four whole tiles, which take a CPU seconds
         left_out.add("encoder")
     checks = [check for check in QUICK_CHECKS if check not in left_out]

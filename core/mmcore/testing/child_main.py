@@ -11,7 +11,7 @@ import torch
 from mmcore.child_process import connect_to_parent
 from mmcore.errors import StartupError
 from mmcore.log import logger
-from mmcore.testing import counts, graphs, invariance, purity, reference, weights
+from mmcore.testing import counts, drafts, graphs, invariance, purity, reference, weights
 from mmcore.testing.harness import Harness
 from mmcore.testing.verdicts import MODEL, CheckResult, Failure, HookTracker, Skipped
 
@@ -28,6 +28,7 @@ _CHECKS: dict[str, Callable[[Harness], str]] = {
     "chunked": invariance.chunked,
     "cached": invariance.cached,
     "graphs": graphs.graphs,
+    "drafted": drafts.drafted,
     "weights": weights.weights,
     "reference": reference.reference,
     "sharded": invariance.sharded,

@@ -13,6 +13,7 @@ from mmcore.api.frontend import Frontend
 from mmcore.api.request_table import RequestTable
 from mmcore.api.stepping import LocalSteps, RemoteSteps
 from mmcore.engine.core import EngineCore
+from mmcore.engine.draft_counts import DraftCounts
 from mmcore.engine.scheduler import Scheduler
 from mmcore.inputs.image_work import LocalImageWork
 from mmcore.inputs.prompts import Prompt
@@ -24,9 +25,15 @@ from mmcore.testing.harness import Harness
 from mmcore.testing.probes import Probe, has_chat_template
 from mmcore.testing.reach import TOKENS
 from mmcore.testing.verdicts import DECODER, MODEL, TOKENIZING, Failure
+from mmcore.worker.adapters import AdapterSlots
+from mmcore.worker.drafting.drafter import Drafter
+from mmcore.worker.drafting.head import HeadDrafter
+from mmcore.worker.drafting.proposer import Proposer
+from mmcore.worker.drafting.rounds import Rounds
 from mmcore.worker.encoder import LocalEncoderRunner
 from mmcore.worker.graphs import DecodeGraphs
 from mmcore.worker.model_runner import ModelRunner
+from mmcore.worker.run_stage import RunStage
 from mmcore.worker.sampler import Sampler
 
 _ALTERNATIVES = 10
@@ -72,6 +79,11 @@ class Engine:
         self.frontend, self._family = steps.frontend, harness.family
         with self._track(TOKENIZING, "a message of one word"):
             self.has_chat_template = has_chat_template(self.frontend)
+
+    @property
+    def draft_counts(self) -> DraftCounts:
+        assert isinstance(self._steps, LocalSteps)
+        return self._steps.core.scheduler.drafts
 
     def prompt(self, probe: Probe) -> Prompt:
         with self._track(TOKENIZING, str(probe)):
@@ -167,6 +179,35 @@ def _remembering(encoder: Encoder, known: dict[Hashable, Tensor]) -> Encoder:
     return encode
 
 
+@dataclass(frozen=True)
+class Drafting:
+    drafter: Drafter | None
+    check: DecodeGraphs | None = None  # for the steps that have drafts
+
+
+def head_drafting(harness: Harness) -> Drafting:
+    """Drafts with the model's multi-token head, if it has one."""
+    return Drafting(
+        HeadDrafter.of(harness.built.model, harness.buffers, harness.worker.info.capacity)
+    )
+
+
+def _rounds(harness: Harness, drafting: Drafting, sampler: Sampler) -> Rounds:
+    speculation, drafter, buffers = harness.args._speculation, drafting.drafter, harness.buffers
+    decoder = drafter.decoder if isinstance(drafter, HeadDrafter) else harness.built.model.decoder
+    return Rounds(
+        speculation,
+        Proposer(speculation, sampler, drafter, decoder.output_vocab_size),
+        drafter,
+        RunStage(decoder, buffers, AdapterSlots(decoder), drafting.check),
+        sampler,
+        None,
+        asynchronous=harness.worker.info.asynchronous,
+        repeats_rows=buffers.is_sequential,
+        rows_like_one=None,
+    )
+
+
 def fresh_engine(
     harness: Harness,
     *,
@@ -174,6 +215,7 @@ def fresh_engine(
     prefix_caching: bool = False,
     decode: DecodeGraphs | None = None,
     encode_again: bool = False,
+    drafting: Drafting | None = None,
 ) -> Engine:
     """Encoding is most of the cost, so its results are kept for the checks of other things."""
     info, built, family = harness.worker.info, harness.built, harness.family
@@ -190,5 +232,10 @@ def fresh_engine(
         LocalEncoderRunner(encoder, kernels.device, kernels.on_progress),
         Sampler(kernels, family),
     )
-    runner = ModelRunner(family, built.model, kernels, harness.buffers, pieces, sampler, decode)
+    drafter = drafting.drafter if drafting else None
+    runner = ModelRunner(
+        *(family, built.model, kernels, harness.buffers, pieces, sampler, decode),
+        rounds=_rounds(harness, drafting, sampler) if drafting and drafter else None,
+        head=drafter if isinstance(drafter, HeadDrafter) else None,
+    )
     return Engine(harness, _SharedSteps(frontend, scheduler, runner))

@@ -28,6 +28,8 @@ from mmcore_kernels.capture_safety import upload
 
 SLOW = 20  # step timeouts allowed for loading a model, or for one that reports no progress
 _SEQUENCES = 8
+# Of the sources of drafts, only a head is the plugin's own.
+_DRAFTING = {"method": ["mtp"], "adaptive": False}
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,10 @@ class Harness:
             max_num_seqs=args.max_num_seqs or _SEQUENCES,
             tensor_parallel_size=1,
             data_parallel_size=1,
+            speculative_config=_DRAFTING if args._speculation.sources else "none",
+            spec_method=None,
+            spec_model=None,
+            spec_tokens=None,
         )
         self.source = Source.locate(self.args)
         self._started: Worker | Failure | None = None

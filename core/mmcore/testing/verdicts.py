@@ -27,6 +27,7 @@ CHECKS = (
     "chunked",
     "cached",
     "graphs",
+    "drafted",
     "weights",
     "reference",
     "sharded",

@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from mmcore.checkpoint.weights import _DERIVED
 from mmcore.errors import InvalidRequest
-from mmcore.testing.engines import fresh_engine
+from mmcore.testing.engines import fresh_engine, head_drafting
 from mmcore.testing.harness import Harness
 from mmcore.testing.invariance import expected
 from mmcore.testing.verdicts import MODEL, Failure, Skipped
@@ -55,6 +55,10 @@ def weights(harness: Harness) -> str:
             if trace.unused:
                 engine = fresh_engine(harness, encode_again=True)
                 engine.run([engine.prompt(probe)], str(probe), tokens=2)
+        if trace.unused and probes and (drafting := head_drafting(harness)).drafter:
+            engine = fresh_engine(harness, drafting=drafting)
+            for probe in probes:
+                engine.run([engine.prompt(probe)], str(probe))
         for dummy in harness.dummies() if harness.family.takes_images else ():
             if trace.unused:  # some may serve only the largest layout
                 with suppress(InvalidRequest):
