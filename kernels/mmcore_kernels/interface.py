@@ -112,6 +112,7 @@ class Packing:
     pages: int
     ends: Tensor  # the row after each sequence
     unmasked: bool  # every query sees the whole of its sequence
+    in_8_bits: bool = False  # a back end may round the queries, keys and values to that
 
 
 def check_gate(x: Tensor, by: Tensor) -> None:

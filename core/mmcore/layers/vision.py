@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -40,7 +41,8 @@ class PackedAttention:
         self, weights: Weights, lengths: Sequence[int], key_counts: Tensor | None = None
     ) -> None:
         self._kernels = weights.kernels
-        self._packing = plan_packing(weights.kernels, lengths, key_counts)
+        packing = plan_packing(weights.kernels, lengths, key_counts)
+        self._packing = replace(packing, in_8_bits=weights.tower()._scheme is not None)
 
     def __call__(
         self, queries: Tensor, keys: Tensor, values: Tensor, scale: float | None = None

@@ -428,6 +428,7 @@ class CpuKernels(Kernels):
         call = calls.TOWER_ATTENTION.pack(
             *(rows, *(x.data_ptr() for x in parts), *(x.stride(0) for x in parts), heads, head_dim),
             *(ends.data_ptr(), len(ends), packing.seen.longest_run, scale, out.data_ptr()),
+            packing.in_8_bits,
         )
         self._multiply(out, call, *parts, ends, out)
         return out

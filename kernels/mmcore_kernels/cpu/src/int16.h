@@ -50,8 +50,7 @@ struct Extent {
   vf largest = {}, squares = {};
 
   INLINE void add(vf even, vf odd) {
-    constexpr int kLargerMagnitude = 0b1011;
-    largest = max_of(largest, _mm512_range_ps(even, odd, kLargerMagnitude));
+    largest = max_of(largest, larger_magnitude(even, odd));
     squares += mul_add(even, even, odd * odd);
   }
 

@@ -86,6 +86,10 @@ INLINE vf max_of(vf a, vf b) {
 
 INLINE vf min_of(vf a, vf b) { return -max_of(-a, -b); }
 
+#if defined(__AVX512F__)
+INLINE vf larger_magnitude(vf a, vf b) { return _mm512_range_ps(a, b, 0b1011); }
+#endif
+
 INLINE float sum_lanes(vf x) {
 #if defined(__AVX512F__)
   return _mm512_reduce_add_ps(x);

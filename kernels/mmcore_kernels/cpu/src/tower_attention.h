@@ -5,27 +5,13 @@
 // not to its top score: bfloat16 has the range for that, and a segment that outgrows it is redone.
 #pragma once
 
-#include "functions.h"
-#include "panel.h"
-#include "team.h"
-
-struct TowerAttention {
-  i64 rows;
-  const bf16 *queries, *keys, *values;
-  i64 query_stride, key_stride, value_stride, heads, head_dim;  // head_dim is a multiple of 8
-  const int32_t* ends;  // of the sequences
-  i64 sequences, longest;
-  double scale;
-  bf16* out;
-};
+#include "tower_attention_int8.h"
 
 #if defined(__AVX512BF16__)
 namespace tower {
 
-constexpr i64 kQueries = 2 * kLanes;
-constexpr i64 kTile = 8;  // keys, or channels of the values
-constexpr i64 kSegment = 128;
 constexpr i64 kTaskQueries = 1024;
+constexpr i64 kShortestInInt8 = 128;  // with fewer keys, rounding them costs more than it saves
 constexpr float kLargestSum = 0x1p40f;
 
 using Tile = vf[kTile][2];
@@ -49,35 +35,6 @@ INLINE vf weight_of(vf x) {
   vf series = mul_add(splat(0.07802452f), fraction, splat(0.22606716f));
   series = mul_add(mul_add(series, fraction, splat(0.69583356f)), fraction, splat(0.99992522f));
   return _mm512_scalef_ps(series, x);
-}
-
-// Rounds both to bfloat16, side by side in each lane.
-INLINE __m512bh paired(vf first, vf second) {
-  const vi order = lane_numbers() * 0x10001 + (kLanes << 16);
-  return (__m512bh)_mm512_permutexvar_epi16((__m512i)order, (__m512i)_mm512_cvtne2ps_pbh(second, first));
-}
-
-INLINE void transpose(vu (&rows)[kLanes]) {
-  const vi lanes = lane_numbers();
-  UNROLL for (int step = 1; step < kLanes; step *= 2) {
-    const vi upper = (lanes & step) != 0 ? lanes - step + kLanes : lanes;
-    UNROLL for (int r = 0; r < kLanes; r++) {
-      if (r & step) continue;
-      const __m512i first = (__m512i)rows[r], second = (__m512i)rows[r + step];
-      rows[r] = (vu)_mm512_permutex2var_epi32(first, (__m512i)upper, second);
-      rows[r + step] = (vu)_mm512_permutex2var_epi32(first, (__m512i)(upper + step), second);
-    }
-  }
-}
-
-INLINE __mmask16 first_lanes(i64 count) { return (1 << std::clamp<i64>(count, 0, kLanes)) - 1; }
-
-// Up to 16 rows of up to 16 pairs each, as one vector for each pair.
-INLINE void load_transposed(vu (&to)[kLanes], const bf16* from, i64 stride, i64 rows, i64 pairs) {
-  UNROLL for (int r = 0; r < kLanes; r++) {
-    to[r] = (vu)_mm512_maskz_loadu_epi32(r < rows ? first_lanes(pairs) : 0, from + r * stride);
-  }
-  transpose(to);
 }
 
 // One head of one sequence.
@@ -114,7 +71,11 @@ class Head {
       for (int v = 0; v < 2; v++) sums[v] += added[v];
       add_values(key, keys);
     }
-    write(query, count, sums);
+    const vf inverses[2] = {1.0f / sums[0], 1.0f / sums[1]};
+    const i64 stride = op_.heads * op_.head_dim;
+    write_rows(op_.out + (first_ + query) * stride + column_, stride, count, op_.head_dim, [&](i64 channel, i64 row) {
+      return load(totals_ + channel * kQueries + row) * inverses[row / kLanes];
+    });
   }
 
  private:
@@ -221,25 +182,6 @@ class Head {
     }
   }
 
-  void write(i64 query, i64 count, const vf* sums) const {
-    const i64 stride = op_.heads * op_.head_dim;
-    for (i64 row = 0; row < count; row += kLanes) {
-      const vf inverse = 1.0f / sums[row / kLanes];
-      bf16* to = op_.out + (first_ + query + row) * stride + column_;
-      for (i64 pair = 0; pair < pairs_; pair += kLanes) {
-        vu columns[kLanes] = {};
-        for (i64 c = 0; c < std::min<i64>(kLanes, pairs_ - pair); c++) {
-          const float* totals = totals_ + 2 * (pair + c) * kQueries + row;
-          columns[c] = (vu)paired(load(totals) * inverse, load(totals + kQueries) * inverse);
-        }
-        transpose(columns);
-        for (i64 r = 0; r < std::min<i64>(kLanes, count - row); r++) {
-          _mm512_mask_storeu_epi32(to + r * stride + 2 * pair, first_lanes(pairs_ - pair), (__m512i)columns[r]);
-        }
-      }
-    }
-  }
-
   const TowerAttention& op_;
   const i64 first_, length_, column_, pairs_;
   const vf scale_;
@@ -259,12 +201,16 @@ inline void plan(const TowerAttention& op, Team& team) {
     const i64 sequence = task / parts / op.heads, first = sequence ? op.ends[sequence - 1] : 0;
     const i64 length = op.ends[sequence] - first, start = task % parts * size;
     if (start >= length) return;
-    Head head(op, first, length, task / parts % op.heads, scratch);
-    for (i64 query = start; query < std::min(length, start + size); query += kQueries) {
-      head.attend(query, std::min(kQueries, length - query));
-    }
+    auto attend = [&](auto&& head) {
+      for (i64 query = start; query < std::min(length, start + size); query += kQueries) {
+        head.attend(query, std::min(kQueries, length - query));
+      }
+    };
+    const i64 head = task / parts % op.heads;
+    if (op.in_8_bits && length >= kShortestInInt8) attend(Int8Head(op, first, length, head, scratch));
+    else attend(Head(op, first, length, head, scratch));
   };
-  team.phases.push_back({op.sequences * op.heads * parts, Head::scratch_bytes(op), run});
+  team.phases.push_back({op.sequences * op.heads * parts, std::max(Head::scratch_bytes(op), Int8Head::scratch_bytes(op)), run});
 }
 #else
 inline void plan(const TowerAttention&, Team&) {}  // kernels.py asks only a build that has it
