@@ -177,6 +177,12 @@ class Sampler:
         return ordered.gather(1, reached.clamp_(first, last))
 
 
+def takes_largest(sampling: SamplingInput) -> bool:
+    """Whether the token is simply the one with the largest logit."""
+    params = sampling.params
+    return params.greedy and not is_adjusted(sampling) and constraint_of(params) is None
+
+
 def reads_history(params: SamplingParams) -> bool:
     """Whether the choice depends on the tokens before it, so on one that is still in flight."""
     return is_penalised(params) or constraint_of(params) is not None

@@ -8,15 +8,17 @@ from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from mmcore.speculative_config import Speculation
-from mmcore.step import Chunk
+from mmcore.step import Chunk, SamplingInput
 from mmcore.worker.drafting.chain import Chain, Guess
 from mmcore.worker.drafting.drafter import Drafter
 from mmcore.worker.drafting.earnings import Chances, Costs
 from mmcore.worker.drafting.lookup import Lookup
-from mmcore.worker.sampler import Sampler
+from mmcore.worker.sampler import Sampler, takes_largest
 from mmcore.worker.transfers import read
 
 # A model's guesses are told apart by how far their logit is above every other.
@@ -145,16 +147,22 @@ class Proposer:
     def _read(self, chains: Sequence[Chain], logits: Tensor) -> list[Guess]:
         """The sampler draws with the numbers that the check will use, so they mostly agree."""
         inputs = [chain.sampling.after(chain.drafts, tentative=True) for chain in chains]
-        tokens, _ = self._sampler.choose(logits, inputs, [None] * len(chains))
-        own = logits.gather(1, tokens[:, None])[:, 0]
-        margins = own - logits.scatter_(1, tokens[:, None], -math.inf).amax(dim=1)
         guesses = []
-        for chain, token, margin in zip(chains, read(tokens), read(margins), strict=True):
+        for chain, (token, margin) in zip(chains, self._choose(logits, inputs), strict=True):
             level = bisect_right(_MARGINS, margin)
             kind = "model", chain.mode, level
             chance = self.chances.of(kind, _CHANCE_BY_MARGIN[level])
             guesses.append(chain.record(Guess(token, chance, (kind, kind[:2]))))
         return guesses
+
+    def _choose(self, logits: Tensor, inputs: Sequence[SamplingInput]) -> list[tuple[int, float]]:
+        """Each row's token, and how far its logit is above every other. `logits` is overwritten."""
+        if logits.is_cpu and all(map(takes_largest, inputs)):  # a tenth of the time
+            return [*map(_largest, logits.numpy())]
+        tokens, _ = self._sampler.choose(logits, inputs, [None] * len(inputs))
+        own = logits.gather(1, tokens[:, None])[:, 0]
+        margins = own - logits.scatter_(1, tokens[:, None], -math.inf).amax(dim=1)
+        return [*zip(read(tokens), read(margins), strict=True)]
 
     def _guess_freely(self, chain: Chain) -> None:
         chain.free_guess, kind = None, ("forced", chain.mode, 0)
@@ -169,3 +177,9 @@ class Proposer:
         else:
             return
         chain.free_guess = chain.record(Guess(token, self.chances.of(kind, prior), (kind,)))
+
+
+def _largest(row: NDArray[np.float32]) -> tuple[int, float]:
+    token = int(row.argmax())
+    top, row[token] = float(row[token]), -math.inf
+    return token, top - float(row.max())

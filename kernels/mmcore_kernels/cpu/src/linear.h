@@ -136,7 +136,7 @@ void run_block(const Linear& op, const int32_t* sources, i64 first_row, i64 rows
 
 // Covers the output with blocks: `block(first_row, rows, first_panel, panels, scratch)`.
 template <class Block>
-void plan_blocks(const Linear& op, Team& team, i64 scratch_bytes, Block block) {
+void plan_blocks(const Linear& op, Team& team, i64 scratch_bytes, Block block, Span weights) {
   using namespace linear;
   const i64 row_blocks = ceil_div(op.rows, kBlockRows);
   const i64 block_rows = rows_in_block(op.rows);
@@ -148,9 +148,11 @@ void plan_blocks(const Linear& op, Team& team, i64 scratch_bytes, Block block) {
     block(row, std::min(block_rows, op.rows - row), panel, std::min(panels, op.panels - panel), scratch);
   };
   team.phases.push_back({ceil_div(op.rows, block_rows) * column_blocks, scratch_bytes, run});
+  if (row_blocks == 1) team.phases.back().reads = weights;
 }
 
 inline void plan(const Linear& op, Team& team) {
   auto block = with_type(op.dtype, [](auto t) { return &linear::run_block<decltype(t)>; });
-  plan_blocks(op, team, linear::kScratchBytes, [=](auto... where) { block(op, nullptr, where...); });
+  const Span weights{op.weight, op.panels * ceil_div(op.depth, kPanel) * kChunk * size_of(op.dtype)};
+  plan_blocks(op, team, linear::kScratchBytes, [=](auto... where) { block(op, nullptr, where...); }, weights);
 }

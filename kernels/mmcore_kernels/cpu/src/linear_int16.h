@@ -115,6 +115,7 @@ inline void plan(const LinearInt16& whole, Team& team) {
   const Linear& op = whole.linear;
   const Int16Weights& w = whole.weights;
   constexpr i64 kSumsBytes = linear::kBlockPanels * linear::kSumsPerPanel * 4;
+  const Span weights{w.pairs, w.panels * w.depth * kPanel * 2};
   auto prepare = [=](i64 row, Row* to, i64 x_rows) {
     for (i64 g = 0; g < w.groups(); g++) {
       const bf16* x = (const bf16*)op.x + row * op.x_stride + g * w.group;
@@ -134,15 +135,16 @@ inline void plan(const LinearInt16& whole, Team& team) {
       }
       int16::run_block(op, w, x, rows, row, rows, panel, panels, (float*)scratch);
     };
-    return plan_blocks(op, team, kSumsBytes + block_bytes, block);
+    return plan_blocks(op, team, kSumsBytes + block_bytes, block, weights);
   }
   team.shared.reserve(op.rows * w.groups() * sizeof(Row));
   // The shared memory is in its place only once the team runs.
   auto prepared = [&team](i64 row) { return (Row*)team.shared.data() + row; };
   for_each_row(team, op.rows, w.depth, [=](i64 row, float*) { prepare(row, prepared(row), op.rows); });
-  plan_blocks(op, team, kSumsBytes, [=](i64 row, i64 rows, i64 panel, i64 panels, char* scratch) {
+  auto block = [=](i64 row, i64 rows, i64 panel, i64 panels, char* scratch) {
     int16::run_block(op, w, prepared(row), op.rows, row, rows, panel, panels, (float*)scratch);
-  });
+  };
+  plan_blocks(op, team, kSumsBytes, block, weights);
 }
 #else
 inline void plan(const LinearInt16&, Team&) {}  // kernels.py asks only a build that has it

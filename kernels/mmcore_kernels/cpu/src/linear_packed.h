@@ -83,15 +83,31 @@ inline void plan(const LinearPacked& whole, Team& team) {
   const Packed& w = whole.weights;
   Operands x;
   x.make_room_for(w, op.dtype);
-  team.shared.reserve(x.size(op.rows));
-  const i64 row_bytes = x.row_bytes();
-  auto prepare = with_type(op.dtype, [](auto t) { return &operands::prepare<decltype(t)>; });
-  // The shared memory is in its place only once the team runs.
-  for_each_row(team, op.rows, operands::scratch_width(w, op.depth), [=, &team](i64 row, float* floats) {
+  const i64 row_bytes = x.row_bytes(), width = operands::scratch_width(w, op.depth);
+  const i64 weight_bytes = op.panels * w.groups * w.group_bytes();
+  auto prepare_as = with_type(op.dtype, [](auto t) { return &operands::prepare<decltype(t)>; });
+  auto prepare = [=](i64 row, char* rows, float* floats) {
     const char* source = (const char*)op.x + row * op.x_stride * size_of(op.dtype);
-    prepare(w, op.dtype, source, op.depth, team.shared.data() + row * row_bytes, row_bytes, floats);
-  });
-  plan_blocks(op, team, linear::kPackedScratchBytes, [=, &team](auto... where) {
-    linear::run_packed_block(op, w, team.shared.data(), row_bytes, where...);
-  });
+    prepare_as(w, op.dtype, source, op.depth, rows + row * row_bytes, row_bytes, floats);
+  };
+  // Each thread prepares a few rows for itself sooner than it would get them from another's cache.
+  if (op.rows <= kTileRows && op.panels >= 8 * team.threads) {
+    const i64 own_bytes = round_up(x.size(op.rows), 64);
+    auto prepared = std::make_shared<std::vector<char>>(64 * team.threads);  // a cache line for each
+    auto block = [=](i64 row, i64 rows, i64 panel, i64 panels, char* scratch) {
+      char* own = scratch + linear::kPackedScratchBytes;
+      if (char& done = (*prepared)[64 * omp_get_thread_num()]; !done) {
+        for (i64 r = 0; r < op.rows; r++) prepare(r, own, (float*)(own + own_bytes));
+        done = true;
+      }
+      linear::run_packed_block(op, w, own, row_bytes, row, rows, panel, panels, scratch);
+    };
+    return plan_blocks(op, team, linear::kPackedScratchBytes + own_bytes + (width + kLanes) * 4, block,
+                       {w.weight, weight_bytes});
+  }
+  team.shared.reserve(x.size(op.rows));
+  // The shared memory is in its place only once the team runs.
+  for_each_row(team, op.rows, width, [=, &team](i64 row, float* floats) { prepare(row, team.shared.data(), floats); });
+  auto block = [=, &team](auto... where) { linear::run_packed_block(op, w, team.shared.data(), row_bytes, where...); };
+  plan_blocks(op, team, linear::kPackedScratchBytes, block, {w.weight, weight_bytes});
 }

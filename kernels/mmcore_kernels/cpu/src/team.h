@@ -34,6 +34,11 @@ class Buffer {
   i64 size_ = 0;
 };
 
+struct Span {
+  const void* start = nullptr;
+  i64 bytes = 0;
+};
+
 struct Phase {
   i64 tasks;
   i64 scratch_bytes;  // private to the thread that runs a task
@@ -41,6 +46,7 @@ struct Phase {
   // Multiplies `tasks`, if an earlier phase has to count them. It is not kept in the shared memory,
   // which a later operation may have overwritten by the time that a slow thread looks.
   std::shared_ptr<const i64> factor = nullptr;
+  Span reads = {};  // weights that its tasks read in order
 };
 
 class Team {
@@ -61,8 +67,10 @@ class Team {
     {
       [[maybe_unused]] auto thread_state = enter();
       int me = omp_get_thread_num(), size = omp_get_num_threads();
+      Ahead ahead;
       for (size_t p = 0; p < phases.size(); p++) {
-        work(phases[p], &counters[p * (threads + 1)], me, size, scratch_.data() + me * stride);
+        if (ahead.phase <= p) ahead = next_reads(p, me, size);
+        work(phases[p], &counters[p * (threads + 1)], me, size, scratch_.data() + me * stride, ahead);
       }
     }
   }
@@ -71,9 +79,28 @@ class Team {
   struct alignas(64) Counter { std::atomic<i64> value{0}; };
   static constexpr int kNeighbours = 4;
   static constexpr int kSpinsBeforeYield = 2000;
+  static constexpr i64 kMostBytesAhead = 256 << 10;
+
+  // While a thread waits, it fetches the start of its share of the next weights. The memory would
+  // otherwise be idle through every small phase.
+  struct Ahead {
+    size_t phase = 0;
+    const char *next = nullptr, *end = nullptr;
+  };
+
+  Ahead next_reads(size_t p, int me, int size) const {
+    while (++p < phases.size()) {
+      const Phase& phase = phases[p];
+      if (!phase.reads.bytes) continue;
+      const i64 first = phase.reads.bytes / phase.tasks * ceil_div(phase.tasks * me, size);
+      const char* start = (const char*)phase.reads.start + first;
+      return {p, start, start + std::min(phase.reads.bytes / size, kMostBytesAhead)};
+    }
+    return {p};
+  }
 
   // Each thread owns a contiguous share, which keeps its reads sequential, then helps neighbours.
-  static void work(const Phase& phase, Counter* counters, int me, int size, char* scratch) {
+  static void work(const Phase& phase, Counter* counters, int me, int size, char* scratch, Ahead& ahead) {
     std::atomic<i64>& done = counters[0].value;
     const i64 tasks = phase.factor ? phase.tasks * *phase.factor : phase.tasks;
     i64 finished = 0;
@@ -92,6 +119,10 @@ class Team {
     }
     if (finished) done.fetch_add(finished, std::memory_order_release);
     for (i64 spins = 0; done.load(std::memory_order_acquire) < tasks; spins++) {
+      if (ahead.next < ahead.end) {
+        for (int line = 0; line < 8; line++, ahead.next += 64) __builtin_prefetch(ahead.next, 0, 2);
+        continue;
+      }
       if (spins > kSpinsBeforeYield) sched_yield();
 #if defined(__x86_64__)
       __builtin_ia32_pause();
