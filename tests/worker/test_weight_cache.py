@@ -17,9 +17,10 @@ import mmcore_text
 from mmcore import LLM, StartupError
 from mmcore.checkpoint.sources import StoredTensors
 from mmcore.machine import MAPPED_WEIGHTS
-from mmcore.worker import graphs, startup
+from mmcore.worker import graphs, loading, startup
 from mmcore.worker.weight_cache import folders, keys, store
 from mmcore_kernels import CaptureError
+from mmcore_kernels.cpu.recording import Recording
 from support import checkpoints
 from support.chats import greedy, picture, user
 from support.quantisers import write_quantised
@@ -311,7 +312,7 @@ def test_a_cache_that_cannot_be_written_costs_one_warning(
 
 
 @pytest.mark.parametrize("options", [{"quantization": None}, {"load_format": "dummy"}])
-def test_nothing_is_kept_of_unquantised_or_random_weights(model, start, cache, options):
+def test_nothing_is_kept_of_small_unquantised_or_random_weights(model, start, cache, options):
     start(model, **options)
 
     assert not cache.exists()
@@ -382,11 +383,36 @@ def test_graphs_that_passed_before_are_still_checked_but_on_fewer_rows(model, st
 
     def checked():
         rows.clear()
-        return start(model)[0]._frontend.worker_info.graphs["decode"], [*rows]
+        llm, _ = start(model, speculative_config="none")
+        return llm._frontend.worker_info.graphs["decode"], [*rows]
 
     monkeypatch.setattr(graphs, "check_replay", counted)
+    monkeypatch.setattr(Recording, "skips_padding", False)  # so that every size has a graph
     assert [checked(), checked()] == [("captured", [1, 2, 3, 6]), ("captured", [1, 2, 2, 2])]
     broken = True
     assert checked() == ("eager", [1])
     broken = False
     assert checked() == ("captured", [1, 2, 3, 6])
+
+
+@pytest.fixture
+def as_if_large(monkeypatch):
+    monkeypatch.setattr(loading, "_SLOW_TRIALS_BYTES", 0)
+
+
+def test_a_large_unquantised_model_keeps_only_its_profile(model, cache, as_if_large, monkeypatch):
+    runs, profile = [], startup.profile
+    monkeypatch.setattr(startup, "profile", lambda *a, **k: runs.append(1) or profile(*a, **k))
+
+    first, again = (LLM(model, max_num_seqs=8) for _ in range(2))
+
+    assert len(runs) == 1 and answer(first) == answer(again) and not matrices(cache)
+    assert first._frontend.worker_info == again._frontend.worker_info
+
+
+def test_such_a_model_does_not_warn_if_nothing_can_be_kept(model, cache, as_if_large, caplog):
+    cache.write_text("a file, where a folder should be")
+
+    LLM(model, max_num_seqs=8)
+
+    assert not [record for record in caplog.records if record.levelno >= logging.WARNING]

@@ -212,11 +212,8 @@ def build_app(
         ("/detokenize", DetokenizeBody, routes.detokenize),
     ]
     for path, shape, handle in posts:
-        content = {"application/json": {"schema": _inlined(shape.model_json_schema())}}
-        described = {"requestBody": {"required": True, "content": content}}
-        app.post(path, name=handle.__name__, openapi_extra=described)(
-            routes.endpoint(shape, handle)
-        )
+        app.post(path, name=handle.__name__)(routes.endpoint(shape, handle))
+    _describe_bodies(app, {path: shape for path, shape, _ in posts})
     app.get("/v1/models")(routes.models)
     app.get("/v1/models/{name:path}")(routes.model)
     app.get("/health")(routes.health)
@@ -237,6 +234,21 @@ def build_app(
         app.servers = [{"url": prefix}]
         return RootPathMiddleware(served, prefix, app.routes)
     return served
+
+
+def _describe_bodies(app: FastAPI, shapes: dict[str, type[ModelBody]]) -> None:
+    """In the OpenAPI document, once it is asked for. The schemas would delay every start."""
+    without_bodies = app.openapi
+
+    def openapi() -> Json:
+        document = without_bodies()  # which FastAPI keeps
+        for path, shape in shapes.items():
+            if "requestBody" not in (operation := document["paths"][path]["post"]):
+                content = {"application/json": {"schema": _inlined(shape.model_json_schema())}}
+                operation["requestBody"] = {"required": True, "content": content}
+        return document
+
+    app.openapi = openapi  # type: ignore[method-assign]  # as FastAPI's manual does
 
 
 def _inlined(schema: Any, definitions: Json | None = None) -> Any:

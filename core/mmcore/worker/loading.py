@@ -28,6 +28,8 @@ from mmcore.worker.weight_cache.store import CachedMatrices
 from mmcore.worker.weight_cache.trials import Trials
 from mmcore.worker.weight_sizes import WeightSizes
 
+_SLOW_TRIALS_BYTES = 64 << 20  # with smaller weights, running the trials is as quick as recalling
+
 
 @dataclass(frozen=True)
 class LoadedModel:
@@ -65,9 +67,10 @@ def load_model(
             Weights(*common, _adaptable=adaptable, _catalogue=catalogue, wants_draft_head=head)
         )
 
-    entry = _cache_entry(family, device, quantization, adaptable is not None)
-    weight_bytes, store = sizes.bytes_in(dtype, quantization), None
-    if entry:
+    weight_bytes, entry, store = sizes.bytes_in(dtype, quantization), None, None
+    if quantization.schemes or (device.kind == "cpu" and weight_bytes >= _SLOW_TRIALS_BYTES):
+        entry = _cache_entry(family, device, quantization, adaptable is not None)
+    if entry and quantization.schemes:
         files = family.checkpoint.weight_files(family.claim.weights_file)
         # The weights take memory twice: as they are used, and as the new files' pages.
         crowded = sum(file.stat().st_size for file in files) + 2 * weight_bytes > available_memory()
@@ -93,9 +96,9 @@ def load_model(
 def _cache_entry(
     family: Family, device: Device, quantization: QuantizationConfig, with_adapters: bool
 ) -> Entry | None:
-    """None unless a checkpoint's weights are quantised as they load."""
+    """Unless the weights are quantised as they load, it holds only the results of trials."""
     checkpoint, root, rank_info = family.checkpoint, cache_root(), device.rank_info
-    if not (root and quantization.schemes) or checkpoint.load_format == "dummy":
+    if not root or checkpoint.load_format == "dummy":
         return None
     card = torch.cuda.get_device_capability() if device.kind == "cuda" else None
     variant = (
@@ -105,7 +108,8 @@ def _cache_entry(
     source = source_digest(checkpoint, checkpoint.weight_files(family.claim.weights_file))
     stamp = digest(variant, source, code_digest(family.plugin_modules))
     name = checkpoint.name if checkpoint.on_hub else checkpoint.folder.name
-    return Entry(root, f"{name}-{quantization.name}", checkpoint.folder, variant, stamp)
+    label = f"{name}-{quantization.name or 'trials'}"
+    return Entry(root, label, checkpoint.folder, variant, stamp, quiet=not quantization.schemes)
 
 
 def _settings(args: EngineArgs) -> object:

@@ -7,6 +7,7 @@ number of processes can share a folder without locks, and what one has mapped st
 from __future__ import annotations
 
 import errno
+import logging
 import os
 import re
 import secrets
@@ -46,11 +47,13 @@ class Entry:
     Its files' names start with `stamp`, which changes whenever they may be stale.
     """
 
-    def __init__(self, root: Path, name: str, source: Path, variant: object, stamp: str) -> None:
+    def __init__(
+        self, root: Path, name: str, source: Path, variant: object, stamp: str, quiet: bool = False
+    ) -> None:
         label = re.sub(r"[^\w.-]+", "-", name, flags=re.ASCII).strip(".-")[-60:]
         self.folder = root / f"{label}-{digest(str(source), variant)}"
         self._source, self._stamp = source, stamp
-        self._writable = True
+        self._writable, self._quiet = True, quiet
         with suppress(OSError):
             os.utime(self.folder)  # the time of its last use
         self.remove(lambda file: not file.name.startswith(stamp))
@@ -60,7 +63,7 @@ class Entry:
         return self.folder / f"{self._stamp}-{name}"
 
     def write(self, path: Path, parts: Iterable[bytes | memoryview], size: int) -> None:
-        """After one failure it warns, and writes nothing more."""
+        """After one failure it warns, unless it is quiet, and writes nothing more."""
         if not self._writable:
             return
         partial = path.with_suffix(f".{secrets.token_hex(8)}.partial")
@@ -73,7 +76,8 @@ class Entry:
                 partial.replace(path)
         except OSError as error:
             self._writable = False
-            logger.warning(
+            logger.log(
+                logging.DEBUG if self._quiet else logging.WARNING,
                 "The quantised weights cannot all be kept in %s (%s), so the next start will "
                 "quantise them again. Set %s to another folder, or to off.",
                 *(self.folder.parent, error.strerror, VARIABLE),

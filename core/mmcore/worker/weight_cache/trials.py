@@ -2,8 +2,13 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
+from contextlib import suppress
 from typing import Any
+
+import safetensors.torch
+from torch import Tensor
 
 from mmcore.worker.weight_cache.folders import Entry
 from mmcore.worker.weight_cache.keys import digest
@@ -11,6 +16,7 @@ from mmcore.worker.weight_cache.keys import digest
 TRIALS = ".trials"
 
 _MOST_RESULTS = 64
+_DIGEST_BYTES = hashlib.sha256().digest_size
 
 
 class Trials:
@@ -30,6 +36,20 @@ class Trials:
         text = json.dumps(dict(list(results.items())[-_MOST_RESULTS:]))
         contents = f"{digest(text)}\n{text}".encode()
         self._entry.write(self._entry.path(f"start{TRIALS}"), [contents], len(contents))
+
+    def recall_tensors(self, name: str) -> dict[str, Tensor] | None:
+        """These hold under any settings."""
+        with suppress(OSError):
+            contents = self._entry.path(name + TRIALS).read_bytes() if self._entry else b""
+            if contents[:_DIGEST_BYTES] == hashlib.sha256(contents[_DIGEST_BYTES:]).digest():
+                return safetensors.torch.load(contents[_DIGEST_BYTES:])
+        return None
+
+    def keep_tensors(self, tensors: dict[str, Tensor], name: str) -> None:
+        if self._entry:
+            contents = safetensors.torch.save(tensors)
+            parts = hashlib.sha256(contents).digest(), contents
+            self._entry.write(self._entry.path(name + TRIALS), parts, len(contents))
 
     def _read(self) -> dict[str, Any]:
         if self._entry is None:
