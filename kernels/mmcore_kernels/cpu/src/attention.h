@@ -124,11 +124,13 @@ class Block {
       }
       multiply<T>({queries_, dim_, rows, chunks, dim_chunks, scores_ + p * kPanel, kScoreStride, false, upcoming});
     }
+    // In two passes, so that no row's weights wait for its top score to be found.
     for (i64 t = 0, r = 0; t < tokens_; t++) {
       const Keys seen = keys_of(op_, first_ + t).within(segment);
       const Keys columns{seen.start - first_page * kPanel, seen.stop - first_page * kPanel};
-      for (i64 g = 0; g < group_; g++, r++) weigh(r, columns, count * kPanel);
+      for (i64 g = 0; g < group_; g++, r++) find_top(r, columns, count * kPanel);
     }
+    for (i64 r = 0; r < rows; r++) weigh(r, count * kPanel);
     if (keys.stop % kPanel) values[count - 1] = without_stale(values[count - 1], keys.stop % kPanel);
     for (i64 c = 0; c < dim_chunks; c++) {
       for (i64 p = 0; p < count; p++) chunks[p] = values[p] + c * kChunk;
@@ -142,8 +144,8 @@ class Block {
     for (i64 r = 0; r < tokens_ * group_; r++, total += size, partial += size) {
       if (partial[dim + 1] == 0) continue;
       const float top = std::max(total[dim], partial[dim]);
-      const vf kept = power_of_two(splat(total[dim] - top));
-      const vf added = power_of_two(splat(partial[dim] - top));
+      const vf gap = splat(partial[dim] - total[dim]), lesser = power_of_two(min_of(gap, -gap));
+      const vf kept = gap > 0 ? lesser : splat(1), added = gap > 0 ? splat(1) : lesser;
       for (i64 i = 0; i < dim; i += kLanes) {
         store(total + i, mul_add(load(total + i), kept, load(partial + i) * added));
       }
@@ -170,29 +172,52 @@ class Block {
     return round_up(std::max(kBlockRows, op.heads / op.kv_heads), 16);
   }
 
-  // Turns a row of scores into weights relative to its top score, in base 2.
-  void weigh(i64 row, Keys seen, i64 width) {
-    float *scores = scores_ + row * kScoreStride, *stats = partials + row * size_ + dim_;
-    Operand<T>* weights = weights_ + row * kScoreStride;
+  // Hides the scores that the row does not see, and leaves its top score, in base 2.
+  INLINE void find_top(i64 row, Keys seen, i64 width) {
+    float* scores = scores_ + row * kScoreStride;
+    float& top = partials[row * size_ + dim_];
     if (seen.empty()) {
-      memset(weights, 0, width * sizeof *weights);
-      stats[1] = 0;
+      for (i64 i = 0; i < width; i += kLanes) store(scores + i, splat(-INFINITY));
+      top = 0;
       return;
     }
-    std::fill(scores, scores + seen.start, -INFINITY);
-    std::fill(scores + seen.stop, scores + width, -INFINITY);
-    vf even = splat(-INFINITY), odd = even, sum = {};
+    auto hide = [&](i64 i) {
+      const vi columns = lane_numbers() + (int)i;
+      store(scores + i, (columns >= (int)seen.start) & (columns < (int)seen.stop) ? load(scores + i) : splat(-INFINITY));
+    };
+    for (i64 i = 0; i < seen.start; i += kLanes) hide(i);
+    for (i64 i = seen.stop / kLanes * kLanes; i < width; i += kLanes) hide(i);
+    vf even = splat(-INFINITY), odd = even;
     for (i64 i = 0; i < width; i += 2 * kLanes) {
       even = max_of(even, load(scores + i));
       odd = max_of(odd, load(scores + i + kLanes));
     }
-    const float scale = (float)op_.scale * kLog2e, top = max_lane(max_of(even, odd)) * scale;
-    for (i64 i = 0; i < width; i += kLanes) {
-      vf weight = power_of_two<kPair<T> == 2>(mul_add(load(scores + i), splat(scale), splat(-top)));
-      sum += weight;
-      store(weights + i, weight);
+    top = max_lane(max_of(even, odd)) * ((float)op_.scale * kLog2e);
+  }
+
+  // Turns a row of scores into weights relative to its top score, and leaves their sum.
+  INLINE void weigh(i64 row, i64 width) {
+    const float* scores = scores_ + row * kScoreStride;
+    float* stats = partials + row * size_ + dim_;
+    Operand<T>* weights = weights_ + row * kScoreStride;
+    const vf scale = splat((float)op_.scale * kLog2e), shift = splat(-stats[0]);
+    auto exponent = [&](i64 i) { return mul_add(load(scores + i), scale, shift); };
+    vf sum = {};
+    for (i64 i = 0; i < width; i += 2 * kLanes) {
+#if defined(__AVX512BF16__)
+      if constexpr (kPair<T> == 2) {
+        const __m512bh both = _mm512_cvtne2ps_pbh(weight_of(exponent(i + kLanes)), weight_of(exponent(i)));
+        sum = _mm512_dpbf16_ps(sum, both, (__m512bh)_mm512_set1_epi16(0x3f80));  // as rounded, times 1
+        store_bits(weights + i, both);
+        continue;
+      }
+#endif
+      UNROLL for (i64 own = i; own < i + 2 * kLanes; own += kLanes) {
+        const vf weight = power_of_two<kPair<T> == 2>(exponent(own));
+        sum += weight;
+        store(weights + own, weight);
+      }
     }
-    stats[0] = top;
     stats[1] = sum_lanes(sum);
   }
 

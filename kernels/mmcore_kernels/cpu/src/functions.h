@@ -24,6 +24,16 @@ INLINE vf power_of_two(vf x) {
   return mul_add(series, fraction, splat(1)) * (vf)((vu)shifted << 23);
 }
 
+#if defined(__AVX512F__)
+// 2^x, good to 1e-4, for attention's weights in bfloat16.
+INLINE vf weight_of(vf x) {
+  const vf fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+  vf series = mul_add(splat(0.07802452f), fraction, splat(0.22606716f));
+  series = mul_add(mul_add(series, fraction, splat(0.69583356f)), fraction, splat(0.99992522f));
+  return _mm512_scalef_ps(series, x);
+}
+#endif
+
 // x * sigmoid(gate)
 INLINE vf gated_by(vf x, vf gate) {
   return x / (1.0f + power_of_two(min_of(splat(126), gate * -kLog2e)));

@@ -84,7 +84,13 @@ INLINE vf max_of(vf a, vf b) {
 #endif
 }
 
-INLINE vf min_of(vf a, vf b) { return -max_of(-a, -b); }
+INLINE vf min_of(vf a, vf b) {
+#if defined(__AVX512F__)
+  return _mm512_min_ps(a, b);
+#else
+  return -max_of(-a, -b);
+#endif
+}
 
 #if defined(__AVX512F__)
 INLINE vf larger_magnitude(vf a, vf b) { return _mm512_range_ps(a, b, 0b1011); }

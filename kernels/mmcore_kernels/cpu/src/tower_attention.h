@@ -29,14 +29,6 @@ INLINE void add_products(Tile& sums, const uint32_t* left, const uint32_t* right
   }
 }
 
-// 2^x, good to 1e-4.
-INLINE vf weight_of(vf x) {
-  const vf fraction = _mm512_reduce_ps(x, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
-  vf series = mul_add(splat(0.07802452f), fraction, splat(0.22606716f));
-  series = mul_add(mul_add(series, fraction, splat(0.69583356f)), fraction, splat(0.99992522f));
-  return _mm512_scalef_ps(series, x);
-}
-
 // One head of one sequence.
 class Head {
  public:

@@ -118,7 +118,7 @@ class Int8Head {
         const vu pairs = (vu)_mm512_maskz_loadu_epi32(present, from + row * stride + c);
         UNROLL for (int half = 0; half < 2; half++) {
           const vf x = (vf)(half ? pairs & 0xffff0000 : pairs << 16);
-          sums[half] += x, highest[half] = max_of(highest[half], x), lowest[half] = _mm512_min_ps(lowest[half], x);
+          sums[half] += x, highest[half] = max_of(highest[half], x), lowest[half] = min_of(lowest[half], x);
         }
       }
       for (i64 i = 0; i < 2 * kLanes; i++) {
