@@ -7,6 +7,7 @@ from mmcore import LLM
 from mmcore.step import Phase
 from mmcore_kernels import CaptureError
 from mmcore_kernels.capture_safety import CaptureSafety, upload
+from qwen3_5_checkpoints import write_checkpoint
 from support import pretend_cuda
 from support.adapters import check_cases
 from support.chats import greedy, logprobs_of, picture, user
@@ -87,6 +88,21 @@ def test_drafts_are_made_and_checked_in_graphs(device, family, tmp_path, monkeyp
     counted = llm.llm_engine._steps.core.scheduler.drafts
     assert 0 < counted.accepted_tokens < counted.draft_tokens
     assert "failed" not in caplog.text
+
+
+def test_a_multi_token_head_stores_its_keys_with_no_wait(device, tmp_path, caplog):
+    """The long prompt takes two steps. Steps overlap until only the longer answer is left."""
+    folder = write_checkpoint(tmp_path, head=True)
+    chats = [[user(picture(1), "the quick brown fox " * 60)], [user("a dog")]]
+    params, config = [greedy(40), greedy(8)], {"method": ["mtp"], "disable_by_batch_size": 1}
+    llm = device(folder, speculative_config=config | {"adaptive": False})
+
+    results, expected = llm.chat(chats, params), LLM(folder, **SETTINGS).chat(chats, params)
+
+    assert [r.outputs[0].token_ids for r in results] == [r.outputs[0].token_ids for r in expected]
+    drafts = llm.llm_engine._steps.core.scheduler.drafts
+    assert 0 < drafts.accepted_tokens < drafts.draft_tokens
+    assert len(results[0].prompt_token_ids) > 512 and "failed" not in caplog.text
 
 
 def test_adapters_run_on_a_quantised_model_with_no_wait(device, tmp_path, caplog):
