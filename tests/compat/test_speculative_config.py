@@ -29,7 +29,7 @@ def named(sources, **settings):
         ("""-sc '["self"]'""", named({"self"})),
         ("-sc.method self -sc.adaptive false", named({"self", *LOOK_UPS}, adaptive=False)),
         (
-            "-sc.method qwen3_next_mtp -sc.disable-by-batch-size 4",
+            "--speculative-config.method qwen3_next_mtp -sc.disable-by-batch-size 4",
             named({"mtp", *LOOK_UPS}, most_requests=4),
         ),
         ("--spec-method mtp --spec-tokens 3", named({"mtp", *LOOK_UPS}, most_drafts=3)),

@@ -4,6 +4,8 @@ from itertools import count
 
 import pytest
 
+from generic_checkpoints import save_checkpoint
+from generic_recipes import ALSO_SERVED, SERVED
 from mmcore import LLM, SamplingParams
 from mmcore.testing import read_golden
 from speculation.comparing import (
@@ -45,11 +47,8 @@ def engine(folder, **settings):
     return LLM(folder, **{"dtype": "float32", "max_num_seqs": 16, **settings})
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("family", each(FAMILIES))
-def test_a_family_answers_the_same_with_drafts(family, dtype, vision_model):
-    folder, chats = folder_and_chats(family, vision_model)
-    plain, drafting = (engine(folder, dtype=dtype, **own) for own in (PLAIN, forcing()))
+def assert_same_with_drafts(folder, chats, **settings):
+    plain, drafting = (engine(folder, **settings, **own) for own in (PLAIN, forcing()))
     batch, params = chats * 3, [own for own in (GREEDY, SEEDED, PENALISED) for _ in chats]
 
     expected = answers(plain, batch, params)
@@ -57,6 +56,25 @@ def test_a_family_answers_the_same_with_drafts(family, dtype, vision_model):
     assert answers_from_drafts(drafting, batch, params) == expected
     assert answers(drafting, chats[-1], GREEDY) == [expected[len(chats) - 1]]
     assert "self" in drafting._frontend.worker_info.draft_sources
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float32", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("family", each(FAMILIES))
+def test_a_family_answers_the_same_with_drafts(family, dtype, vision_model):
+    assert_same_with_drafts(*folder_and_chats(family, vision_model), dtype=dtype)
+
+
+def test_a_text_model_answers_the_same_with_drafts(text_model):
+    assert_same_with_drafts(text_model, [[user("the quick brown fox")], [user("a dog")]])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["glm_ocr", "gemma3", "llava"])
+def test_transformers_modules_answer_the_same_with_drafts(kind, tmp_path):
+    folder = save_checkpoint(tmp_path, kind, (SERVED | ALSO_SERVED)[kind])
+    chats = [[user("the quick brown fox")], [user(picture(1, (60, 60)), "What?")]]
+
+    assert_same_with_drafts(folder, chats, model_impl="transformers", max_model_len=256)
 
 
 @pytest.mark.slow
