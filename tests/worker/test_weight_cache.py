@@ -18,6 +18,8 @@ from mmcore import LLM, StartupError
 from mmcore.checkpoint.sources import StoredTensors
 from mmcore.machine import MAPPED_WEIGHTS
 from mmcore.worker import graphs, loading, startup
+from mmcore.worker.drafting import setup
+from mmcore.worker.drafting.coarse_copy import CoarseCopy
 from mmcore.worker.weight_cache import folders, keys, store
 from mmcore_kernels import CaptureError
 from mmcore_kernels.cpu.recording import Recording
@@ -400,7 +402,9 @@ def as_if_large(monkeypatch):
     monkeypatch.setattr(loading, "_SLOW_TRIALS_BYTES", 0)
 
 
-def test_a_large_unquantised_model_keeps_only_its_profile(model, cache, as_if_large, monkeypatch):
+def test_a_large_unquantised_model_keeps_its_profile_and_no_weights(
+    model, cache, as_if_large, monkeypatch
+):
     runs, profile = [], startup.profile
     monkeypatch.setattr(startup, "profile", lambda *a, **k: runs.append(1) or profile(*a, **k))
 
@@ -416,3 +420,40 @@ def test_such_a_model_does_not_warn_if_nothing_can_be_kept(model, cache, as_if_l
     LLM(model, max_num_seqs=8)
 
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
+
+
+@pytest.fixture
+def drafting(model, cache, as_if_large, monkeypatch):
+    """Starts the model. Returns the bytes of its copy for drafts, and whether it made that."""
+
+    def run(**options):
+        copies, built, in_use, build = [], [], CoarseCopy.in_use, CoarseCopy.build
+        with monkeypatch.context() as patch:
+            patch.setattr(CoarseCopy, "in_use", lambda own: copies.append(own) or in_use(own))
+            patch.setattr(CoarseCopy, "build", lambda *given: built.append(build(*given)))
+            LLM(model, max_num_seqs=8, speculative_config={"method": "self"}, **options)
+        return [(own.data.tolist(), own.gains.tolist()) for own in copies[0].matrices], bool(built)
+
+    return run
+
+
+@pytest.mark.parametrize("quantization", [None, "int8"])
+def test_a_later_start_takes_the_copy_for_drafts_from_the_cache(drafting, quantization):
+    first, built = drafting(quantization=quantization)
+
+    assert first and built
+    assert drafting(quantization=quantization) == (first, False)
+
+
+def test_a_damaged_copy_is_made_again(drafting, cache):
+    first, _ = drafting()
+    [kept] = matrices(cache)
+    overwrite(kept, b"1234" + kept.read_bytes()[4:])
+
+    assert [drafting(), drafting()] == [(first, True), (first, False)]
+
+
+def test_a_large_copy_is_not_kept(drafting, cache, monkeypatch):
+    monkeypatch.setattr(setup, "_MOST_CACHED_BYTES", 1000)
+
+    assert drafting()[1] and not matrices(cache)

@@ -3,11 +3,8 @@
 from __future__ import annotations
 
 import gc
-import hashlib
 from collections.abc import Callable
-from contextlib import suppress
 
-import safetensors.torch
 from torch import Tensor
 
 from mmcore.family import Family
@@ -19,11 +16,10 @@ from mmcore.worker.device import Device
 from mmcore.worker.sampler import Sampler
 from mmcore.worker.scratch import scratch_runner
 from mmcore.worker.weight_cache.folders import Entry
-from mmcore.worker.weight_cache.trials import TRIALS
+from mmcore.worker.weight_cache.trials import Trials
 from mmcore_kernels.calibration import Calibration
 
 _MOST_TOKENS = 512
-_DIGEST_BYTES = hashlib.sha256().digest_size
 # The large inputs are much the same for any text, so a short and varied one is enough.
 _TEXT = """\
 User: What can you tell me about the place where this was taken?
@@ -62,13 +58,14 @@ def calibrate(
     family: Family, device: Device, entry: Entry | None, build: Callable[[], Model]
 ) -> Calibration:
     """An earlier start's result, if every rank has one. `build` makes a model with no adapters."""
-    importance = _recall(entry)
+    trials = Trials(entry)
+    importance = trials.recall_tensors("calibration")
     if not all(device.all_gather(importance is not None)):
         logger.info("Finding the weights that matter most, on a rough copy of the model.")
         importance = _measure(family, device, build)
         gc.collect()  # there may be no room for both copies
         device.kernels.release_scratch()
-        _keep(entry, importance)
+        trials.keep_tensors(importance, "calibration")
     return Calibration(importance)
 
 
@@ -83,11 +80,15 @@ def _measure(family: Family, device: Device, build: Callable[[], Model]) -> dict
 
 
 def run_on_text(family: Family, device: Device, model: Model, tokens: int) -> None:
-    """Scoring sends every token through every layer, and through the head."""
-    prompt, kernels = family.tokenizer.encode_prompt(_TEXT, add_special_tokens=True), device.kernels
+    prompt = family.tokenizer.encode_prompt(_TEXT, add_special_tokens=True)
     ids = [token for token in prompt.token_ids if 0 <= token < model.decoder.output_vocab_size]
-    if not (ids := ids[: min(tokens, family.claim.decoder.max_length)]):
-        return
+    if ids := ids[: min(tokens, family.claim.decoder.max_length)]:
+        run_on_tokens(family, device, model, ids)
+
+
+def run_on_tokens(family: Family, device: Device, model: Model, ids: list[int]) -> None:
+    """Scoring sends every token through every layer, and through the head."""
+    kernels = device.kernels
     layout = CacheLayout(kernels, model.decoder.layer_states, device.dtype)
     entries = -(-len(ids) // kernels.page_size)
     runner, buffers = scratch_runner(
@@ -103,18 +104,3 @@ def run_on_text(family: Family, device: Device, model: Model, tokens: int) -> No
     chunk = Chunk(0, Phase.PREFILL, 0, ids, buffers.dummy_views(range(entries))[0])
     chunk.targets = ids[1:]
     runner.launch(StepPlan([chunk]))
-
-
-def _recall(entry: Entry | None) -> dict[str, Tensor] | None:
-    with suppress(OSError):
-        contents = entry.path(f"calibration{TRIALS}").read_bytes() if entry else b""
-        if contents[:_DIGEST_BYTES] == hashlib.sha256(contents[_DIGEST_BYTES:]).digest():
-            return safetensors.torch.load(contents[_DIGEST_BYTES:])
-    return None
-
-
-def _keep(entry: Entry | None, importance: dict[str, Tensor]) -> None:
-    if entry:
-        contents = safetensors.torch.save(importance)
-        parts = hashlib.sha256(contents).digest(), contents
-        entry.write(entry.path(f"calibration{TRIALS}"), parts, len(contents))

@@ -39,6 +39,7 @@ class LoadedModel:
     faults: dict[str, str]  # as in `CheckedTensors`
     trials: Trials  # what earlier starts of this model found
     advise: Callable[[int], str]  # how to fit the weights in so many bytes
+    store: CachedMatrices | None = None
 
 
 def load_model(
@@ -70,7 +71,7 @@ def load_model(
     weight_bytes, entry, store = sizes.bytes_in(dtype, quantization), None, None
     if quantization.schemes or (device.kind == "cpu" and weight_bytes >= _SLOW_TRIALS_BYTES):
         entry = _cache_entry(family, device, quantization, adaptable is not None)
-    if entry and quantization.schemes:
+    if entry:
         files = family.checkpoint.weight_files(family.claim.weights_file)
         # The weights take memory twice: as they are used, and as the new files' pages.
         crowded = sum(file.stat().st_size for file in files) + 2 * weight_bytes > available_memory()
@@ -90,13 +91,14 @@ def load_model(
     # On a GPU the trials are quick, and they compile the kernels.
     trials = Trials(entry if device.kind == "cpu" else None, _settings(args))
     advise = partial(sizes.advice, dtype, quantization)
-    return LoadedModel(model, quantization.name, weight_bytes, tensors.faults, trials, advise)
+    name = quantization.name
+    return LoadedModel(model, name, weight_bytes, tensors.faults, trials, advise, store)
 
 
 def _cache_entry(
     family: Family, device: Device, quantization: QuantizationConfig, with_adapters: bool
 ) -> Entry | None:
-    """Unless the weights are quantised as they load, it holds only the results of trials."""
+    """Unless the weights are quantised as they load, it holds only trials and the drafts' copy."""
     checkpoint, root, rank_info = family.checkpoint, cache_root(), device.rank_info
     if not root or checkpoint.load_format == "dummy":
         return None
@@ -108,7 +110,7 @@ def _cache_entry(
     source = source_digest(checkpoint, checkpoint.weight_files(family.claim.weights_file))
     stamp = digest(variant, source, code_digest(family.plugin_modules))
     name = checkpoint.name if checkpoint.on_hub else checkpoint.folder.name
-    label = f"{name}-{quantization.name or 'trials'}"
+    label = f"{name}-{quantization.name or 'drafts'}"
     return Entry(root, label, checkpoint.folder, variant, stamp, quiet=not quantization.schemes)
 
 

@@ -15,17 +15,17 @@ _NARROW_OUTPUTS = 512
 
 
 class CoarseCopy:
-    """`run` takes the decoder over a text of so many tokens, and shows what it multiplies by.
+    """`run` takes the decoder over any tokens, and shows what it multiplies by.
 
     Experts are not copied: each draft would bring other experts into the step that checks it.
     """
 
-    def __init__(self, kernels: Kernels, run: Callable[[int], None]) -> None:
-        self._kernels, self._run = kernels, run
+    def __init__(self, kernels: Kernels, run: Callable[[], None]) -> None:
+        self._kernels = kernels
         self._copies: dict[int, Matrix] = {}  # by the id of the matrix, which `_copied` holds
         used: dict[int, Matrix] = {}
         with self._substituting(lambda matrix, _: used.setdefault(id(matrix), matrix)):
-            run(2)
+            run()
         self._copied = {
             key: matrix
             for key, matrix in used.items()
@@ -36,7 +36,16 @@ class CoarseCopy:
         replaced = sum(matrix.data.nbytes for matrix in self._copied.values())
         self.draft_bytes = self.step_bytes - replaced + self.nbytes
 
-    def build(self, tokens: int) -> None:
+    @property
+    def matrices(self) -> tuple[Matrix | None, ...]:
+        """In the order of their first use. They may be set to an earlier start's."""
+        return tuple(map(self._copies.get, self._copied))
+
+    @matrices.setter
+    def matrices(self, copies: tuple[Matrix | None, ...]) -> None:
+        self._copies = {key: own for key, own in zip(self._copied, copies, strict=True) if own}
+
+    def build(self, run_on_text: Callable[[], None]) -> None:
         """Knowing which inputs are large about halves the drafts that are rejected."""
         sums: dict[int, Tensor] = {}
 
@@ -46,7 +55,7 @@ class CoarseCopy:
             return matrix
 
         with self._substituting(observe):
-            self._run(tokens)
+            run_on_text()
         self._copies = {
             key: self._kernels._coarsen(self._copied[key], own / own.mean())
             for key, own in sums.items()

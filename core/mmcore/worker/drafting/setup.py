@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
@@ -14,7 +15,7 @@ from mmcore.speculative_config import MOST_DRAFTS, Speculation
 from mmcore.step import Capacity
 from mmcore.worker.adapters import AdapterSlots
 from mmcore.worker.batch import BatchBuffers
-from mmcore.worker.calibration import run_on_text
+from mmcore.worker.calibration import run_on_text, run_on_tokens
 from mmcore.worker.capture import CapturedGraphs
 from mmcore.worker.device import Device
 from mmcore.worker.drafting.coarse_copy import CoarseCopy
@@ -31,6 +32,7 @@ from mmcore.worker.sampler import Sampler, TokenSampler
 
 _FIXED_DRAFTS = 3
 _CALIBRATION_TOKENS = 64
+_MOST_CACHED_BYTES = 1 << 30  # of disk, since nobody asked for the copy
 # Smaller weights stay in the processor's caches, where fewer bits save nothing.
 _LEAST_STEP_BYTES = 32 << 20
 _LARGEST_DRAFT_SHARE = 0.6  # of the bytes that a step reads
@@ -56,7 +58,9 @@ def coarse_copy(
     if not (copy := _plan_copy(args, family, device, loaded.model, loaded.weight_bytes)):
         return None, capacity
     smaller = _make_room(args, device, copy, capacity, measured) if measured else capacity
-    return (copy, smaller) if smaller and _build_copy(device, copy) else (None, capacity)
+    if smaller and _build_copy(family, device, loaded, copy):
+        return copy, smaller
+    return None, capacity
 
 
 def _plan_copy(
@@ -70,7 +74,7 @@ def _plan_copy(
     suits = device.kernels.name == "cpu" and weight_bytes >= _LEAST_STEP_BYTES
     if "self" not in speculation.sources or head_of(model) or not (speculation.named or suits):
         return None
-    copy = CoarseCopy(device.kernels, partial(run_on_text, family, device, model))
+    copy = CoarseCopy(device.kernels, partial(run_on_tokens, family, device, model, [0, 0]))
     pays = copy.draft_bytes <= copy.step_bytes * _LARGEST_DRAFT_SHARE
     if all(device.all_gather(copy.nbytes and (pays or speculation.named))):
         return copy
@@ -97,11 +101,20 @@ def _make_room(
     return replace(capacity, blocks=blocks, request_image_blocks=image_blocks)
 
 
-def _build_copy(device: Device, copy: CoarseCopy) -> bool:
+def _build_copy(family: Family, device: Device, loaded: LoadedModel, copy: CoarseCopy) -> bool:
     """Whether every rank had the memory for it."""
-    built = True
+    store = loaded.store if device.kind == "cpu" and copy.nbytes <= _MOST_CACHED_BYTES else None
+    built, kept = True, None
+    with suppress(MemoryError):
+        kept = store.recall_copy() if store else None
+    known = all(device.all_gather(kept is not None and len(kept) == len(copy.matrices)))
     try:
-        copy.build(_CALIBRATION_TOKENS)
+        if known and kept:
+            copy.matrices = kept
+        else:
+            copy.build(partial(run_on_text, family, device, loaded.model, _CALIBRATION_TOKENS))
+            if store:
+                store.keep_copy(copy.matrices)
     except Exception as error:
         raise_if_device_is_lost(device.kernels.device)
         if not is_out_of_memory(error):

@@ -1,4 +1,4 @@
-"""One packed matrix as a file, for any back end's subclass of `Matrix`.
+"""One packed matrix, or a tuple of them, as a file, for any back end's subclass of `Matrix`.
 
 The file holds the tensors' bytes, a description in JSON, the description's length, and a CRC-32 of
 all that. The tensors come first so that a mapping aligns them as the kernels' own memory does.
@@ -30,7 +30,7 @@ class DamagedError(Exception):
     """The file is not what was written under its name."""
 
 
-def encode(matrix: Matrix, name: str) -> list[bytes | memoryview]:
+def encode(matrix: Matrix | tuple[Matrix | None, ...], name: str) -> list[bytes | memoryview]:
     """The parts of the file, in order. Tensors on the host are not copied."""
     parts: list[bytes | memoryview] = []
 
@@ -70,7 +70,7 @@ def check(contents: Tensor, name: str) -> None:
         raise DamagedError(name)
 
 
-def decode(contents: Tensor, device: torch.device) -> Matrix:
+def decode(contents: Tensor, device: torch.device) -> Any:
     """From contents that passed `check`. Tensors on the host are views of them if `device` is."""
     classes = {_class_name(kind): kind for kind in _subclasses(Matrix)}
 
@@ -90,8 +90,7 @@ def decode(contents: Tensor, device: torch.device) -> Matrix:
 
     raw, end = contents.numpy().data, len(contents) - 2 * _NUMBER.size
     [length] = _NUMBER.unpack_from(raw, end)
-    matrix: Matrix = build(json.loads(bytes(raw[end - length : end])))
-    return matrix
+    return build(json.loads(bytes(raw[end - length : end])))
 
 
 def _spanned_bytes(tensor: Tensor) -> Tensor:

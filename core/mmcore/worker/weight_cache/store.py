@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,6 +22,8 @@ from mmcore.worker.weight_cache.trials import TRIALS
 from mmcore_kernels import Matrix, QuantScheme, StoredMatrix
 from mmcore_kernels.cpu.memory import Arena
 from mmcore_kernels.stored import Shard
+
+Copies = tuple[Matrix | None, ...]
 
 _LIBC = ctypes.CDLL(None)
 _LEAST_MAPPED_BYTES = 4 << 20  # two huge pages
@@ -48,7 +51,9 @@ class CachedMatrices:
         self._arena, self._crowding = Arena(), crowding
         self._maps_huge_pages: bool | None = None
         self._written_bytes = 0  # since the page cache was last relieved
-        self._used: set[Path] = set()
+        self._copy_path = entry.path(f"drafts{MAPPED_WEIGHTS}")
+        self._used = {self._copy_path}
+        self._asked = False  # for any matrix with a scheme
         self._found = self._packed = self._damaged = 0
 
     def fetch(
@@ -59,12 +64,13 @@ class CachedMatrices:
         scheme: QuantScheme | None,
         pack: Callable[[], Matrix],
     ) -> Matrix:
+        self._asked |= scheme is not None
         if scheme is None or all(_layer(shard) in self._published for shard in weight.shards):
             return pack()
         path = self._entry.path(matrix_digest(weight, bias, gated, scheme) + MAPPED_WEIGHTS)
         self._used.add(path)
         try:
-            matrix = self._read(path)
+            matrix: Matrix = self._read(path)
             self._found += 1
             return matrix
         except matrix_file.DamagedError:
@@ -80,17 +86,29 @@ class CachedMatrices:
                 self._write(path, matrix)
         return matrix
 
+    def recall_copy(self) -> Copies | None:
+        """The decoder's matrices for drafting. They share one file, so that it gets huge pages."""
+        with suppress(OSError, matrix_file.DamagedError, matrix_file.UnsupportedError):
+            copies: Copies = self._read(self._copy_path)
+            return copies
+        return None
+
+    def keep_copy(self, copies: Copies) -> None:
+        with suppress(matrix_file.UnsupportedError):
+            self._write(self._copy_path, copies)
+
     def finish(self) -> None:
         """Once the model is built: remove what it did not need, and say what happened."""
         self._entry.remove(lambda file: file not in self._used and file.suffix != TRIALS)
         if self._damaged:
             logger.warning("Cached matrices were damaged, and were made again: %d.", self._damaged)
-        logger.info(
-            "Quantised %d matrices, and took %d from the cache in %s.",
-            *(self._packed, self._found, self._entry.folder),
-        )
+        if self._asked:
+            logger.info(
+                "Quantised %d matrices, and took %d from the cache in %s.",
+                *(self._packed, self._found, self._entry.folder),
+            )
 
-    def _write(self, path: Path, matrix: Matrix) -> None:
+    def _write(self, path: Path, matrix: Matrix | Copies) -> None:
         parts = matrix_file.encode(matrix, path.name)
         self._entry.write(path, parts, size := sum(map(len, parts)))
         self._written_bytes += size
@@ -99,7 +117,7 @@ class CachedMatrices:
             for file in self._crowding:
                 _drop_from_page_cache(file)
 
-    def _read(self, path: Path) -> Matrix:
+    def _read(self, path: Path) -> Any:
         """On a CPU it stays mapped if the system maps it in huge pages, or else is copied to some.
 
         Decoding from small pages is about 8% slower.
