@@ -32,7 +32,9 @@ _GREETING = [{"role": "user", "content": [{"type": "text", "text": "Hello"}]}]
 
 
 class EngineClient:
-    def __init__(self, args: EngineArgs, threads: int = 256) -> None:
+    def __init__(
+        self, args: EngineArgs, threads: int = 256, meanwhile: Callable[[], None] = lambda: None
+    ) -> None:
         """Blocks until the model is loaded. `threads` prepare requests, and mostly wait."""
         with launching_early(args):
             self.args, family = args, open_family(args)
@@ -43,7 +45,8 @@ class EngineClient:
         # With few cores, an image worker's imports would hold the engine's start up.
         self._image_workers = ImageWorkers(args, family, start=usable_cores() > _FEW_CORES)
         try:
-            with suppress(InvalidRequest):  # meanwhile, spare the first request these imports
+            meanwhile()
+            with suppress(InvalidRequest):  # spare the first request these imports
                 family.tokenizer.encode_chat(_GREETING, ChatOptions(template=family.chat_template))
             self.frontend = Frontend(
                 args, family, self.pool.wait_until_ready(), self._image_workers

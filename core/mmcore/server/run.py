@@ -8,6 +8,7 @@ import signal
 import socket
 import sys
 from functools import partial
+from importlib import import_module
 
 import uvicorn
 
@@ -17,7 +18,7 @@ from mmcore.errors import StartupError
 from mmcore.inputs import heap
 from mmcore.log import logger, show_logs
 from mmcore.machine import allow_open_files
-from mmcore.server.app import build_app
+from mmcore.processes.importing import permanent_imports
 from mmcore.server.origins import read_origins
 from mmcore.server.request_log import RequestLog, logs_requests
 from mmcore.server.root_path import read_root_path
@@ -50,8 +51,10 @@ def serve(engine: EngineArgs, args: ServerArgs) -> None:
     # uvicorn takes SIGTERM over while it serves, drains, and then raises it again.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with _bind(args.host, args.port) as listener:  # first, so that a taken port is reported at once
-        client = EngineClient(engine, threads=args.max_queue_length + 1)
+        client = EngineClient(engine, args.max_queue_length + 1, meanwhile=_import_app)
         try:
+            from mmcore.server.app import build_app
+
             config = uvicorn.Config(
                 build_app(client, args, origins, log),
                 http=partial(DeadlineProtocol, seconds=args.send_timeout),  # type: ignore[arg-type]
@@ -75,6 +78,12 @@ def serve(engine: EngineArgs, args: ServerArgs) -> None:
                 raise StartupError(client.failure)
         finally:
             client.shutdown()
+
+
+def _import_app() -> None:
+    """FastAPI takes a third of a second, for which the engine should not wait to hear its model."""
+    with permanent_imports():
+        import_module("mmcore.server.app")
 
 
 def _bind(host: str, port: int) -> socket.socket:
