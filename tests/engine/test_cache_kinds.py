@@ -157,13 +157,14 @@ PARTS = st.lists(st.sampled_from([2, 2, 2, 3, ["a"], ["a", "b"]]), min_size=1, m
     overlap=st.booleans(),
     step_tokens=st.sampled_from([1, 3, 64]),
     spare_blocks=st.sampled_from([0, 3, 10, 200]),
+    most_drafts=st.sampled_from([0, 3]),
     fault=st.tuples(st.integers(0, 20), st.sampled_from(["launch", "result"])),
 )
 def test_any_mix_of_kinds_survives_chunking_preemption_and_rollback(
-    asked, kinds, overlap, step_tokens, spare_blocks, fault
+    asked, kinds, overlap, step_tokens, spare_blocks, most_drafts, fault
 ):
     requests = [request(n, *parts, max_tokens=out) for n, (parts, out) in enumerate(asked)]
-    shape = {"groups": groups(4, **kinds), "step_tokens": step_tokens}
+    shape = {"groups": groups(4, **kinds), "step_tokens": step_tokens, "most_drafts": most_drafts}
     shape |= {"steps_in_flight": 1 + overlap, "longest_span": 2 * kinds["two_way"]}
     least = Rig(**shape).capacity.blocks_for(max(len(r.prompt) + r.max_tokens for r in requests))
     rig = Rig(overlap=overlap, blocks=least + spare_blocks, **shape)

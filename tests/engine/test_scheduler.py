@@ -47,6 +47,7 @@ jobs = st.fixed_dictionaries(
             "piece_rows": st.sampled_from([6, 8, 64]),
             "windows": st.sampled_from([(None,), (None,), (1,), (3,), (4,), (None, 2), (2, 5)]),
             "max_idle_blocks": st.sampled_from([None, 1, 3]),
+            "most_drafts": st.sampled_from([0, 0, 1, 5]),
         }
     ),
     spare_blocks=st.sampled_from([0, 1, 4, 100]),
@@ -111,7 +112,7 @@ def test_every_request_finishes_right_and_everything_is_released(
             assert tokens == expected[: len(tokens)]
             continue
         assert tokens == expected
-        assert [bool(u.finish_reason) for u in updates] == [False] * (len(tokens) - 1) + [True]
+        assert [bool(u.finish_reason) for u in updates] == [False] * (len(updates) - 1) + [True]
         if job["scored"] is not None and not job["poison"]:
             scored = [scores and scores[0][0] for scores in updates[0].prompt_logprobs]
             assert scored == [None, *asked.prompt[1:]]

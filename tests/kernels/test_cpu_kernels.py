@@ -1,6 +1,7 @@
 """Each native kernel against the torch reference, which runs in float32 on the same inputs."""
 
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -176,6 +177,20 @@ def test_a_row_has_the_same_bits_alone_and_in_a_batch(native, dtype):
 
         assert torch.equal(single, batch[row])
         assert torch.equal(native.linear(single, matrix), native.linear(batch, matrix)[row])
+
+
+def test_rows_of_one_sequence_in_a_decode_step_have_the_bits_of_lone_rows(native, dtype):
+    for draw in draws(15):
+        case = AttentionCase(draw, dtype)
+        cache, seen = case.cache(native, dtype), replace(case.seen, longest_run=1)
+
+        together = native.attention(case.queries, cache, seen, case.scale, case.window)
+
+        for row in {0, len(together) // 2, len(together) - 1}:
+            ranges = (x[row : row + 1] for x in (seen.sequences, seen.key_starts, seen.key_stops))
+            alone, query = Visibility(seen.page_table, *ranges, 1), case.queries[row : row + 1]
+            single = native.attention(query, cache, alone, case.scale, case.window)
+            assert torch.equal(single[0], together[row])
 
 
 @pytest.mark.parametrize("threads", [1, 7])

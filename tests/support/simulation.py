@@ -4,6 +4,7 @@ It reads earlier tokens back through the chunk's blocks, so a wrong block, a sta
 missing piece changes the answer.
 """
 
+from dataclasses import replace
 from math import inf
 from zlib import crc32
 
@@ -148,12 +149,29 @@ class SimulatedWorker:
         tokens = [token for chunk in plan.chunks for token in chunk.token_ids]
         if len(tokens) > self.memory[0] or GLUTTON in tokens:
             raise MemoryError("too many tokens")
-        results = [self._run(chunk) for chunk in plan.chunks]
+        require(len(tokens) + plan.draft_rows <= self.capacity.step_rows, "room for drafts")
+        results, rows = [], plan.draft_rows
+        for chunk in plan.chunks:
+            results.append(self._run_with_drafts(chunk, min(chunk.draft_room, rows)))
+            rows -= results[-1].drafted
         if plan.interruptible and self.newcomer_waits:
             self.newcomer_waits = False
             raise Interrupted
         self.sampled = {c.run_id: r.token_ids for c, r in zip(plan.chunks, results, strict=True)}
         return Launched(StepResult(results, self._encode(plan), self.pace), failure == "result")
+
+    def _run_with_drafts(self, chunk, count):
+        """Some number of them are right, and the rest leave wrong entries in the cache."""
+        result = self._run(chunk)
+        if count:
+            require(IN_FLIGHT not in chunk.token_ids, "drafts follow a known token")
+            tokens, right = result.token_ids, min(count, crc32(bytes(len(self.plans))) % 4)
+            while len(tokens) <= right:
+                ahead = replace(chunk.with_drafts(tokens), sampling=chunk.sampling.after(tokens))
+                tokens += self._run(ahead).token_ids
+            self._run(chunk.with_drafts(tokens[:right] + [VOCABULARY] * (count - right)))
+            result.drafted = count
+        return result
 
     def _run(self, chunk):
         require(all(p.key in self.encoded for i in chunk.images for p in i.pieces), "encoded")

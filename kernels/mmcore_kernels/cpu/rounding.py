@@ -78,7 +78,7 @@ def coarsen(
     elif matrix.gains is not None:
         undone = matrix.gains[:inputs]
         sizes = undone.abs() * _HADAMARD_SIZE
-    group = _group("int4", inputs)
+    group = _HADAMARD_SIZE * (1 if inputs % (2 * _HADAMARD_SIZE) else 2)
     gains = _column_gains(sizes, importance, group)
     writer = panels.GroupWriter(
         arena, (count, len(gains) // group, group), "levels", torch.bfloat16
