@@ -132,7 +132,14 @@ def spread(figures: Figures, above: str, below: str, factor: float, style: str) 
 
 
 def load(folder: Path) -> LLM:
-    return LLM(str(folder), load_format="dummy", dtype="bfloat16", device="cpu", max_num_seqs=1)
+    return LLM(
+        str(folder),
+        load_format="dummy",
+        dtype="bfloat16",
+        device="cpu",
+        max_num_seqs=1,
+        speculative_config="none",
+    )
 
 
 def decode_cells(llm: LLM, folder: Path, rounds: int) -> list[str]:

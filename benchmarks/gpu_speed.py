@@ -124,6 +124,7 @@ def _mmcore(
         enable_prefix_caching=False,
         quantization=quantization,
         enable_lora=bool(adapters),
+        speculative_config="none",  # random weights loop, and a loop is easy to draft
     )
 
     def generate(prompts: list[list[int]], new: int) -> None:

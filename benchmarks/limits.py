@@ -121,7 +121,8 @@ def main() -> None:
         options.model, dtype=torch.float32
     )
     flops, size = tile_flops(model), decode_bytes(model)
-    llm, hardware = LLM(options.model, dtype="bfloat16", device="cpu"), Hardware(size)
+    llm = LLM(options.model, dtype="bfloat16", device="cpu", speculative_config="none")
+    hardware = Hardware(size)
     measures: dict[str, Callable[[], float]] = {
         "tiles": partial(rate, our_tile(llm, model.config.vision_config.image_size)),
         "flops": hardware.flops,

@@ -39,7 +39,14 @@ def write_config(folder: Path) -> None:
 
 
 def ours(folder: Path) -> Generate:
-    llm = LLM(str(folder), load_format="dummy", dtype="bfloat16", device="cpu", max_num_seqs=1)
+    llm = LLM(
+        str(folder),
+        load_format="dummy",
+        dtype="bfloat16",
+        device="cpu",
+        max_num_seqs=1,
+        speculative_config="none",
+    )
 
     def generate(text: str, image: Image.Image | None, tokens: int) -> None:
         params = SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True, detokenize=False)

@@ -79,7 +79,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--rounds", type=int, default=2, help="default: %(default)s")
     options = parser.parse_args()
-    llm = LLM(options.model)
+    llm = LLM(options.model, speculative_config="none")
     rows: list[tuple[str, int, Callable[[int], float]]] = [
         ("a prompt token, by context", _CONTEXT, partial(prefill_token, llm)),
         ("an output token, by context", _CONTEXT, partial(decode_token, llm)),

@@ -15,6 +15,7 @@ from time import perf_counter
 
 from compare import SERVE
 from race import STORY, Race, client_for, nonce, say, story
+from replies import Reply
 from servers import Server
 from timing import Figures
 from wide_checkpoints import ADAPTERS, write_missing
@@ -42,7 +43,7 @@ async def rates(server: Server, alone_only: bool) -> list[float]:
         models = ADAPTER_NAMES if server.name == ADAPTED else [server.model]
         races = cycle([Race(client, model) for model in models])
         await next(races).ask(story(), 8)  # the system may have put a paused server's pages away
-        alone = await next(races).ask(story(), TOKENS)
+        alone = await next(races).ask(story(), TOKENS, Reply(watch_repeats=False))
         if alone_only:
             return [alone.decode_rate]
         began = perf_counter()
@@ -91,7 +92,8 @@ def our_server(name: str, root: Path) -> Server:
     checkpoint, flags, _ = OURS[name]
     if name == ADAPTED:
         flags += " --lora-modules " + shlex.join(f"{own}={root / own}" for own in ADAPTER_NAMES)
-    return Server(name, f"{SERVE} {flags}", str(root / checkpoint))
+    # Random weights loop at once, so drafts would be accepted far more often than in real use.
+    return Server(name, f"{SERVE} --speculative-config none {flags}", str(root / checkpoint))
 
 
 def main() -> None:
