@@ -13,6 +13,7 @@ import shlex
 import signal
 import subprocess
 import sys
+import tempfile
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -20,7 +21,7 @@ from time import monotonic
 from typing import NamedTuple, TypeVar
 
 from race import CAPTION_PHOTOS, WORKLOADS, Race, Result, client_for, one_line
-from report import FEWEST_ROUNDS, OURS, OURS_INT8, OURS_UNDRAFTED, ROWS, Report
+from report import FEWEST_ROUNDS, OURS, OURS_FIRST, OURS_INT8, OURS_UNDRAFTED, ROWS, Report
 from servers import Server
 
 SERVE = f"{shlex.quote(sys.executable)} -m mmcore serve {{model}} --port {{port}}"
@@ -254,7 +255,11 @@ def entrants_in(options: argparse.Namespace, wanted: set[str]) -> list[Entrant]:
 def run_race(options: argparse.Namespace) -> bool:
     """Returns whether every request was answered."""
     comparison = Comparison(options)
-    comparison.launches(entrants_in(options, {"launch"}))
+    if "launch" in options.only:
+        with tempfile.TemporaryDirectory() as folder:
+            empty_cache = f'MMCORE_CACHE_DIR="$(mktemp -d -p {shlex.quote(folder)})"'
+            first = Entrant(OURS_FIRST, ["launch"], f"{empty_cache} {SERVE}")
+            comparison.launches([first, *entrants_in(options, {"launch"})])
     # One model's servers at a time, since all together may not fit in memory.
     asyncio.run(comparison.race(entrants_in(options, set(WORKLOADS) - {"document"}), options.model))
     asyncio.run(comparison.race(entrants_in(options, {"document"}), options.document_model))

@@ -17,6 +17,7 @@ from statistics import median
 from race import Result
 
 OURS, OURS_INT8, OURS_UNDRAFTED = "mmcore", "mmcore int8", "mmcore, drafting off"
+OURS_FIRST = "mmcore, first start"  # with nothing in its cache folder
 FEWEST_ROUNDS = 5
 _LAUNCH_TARGET = 2  # over a baseline
 _KEYS = "Over the best 16-bit peer", "int8, over the best peer"
@@ -152,13 +153,16 @@ class Report:
             for row, (lead, int8_lead) in self._leads().items()
         ]
         for name in self.baselines:
-            if lead := self.lead("launch", OURS, [name]):
-                lines.append([f"launch, over {name}", *_against(lead, _LAUNCH_TARGET), "", "", ""])
+            for ours, label in ((OURS, "launch"), (OURS_FIRST, "first launch")):
+                if lead := self.lead("launch", ours, [name]):
+                    cells = _against(lead, _LAUNCH_TARGET)
+                    lines.append([f"{label}, over {name}", *cells, "", "", ""])
         return _table(["", _KEYS[0], "Target", _KEYS[1], "Target", "Over drafting off"], lines)
 
     def _figures(self) -> str:
         rows = [row for row in ROWS if row in self.rows]
-        listed = [OURS, OURS_INT8, OURS_UNDRAFTED, *self.peers, *self.quantised, *self.baselines]
+        listed = [OURS, OURS_INT8, OURS_UNDRAFTED, *self.peers, *self.quantised]
+        listed += [OURS_FIRST, *self.baselines]
         names = [name for name in listed if any(name in self.rows[row] for row in rows)]
         lines = [
             [f"{row}: {ROWS[row].unit}", *(_number(self.figure(row, name)) for name in names)]
