@@ -163,7 +163,8 @@ void plan_layer(const Experts& op, bool first, const Workspace& work,
     const i64 step = block.rows <= kTileRows ? 1 : stop - start;  // few rows stream panel by panel
     for (i64 panel = start; panel < stop; panel += step) {
       if (const Packed& weights = layer.experts[block.expert]; weights.encoding != kDense) {
-        linear::run_packed_block(own, weights, work.prepared(), row_bytes, block.first, block.rows, panel, step, scratch);
+        const char* x = work.prepared() + block.first * row_bytes;
+        linear::run_packed_block(own, weights, x, row_bytes, block.first, block.rows, panel, step, scratch);
       } else {
         linear::run_block<T>(own, first ? work.rows() : nullptr, block.first, block.rows, panel, step, scratch);
       }

@@ -1,9 +1,7 @@
 // Linear layers on packed weights, with bias, activation, gate and residual fused in.
 #pragma once
 
-#include "functions.h"
-#include "panel.h"
-#include "team.h"
+#include "rowwise.h"
 
 struct Linear {
   i64 rows;
@@ -27,6 +25,7 @@ constexpr i64 kBlockChunks = 32;
 constexpr i64 kBlockPanels = 4;
 constexpr i64 kCopyStride = (kBlockChunks + 1) * kPanel;  // not a power of two: rows would collide
 constexpr i64 kSumsPerPanel = kBlockRows * kPanel;
+constexpr i64 kMostOwnBytes = 1 << 20;  // of prepared rows, for each thread
 constexpr i64 kScratchBytes = (kBlockPanels * kSumsPerPanel + kBlockRows * kCopyStride) * 4;
 
 template <class Out, Activation kActivation>
@@ -70,7 +69,7 @@ INLINE void fetch_outputs(const Linear& op, i64 first_row, i64 rows, i64 panel) 
   const i64 size = op.out_is_float ? 4 : size_of(op.dtype), bytes = (op.gated ? kPanel / 2 : kPanel) * size;
   const char* out = (const char*)op.out + first_row * op.out_stride * size + panel * bytes;
   for (i64 r = 0; r < rows; r++, out += op.out_stride * size) {
-    for (i64 i = 0; i < bytes; i += 64) __builtin_prefetch(out + i, 1, 3);
+    for (i64 i = 0; i < bytes; i += 64) fetch_to_write(out + i);
   }
 }
 
@@ -149,6 +148,41 @@ void plan_blocks(const Linear& op, Team& team, i64 scratch_bytes, Block block, S
   };
   team.phases.push_back({ceil_div(op.rows, block_rows) * column_blocks, scratch_bytes, run});
   if (row_blocks == 1) team.phases.back().reads = weights;
+}
+
+// A row among those that have been prepared for a product.
+struct RowPlace {
+  char* data;
+  i64 rows, index;
+};
+
+// `plan_blocks` for a product whose input is prepared first, by `prepare(row, to, floats)` with
+// scratch for `width` floats. `block` is also given the place of its first row.
+template <class Prepare, class Block>
+void plan_prepared_blocks(const Linear& op, Team& team, i64 row_bytes, i64 width, Prepare prepare,
+                          i64 scratch_bytes, Block block, Span weights) {
+  using namespace linear;
+  auto size = [=](i64 rows) { return round_up((rows + kRowPadding - 1) * row_bytes, 64); };
+  const i64 own_bytes = size(std::min(op.rows, kBlockRows));
+  // A thread that has many panels prepares its rows sooner than it would get them from another's cache.
+  if (op.panels * ceil_div(op.rows, kBlockRows) >= 8 * team.threads && own_bytes <= kMostOwnBytes) {
+    struct alignas(64) Held { i64 first_row = -1; };
+    auto held = std::make_shared<std::vector<Held>>(team.threads);
+    auto run = [=](i64 row, i64 rows, i64 panel, i64 panels, char* scratch) {
+      char* own = scratch + scratch_bytes;
+      if (i64& first_row = (*held)[omp_get_thread_num()].first_row; first_row != row) {
+        for (i64 r = 0; r < rows; r++) prepare(row + r, RowPlace{own, rows, r}, (float*)(own + own_bytes));
+        first_row = row;
+      }
+      block(RowPlace{own, rows, 0}, row, rows, panel, panels, scratch);
+    };
+    return plan_blocks(op, team, scratch_bytes + own_bytes + (width + kLanes) * 4, run, weights);
+  }
+  team.shared.reserve(size(op.rows));
+  // The shared memory is in its place only once the team runs.
+  auto place = [&team, rows = op.rows](i64 row) { return RowPlace{team.shared.data(), rows, row}; };
+  for_each_row(team, op.rows, width, [=](i64 row, float* floats) { prepare(row, place(row), floats); });
+  plan_blocks(op, team, scratch_bytes, [=](i64 row, auto... rest) { block(place(row), row, rest...); }, weights);
 }
 
 inline void plan(const Linear& op, Team& team) {

@@ -9,7 +9,6 @@
 
 #include "int16.h"
 #include "linear.h"
-#include "rowwise.h"
 
 struct LinearInt16 {
   Linear linear;  // its `weight` is not used
@@ -43,7 +42,7 @@ void multiply_tile(const Slice& s, const Row* rows, float* out, const char* fetc
     UNROLL for (int i = 0; i < 6; i++) w[i / 2][i % 2] = weights(i / 2, i % 2);
     UNROLL for (int r = 0; r < kRows; r++) {
       UNROLL for (int line = r * kLines / kRows; line < (r + 1) * kLines / kRows; line++) {
-        __builtin_prefetch(fetch + 64 * line, 0, kRows <= kMostRowsPastCaches && kLines == kStepLines ? 0 : 2);
+        __builtin_prefetch(fetch + 64 * line, 0, 2);
       }
       const int far = (r + kRows / 2) % kRows;  // whose sums are not being waited for
       const vu first = input(r, 0), second = input(r, 1);
@@ -114,37 +113,18 @@ inline void plan(const LinearInt16& whole, Team& team) {
   using int16::Row;
   const Linear& op = whole.linear;
   const Int16Weights& w = whole.weights;
-  constexpr i64 kSumsBytes = linear::kBlockPanels * linear::kSumsPerPanel * 4;
-  const Span weights{w.pairs, w.panels * w.depth * kPanel * 2};
-  auto prepare = [=](i64 row, Row* to, i64 x_rows) {
+  auto prepare = [=](i64 row, RowPlace to, float*) {
     for (i64 g = 0; g < w.groups(); g++) {
       const bf16* x = (const bf16*)op.x + row * op.x_stride + g * w.group;
-      int16::prepare(w, g, x, op.depth - g * w.group, to[g * x_rows]);
+      int16::prepare(w, g, x, op.depth - g * w.group, ((Row*)to.data)[g * to.rows + to.index]);
     }
   };
-  // A thread that multiplies a block of rows by many panels prepares it for itself, in its own cache.
-  const i64 block_bytes = std::min(op.rows, linear::kBlockRows) * w.groups() * sizeof(Row);
-  const i64 panels_each = op.panels * ceil_div(op.rows, linear::kBlockRows) / team.threads;
-  if (panels_each >= 8 && block_bytes <= 1 << 20) {
-    auto first_rows = std::make_shared<std::vector<i64>>(team.threads, -1);  // of what each holds
-    auto block = [=](i64 row, i64 rows, i64 panel, i64 panels, char* scratch) {
-      Row* x = (Row*)(scratch + kSumsBytes);
-      if (i64& held = (*first_rows)[omp_get_thread_num()]; held != row) {
-        for (i64 r = 0; r < rows; r++) prepare(row + r, x + r, rows);
-        held = row;
-      }
-      int16::run_block(op, w, x, rows, row, rows, panel, panels, (float*)scratch);
-    };
-    return plan_blocks(op, team, kSumsBytes + block_bytes, block, weights);
-  }
-  team.shared.reserve(op.rows * w.groups() * sizeof(Row));
-  // The shared memory is in its place only once the team runs.
-  auto prepared = [&team](i64 row) { return (Row*)team.shared.data() + row; };
-  for_each_row(team, op.rows, w.depth, [=](i64 row, float*) { prepare(row, prepared(row), op.rows); });
-  auto block = [=](i64 row, i64 rows, i64 panel, i64 panels, char* scratch) {
-    int16::run_block(op, w, prepared(row), op.rows, row, rows, panel, panels, (float*)scratch);
+  auto block = [=](RowPlace x, i64 row, i64 rows, i64 panel, i64 panels, char* scratch) {
+    int16::run_block(op, w, (const Row*)x.data + x.index, x.rows, row, rows, panel, panels, (float*)scratch);
   };
-  plan_blocks(op, team, kSumsBytes, block, weights);
+  constexpr i64 kSumsBytes = linear::kBlockPanels * linear::kSumsPerPanel * 4;
+  plan_prepared_blocks(op, team, w.groups() * sizeof(Row), w.depth, prepare, kSumsBytes, block,
+                       {w.pairs, w.panels * w.depth * kPanel * 2});
 }
 #else
 inline void plan(const LinearInt16&, Team&) {}  // kernels.py asks only a build that has it

@@ -47,7 +47,7 @@ inline void multiply(const PackedProduct& p, Dtype dtype, const Finisher& finish
   }
 }
 
-// `x` holds the prepared rows, `row_bytes` apart.
+// `x` holds the block's prepared rows, `row_bytes` apart.
 inline void run_packed_block(const Linear& op, const Packed& w, const char* x, i64 row_bytes, i64 first_row,
                              i64 rows, i64 first_panel, i64 panels, char* scratch) {
   const i64 planes = planes_for(w, op.dtype), bytes = w.group_bytes();
@@ -55,7 +55,6 @@ inline void run_packed_block(const Linear& op, const Packed& w, const char* x, i
   const i64 slice = std::max<i64>(1, kSliceBytes / (kPanel * itemsize * w.group));
   const bool folded = planes > 1 || w.factors || w.encoding == kE4m3;
   auto weights = [&](i64 panel, i64 g) { return w.weight + ((first_panel + panel) * w.groups + g) * bytes; };
-  x += first_row * row_bytes;
   for (i64 g = 0; g < w.groups; g += slice) {
     const i64 count = std::min(slice, w.groups - g);
     const bool last = g + count == w.groups;
@@ -83,31 +82,15 @@ inline void plan(const LinearPacked& whole, Team& team) {
   const Packed& w = whole.weights;
   Operands x;
   x.make_room_for(w, op.dtype);
-  const i64 row_bytes = x.row_bytes(), width = operands::scratch_width(w, op.depth);
-  const i64 weight_bytes = op.panels * w.groups * w.group_bytes();
+  const i64 row_bytes = x.row_bytes();
   auto prepare_as = with_type(op.dtype, [](auto t) { return &operands::prepare<decltype(t)>; });
-  auto prepare = [=](i64 row, char* rows, float* floats) {
+  auto prepare = [=](i64 row, RowPlace to, float* floats) {
     const char* source = (const char*)op.x + row * op.x_stride * size_of(op.dtype);
-    prepare_as(w, op.dtype, source, op.depth, rows + row * row_bytes, row_bytes, floats);
+    prepare_as(w, op.dtype, source, op.depth, to.data + to.index * row_bytes, row_bytes, floats);
   };
-  // Each thread prepares a few rows for itself sooner than it would get them from another's cache.
-  if (op.rows <= kTileRows && op.panels >= 8 * team.threads) {
-    const i64 own_bytes = round_up(x.size(op.rows), 64);
-    auto prepared = std::make_shared<std::vector<char>>(64 * team.threads);  // a cache line for each
-    auto block = [=](i64 row, i64 rows, i64 panel, i64 panels, char* scratch) {
-      char* own = scratch + linear::kPackedScratchBytes;
-      if (char& done = (*prepared)[64 * omp_get_thread_num()]; !done) {
-        for (i64 r = 0; r < op.rows; r++) prepare(r, own, (float*)(own + own_bytes));
-        done = true;
-      }
-      linear::run_packed_block(op, w, own, row_bytes, row, rows, panel, panels, scratch);
-    };
-    return plan_blocks(op, team, linear::kPackedScratchBytes + own_bytes + (width + kLanes) * 4, block,
-                       {w.weight, weight_bytes});
-  }
-  team.shared.reserve(x.size(op.rows));
-  // The shared memory is in its place only once the team runs.
-  for_each_row(team, op.rows, width, [=, &team](i64 row, float* floats) { prepare(row, team.shared.data(), floats); });
-  auto block = [=, &team](auto... where) { linear::run_packed_block(op, w, team.shared.data(), row_bytes, where...); };
-  plan_blocks(op, team, linear::kPackedScratchBytes, block, {w.weight, weight_bytes});
+  auto block = [=](RowPlace from, auto... where) {
+    linear::run_packed_block(op, w, from.data + from.index * row_bytes, row_bytes, where...);
+  };
+  plan_prepared_blocks(op, team, row_bytes, operands::scratch_width(w, op.depth), prepare,
+                       linear::kPackedScratchBytes, block, {w.weight, op.panels * w.groups * w.group_bytes()});
 }

@@ -56,12 +56,20 @@ constexpr int kTileRows = 8;
 constexpr int kTileRows = 6;
 #endif
 
-// Streamed weights are fetched around the caches, which then keep the KV cache and Python's state.
+// Streamed weights are fetched to the L2 cache. Fetches to the L1 cache would fill its few buffers,
+// and hold up the arithmetic.
 constexpr i64 kStreamAheadBytes = 8192;
-// Such fetches share the L1 cache's few buffers. With more rows, they would hold up the arithmetic.
-constexpr int kMostRowsPastCaches = 2;
 
-INLINE void stream(const void* now) { __builtin_prefetch((const char*)now + kStreamAheadBytes, 0, 0); }
+INLINE void stream(const void* now) { __builtin_prefetch((const char*)now + kStreamAheadBytes, 0, 2); }
+
+// Takes the line from other cores' caches, so that the store does not have to.
+INLINE void fetch_to_write(const char* line) {
+#if defined(__AVX2__)
+  asm("prefetchw %0" : : "m"(*line));
+#else
+  __builtin_prefetch(line, 1, 3);
+#endif
+}
 
 // kRows rows by kVectors vectors of outputs, held in registers over the whole depth.
 template <class T, int kRows, int kVectors>

@@ -146,32 +146,38 @@ INLINE void multiply_tile(const PackedProduct& p, i64 row, i64 column, Fetcher f
   }
 }
 
-// `multiply_tile` for a few rows on weights that we quantised, which are read once. Nothing here is
-// decided as it runs, since at 4 bits the instructions can take longer than the memory.
-template <class Codes, bool kVnni, int kRows>
-void stream_rows(const PackedProduct& p) {
+// `multiply_tile` for weights that we quantised. Nothing here is decided as it runs, which counts
+// with short groups, and at 4 bits, where the instructions can take longer than the memory.
+template <class Codes, bool kVnni, int kRows, bool kStreaming>
+void multiply_mixed(const PackedProduct& p, i64 row, Fetcher fetcher) {
   constexpr int kVectors = kPanel / kLanes, kChains = kVnni && kRows <= 2 ? 2 : 1;
   constexpr int kSteps = 2;
   constexpr i64 kStepBytes = 4 * kPanel * Codes::kBits / 8, kHeaderBytes = kPanel * sizeof(bf16);
   const Codes codes(p.weights);
   const i64 stride = p.left_bytes, group = p.weights.group;
-  const char *left = p.left, *right = p.right;
-  const int32_t* totals = p.totals;
-  const float* scales = p.scales;
-  float* out = p.out;
+  const char *left = p.left + row * stride, *right = p.right;
+  const int32_t* totals = p.totals + row * stride / 4;
+  const float* scales = p.scales + row * stride / 4;
+  float* out = p.out + row * kPanel;
+  auto in_row = [stride](const void* first, int r) { return (const char*)first + r * stride; };
   if (!p.accumulate) memset(out, 0, kRows * kPanel * sizeof(float));
   for (const float* end = scales + p.groups; scales < end; scales++, totals++) {
     const bf16* header = (const bf16*)right;
-    stream(right);
+    if constexpr (kStreaming) stream(right);
     right += kHeaderBytes;
     vi sums[kChains][kRows][kVectors] = {};
     UNROLL for (int r = 0; r < kRows; r++) {
-      UNROLL for (int v = 0; v < kVectors; v++) sums[0][r][v] = totals[r * stride / 4] - vi{};
+      UNROLL for (int v = 0; v < kVectors; v++) sums[0][r][v] = load_bits<int32_t>(in_row(totals, r)) - vi{};
     }
     // In a longer loop the compiler would gather the fetches into a burst, which stalls.
     for (const char* stop = left + group; left < stop; left += 4 * kSteps, right += kSteps * kStepBytes) {
+      if constexpr (!kStreaming) {
+        __builtin_prefetch(fetcher.next, 0, 2);
+        for (i64 byte = 64; byte < fetcher.step / 2; byte += 64) __builtin_prefetch(fetcher.next + byte, 0, 2);
+        fetcher.next += fetcher.step / 2;
+      }
       UNROLL for (int step = 0; step < kSteps; step++) {
-        UNROLL for (i64 byte = 0; byte < kStepBytes; byte += 64) stream(right + step * kStepBytes + byte);
+        UNROLL for (i64 byte = 0; kStreaming && byte < kStepBytes; byte += 64) stream(right + step * kStepBytes + byte);
         vu b[kVectors];
         UNROLL for (int v = 0; v < kVectors; v++) b[v] = codes(right + 4 * v * kLanes, step);
         UNROLL for (int r = 0; r < kRows; r++) {
@@ -185,12 +191,13 @@ void stream_rows(const PackedProduct& p) {
       const vf scale = load(header + v * kLanes);
       UNROLL for (int r = 0; r < kRows; r++) {
         if constexpr (kChains == 2) sums[0][r][v] += sums[1][r][v];
-        add_scaled(out + r * kPanel + v * kLanes, true, sums[0][r][v], scale * scales[r * stride / 4]);
+        add_scaled(out + r * kPanel + v * kLanes, true, sums[0][r][v], scale * load_bits<float>(in_row(scales, r)));
       }
     }
   }
 }
 
+constexpr i64 kLongestShortGroup = 128;
 constexpr int kRowsInTile = kLanes == 16 ? 8 : 4;
 
 template <class Codes, bool kVnni, int kRows = kRowsInTile>
@@ -198,8 +205,11 @@ void multiply_rows(const PackedProduct& p, i64 row, Fetcher fetcher) {
   if constexpr (kRows > 1) {
     if (p.rows - row < kRows) return multiply_rows<Codes, kVnni, kRows - 1>(p, row, fetcher);
   }
-  if constexpr (!std::is_same_v<Codes, Nibbles> && kRows * kPanel / kLanes <= 8 && (kVnni || kLanes == 8)) {
-    if (!p.upcoming && p.weights.gains && p.rows == kRows) return stream_rows<Codes, kVnni, kRows>(p);
+  if constexpr (!std::is_same_v<Codes, Nibbles> && (kVnni || (kLanes == 8 && kRows <= 2))) {
+    if (p.weights.gains && !p.upcoming) return multiply_mixed<Codes, kVnni, kRows, true>(p, row, fetcher);
+    if (p.weights.gains && kVnni && p.weights.group <= kLongestShortGroup) {
+      return multiply_mixed<Codes, kVnni, kRows, !kVnni>(p, row, fetcher);
+    }
   }
   constexpr int kVectors = std::min<int>(kPanel / kLanes, kRows == 1 ? 4 : 2);
   for (i64 column = 0; column < kPanel; column += kVectors * kLanes, fetcher.step = 0) {

@@ -23,6 +23,8 @@ struct Quantise {
 
 namespace quantise {
 
+constexpr i64 kAheadBytes = 2048;  // the input of a large product comes from far memory
+
 INLINE vf lanes_apart(vf x, vi partners) {
 #if defined(__AVX512F__)
   return _mm512_permutexvar_ps((__m512i)partners, x);
@@ -58,8 +60,11 @@ INLINE float mix_group(const T* x, const float* gains, i64 present, i64 group, f
     vf run[kMixed / kLanes];
     UNROLL for (i64 v = 0; v < kMixed / kLanes; v++) {
       const i64 i = first + v * kLanes;
-      run[v] = i < present ? load(x + i, present - i) * load(gains + i) : vf{};
+      if (first + kMixed <= present) run[v] = load(x + i) * load(gains + i);
+      else run[v] = i < present ? load(x + i, present - i) * load(gains + i) : vf{};
     }
+    __builtin_prefetch((const char*)(x + first) + kAheadBytes);
+    __builtin_prefetch((const char*)(x + first) + kAheadBytes + 64);
     mix(run);
     UNROLL for (i64 v = 0; v < kMixed / kLanes; v++) {
       store(mixed + first + v * kLanes, run[v]);
@@ -78,7 +83,8 @@ INLINE float round_up_to_bf16(float x) {
   return load_bits<float>(&bits);
 }
 
-// Writes x / scale, rounded, and returns the sum. What the rounding missed stays in x.
+// Writes x / scale, rounded, and returns the sum. With `kKeepsRest`, what the rounding missed stays in x.
+template <bool kKeepsRest = true>
 INLINE int32_t round_group(float* x, i64 group, float scale, int8_t* values) {
   const vf shifter = splat(0x1.8p23f);  // leaves a rounded integer in the low bits
   const vf inverse = splat(1 / scale);
@@ -87,7 +93,7 @@ INLINE int32_t round_group(float* x, i64 group, float scale, int8_t* values) {
     const vf shifted = load(x + i) * inverse + shifter;
     const vi rounded = (vi)shifted - (vi)shifter;
     store_bits(values + i, __builtin_convertvector(rounded, vb));
-    store(x + i, mul_add(shifter - shifted, splat(scale), load(x + i)));
+    if constexpr (kKeepsRest) store(x + i, mul_add(shifter - shifted, splat(scale), load(x + i)));
     total += (vu)rounded;
   }
   return sum_lanes(total);
@@ -101,11 +107,15 @@ INLINE float scale_for(float largest) {
 template <class T>
 void row(const Quantise& op, i64 index, float* mixed) {
   const i64 group = op.group, groups = ceil_div(op.width, group);
+  float* scales = op.scales + index * groups;
+  // In two passes, so that no group's rounding waits for its scale.
   for (i64 g = 0; g < groups; g++) {
     const T* x = (const T*)op.x + index * op.x_stride + g * group;
-    const float scale = scale_for(mix_group(x, op.gains + g * group, op.width - g * group, group, mixed));
-    op.scales[index * groups + g] = scale;
-    op.totals[index * groups + g] = round_group(mixed, group, scale, op.values + index * op.stride + g * group);
+    scales[g] = scale_for(mix_group(x, op.gains + g * group, op.width - g * group, group, mixed + g * group));
+  }
+  for (i64 g = 0; g < groups; g++) {
+    int8_t* values = op.values + index * op.stride + g * group;
+    op.totals[index * groups + g] = round_group<false>(mixed + g * group, group, scales[g], values);
   }
 }
 
