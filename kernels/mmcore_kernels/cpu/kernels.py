@@ -371,7 +371,9 @@ class CpuKernels(Kernels):
 
     def new_cache(self, pages: int, heads: int, head_dim: int, dtype: torch.dtype) -> Tensor:
         shape = (pages, heads, 2, padded(head_dim), PANEL)
-        return as_tensor(map_block(math.prod(shape) * dtype.itemsize, huge_pages=True), shape, dtype)
+        return as_tensor(
+            map_block(math.prod(shape) * dtype.itemsize, huge_pages=True), shape, dtype
+        )
 
     def scratch_cache(self, pages: int, heads: int, head_dim: int, dtype: torch.dtype) -> Tensor:
         return self._empty((pages, heads, 2, padded(head_dim), PANEL), dtype)

@@ -202,7 +202,8 @@ inline void plan(const TowerAttention& op, Team& team) {
     if (op.in_8_bits && length >= kShortestInInt8) attend(Int8Head(op, first, length, head, scratch));
     else attend(Head(op, first, length, head, scratch));
   };
-  team.phases.push_back({op.sequences * op.heads * parts, std::max(Head::scratch_bytes(op), Int8Head::scratch_bytes(op)), run});
+  const i64 scratch_bytes = std::max(Head::scratch_bytes(op), Int8Head::scratch_bytes(op));
+  team.phases.push_back({op.sequences * op.heads * parts, scratch_bytes, run});
 }
 #else
 inline void plan(const TowerAttention&, Team&) {}  // kernels.py asks only a build that has it

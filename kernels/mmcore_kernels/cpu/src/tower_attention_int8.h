@@ -80,8 +80,8 @@ class Int8Head {
   void attend(i64 query, i64 count) {
     vf units[2], tops[2], sums[2] = {};
     for (i64 v = 0; v < 2; v++) {
-      const i64 row = v * kLanes;
-      units[v] = load_columns(from_ + (query + row) * op_.query_stride, op_.query_stride, count - row, query_means_, query_gains_);
+      const i64 row = v * kLanes, stride = op_.query_stride;
+      units[v] = load_columns(from_ + (query + row) * stride, stride, count - row, query_means_, query_gains_);
       for (i64 i = 0; i < fours_; i++) store_bits(queries_ + i * kQueries + row, rounded(i, units[v]) ^ (int)0x80808080);
       tops[v] = splat(-INFINITY);
     }
@@ -184,7 +184,7 @@ class Int8Head {
     store(key_units_ + key, units);
     store_bits(key_offsets_ + key, -totals);
     // Keys past the end get a score that weighs nothing.
-    store(key_biases_ + key, lane_numbers() < (int)std::min<i64>(kLanes, length_ - key) ? biases[0] + biases[1] : splat(-1e30f));
+    store(key_biases_ + key, _mm512_mask_add_ps(splat(-1e30f), first_lanes(length_ - key), biases[0], biases[1]));
   }
 
   // Values become [segments][channel tiles][fours of keys][kTile].
@@ -196,7 +196,8 @@ class Int8Head {
       for (i64 first = 0; first < kLanes; first += 4) {
         vf rows[4];
         UNROLL for (i64 r = 0; r < 4; r++) {
-          const __m256i bits = _mm256_maskz_loadu_epi16(key + first + r < length_ ? present : 0, from + (first + r) * op_.value_stride + c);
+          const bf16* row = from + (first + r) * op_.value_stride + c;
+          const __m256i bits = _mm256_maskz_loadu_epi16(key + first + r < length_ ? present : 0, row);
           rows[r] = (load((const bf16*)&bits) - means) * inverse;
         }
         const vi own = in_fours<true>(rows);
@@ -220,7 +221,8 @@ class Int8Head {
       add_products(dots, keys, queries, fours);
       UNROLL for (int r = 0; r < kTile; r++) {
         UNROLL for (int v = 0; v < 2; v++) {
-          const vf own = mul_add(__builtin_convertvector(dots[r][v], vf) * key_units[key + r], own_units[v], splat(biases[key + r]));
+          const vf dot = __builtin_convertvector(dots[r][v], vf) * key_units[key + r];
+          const vf own = mul_add(dot, own_units[v], splat(biases[key + r]));
           store(scores + r * kQueries + v * kLanes, own);
           top[v] = max_of(top[v], own);
         }
