@@ -43,7 +43,17 @@ class RankGroup(Ranks):
         self._test()
 
     def all_reduce(self, x: Tensor) -> None:
-        self._on_tensors(distributed.all_reduce, x)
+        # gloo adds in an order that depends on an element's place, and so on the batch.
+        ordered = self.size > 2 and self._kernels.device.type == "cpu"
+        self._on_tensors(self._sum_in_rank_order if ordered else distributed.all_reduce, x)
+
+    def _sum_in_rank_order(self, x: Tensor, group: Any) -> None:
+        parts = x.new_empty(self.size, *x.shape).unbind()
+        if x.numel():
+            distributed.all_gather(list(parts), x.contiguous(), group=group)
+        x.copy_(parts[0])
+        for part in parts[1:]:
+            x.add_(part)
 
     def all_gather(self, x: Tensor) -> Tensor:
         gathered = x.new_empty(self.size, *x.shape)
