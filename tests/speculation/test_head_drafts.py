@@ -26,6 +26,8 @@ from support.quantisers import is_linear, write_quantised
 from support.scaffolded import checked_here
 from support.serving import serving
 
+pytestmark = pytest.mark.usefixtures("same_bits_in_any_batch")
+
 IMAGE = picture(1, (96, 80))
 CHATS = [[user("the quick brown fox " * 4, IMAGE, "What is this?")], [user("a lazy dog")]]
 SEEDED = SamplingParams(temperature=0.6, seed=3, max_tokens=40, ignore_eos=True, logprobs=2)

@@ -19,7 +19,7 @@ from support.chats import image_part, photo, user
 from support.faults import Stream, children, restarts
 from support.serving import serving, wait_until
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("same_bits_in_any_batch")]
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SMALL = {"max_num_seqs": 16, "max_model_len": 512, "max_image_tokens": 100}

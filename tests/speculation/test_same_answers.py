@@ -20,6 +20,8 @@ from support.chats import greedy, picture, user
 from support.gpu_goldens import FAMILIES, PLUGINS, STORED
 from support.serving import serving
 
+pytestmark = pytest.mark.usefixtures("same_bits_in_any_batch")
+
 QUICK = ("smolvlm", "mllama", "qwen3_5_moe", "gemma4_small")
 TOKENS = 48  # past a block's end, and the tiny windows
 GREEDY = greedy(TOKENS, logprobs=3)
@@ -115,12 +117,15 @@ def test_the_prefix_cache_keeps_nothing_of_a_rejected_draft(family, vision_model
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["smolvlm", "mllama", "qwen3_5_moe", "gemma4_small"])
-def test_two_ranks_answer_the_same_with_drafts(family, vision_model):
+@pytest.mark.parametrize(
+    ("family", "ranks"),
+    [("smolvlm", 2), ("mllama", 2), ("qwen3_5_moe", 2), ("gemma4_small", 2), ("qwen3_vl", 4)],
+)
+def test_several_ranks_answer_the_same_with_drafts(family, ranks, vision_model):
     (folder, chats), replies = folder_and_chats(family, vision_model), []
     body = {"max_tokens": TOKENS, "logprobs": True, "temperature": 0.8, "seed": 1, "n": 2}
     for config in ("none", '{"method": "self", "adaptive": false}'):
-        with serving(folder, "-tp", "2", "--max-num-seqs", "16", "-sc", config) as server:
+        with serving(folder, "-tp", str(ranks), "--max-num-seqs", "16", "-sc", config) as server:
             replies.append([server.chat(chat, **body).json()["choices"] for chat in chats])
             accepted, drafted = served_counts(server)
 
