@@ -135,7 +135,7 @@ def test_plugins_are_described_without_a_checkpoint():
     assert plugins["text"].families == ("llama", "mistral")
     smolvlm = plugins["smolvlm"]
     assert (smolvlm.distribution, smolvlm.families) == ("mmcore-smolvlm", ("smolvlm",))
-    assert (smolvlm.api_version, smolvlm.failure) == (1, None)
+    assert (smolvlm.api_version, smolvlm.failure) == (4, None)
 
 
 def test_a_flag_chooses_between_plugins_that_claim_one_checkpoint(heron, vision_model):

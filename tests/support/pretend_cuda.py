@@ -113,6 +113,21 @@ class PretendKernels(Kernels):
     def __init__(self):
         self._real = select_kernels(CPU)
 
+    @property
+    def _substitute(self):
+        return self._real._substitute
+
+    @_substitute.setter
+    def _substitute(self, substitute):
+        self._real._substitute = substitute
+
+    def _can_coarsen(self, matrix):
+        return self._real._can_coarsen(matrix)
+
+    def _coarsen(self, matrix, importance):
+        with _disable_current_modes():
+            return self._real._coarsen(matrix, importance)
+
     def pack_experts(self, weights, **options):
         with _disable_current_modes():
             return self._real.pack_experts(weights, **options)
