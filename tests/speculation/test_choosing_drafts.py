@@ -32,12 +32,13 @@ class Counter:
     """A drafter that says the last token plus one, by a margin."""
 
     def __init__(self, margin):
-        self.margin = margin
+        self.margin, self.steps = margin, 0
 
     def can_draft(self, chunks, drafts):
         return [True] * len(chunks)
 
     def logits(self, chunks, drafts):
+        self.steps += 1
         lasts = [[*c.token_ids, *own][-1] for c, own in zip(chunks, drafts, strict=True)]
         return torch.eye(VOCABULARY)[torch.tensor(lasts) + 1] * self.margin
 
@@ -123,10 +124,10 @@ def test_a_drafter_that_is_always_wrong_is_left_out_and_only_tried_now_and_then(
     for _ in range(2000):
         [chain] = drafting.chains([chunk([1])])
         chain.score([50], drafting.proposer.chances)
-        tried.append(drafting.proposer.draft_steps)
+        tried.append(drafting.drafter.steps)
 
     assert tried[0] > 0
-    assert 0 < sum(tried[100:]) < 0.05 * len(tried)
+    assert 0 < tried[-1] - tried[100] < 0.05 * len(tried)
 
 
 def test_fixed_drafting_ignores_the_prices():
@@ -142,6 +143,20 @@ def test_a_rows_cost_is_found_while_the_speed_drifts_twofold(row):
     for step in range(600):
         rows, speed = noise.randrange(8), 1 + abs(step % 200 - 100) / 100
         held_up = 50 if step % 97 == 0 else noise.uniform(0.95, 1.05)
-        costs.note_step(rows, 0.01 * speed * (1 + row * rows) * held_up)
+        costs.note_step(1 + rows, 0.01 * speed * (1 + row * rows) * held_up)
 
     assert costs.row == pytest.approx(row, rel=0.25, abs=0.01)
+
+
+@pytest.mark.parametrize(("accepted", "share"), [(0, 1 / 16), (4, 1)])
+def test_a_batch_whose_rounds_lose_time_seldom_looks_for_drafts(accepted, share):
+    costs, looks = Costs(9, free_rows=20), []
+
+    for _ in range(200):
+        looks.append(not costs.rests)
+        rows = 16 + 4 * looks[-1]
+        costs.note_step(rows, 0.001 * (20 + rows))
+        if looks[-1]:
+            costs.note_round(16, 16 + accepted, rows, 0.001)
+
+    assert sum(looks[40:]) == 160 * share

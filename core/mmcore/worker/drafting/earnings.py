@@ -1,4 +1,4 @@
-"""Measures what drafts earn and what they cost. Times are in plain steps of the same batch."""
+"""Measures what drafts earn and what they cost. Times are in steps without drafts."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from dataclasses import dataclass
 # An estimate that is not measured drifts back to its hopeful prior, until it is tried again.
 _FORGETTING = 0.998
 _DRAFT_STEP = 0.25
-_LARGEST_SURPRISE = 0.3  # a step may have been held up by anything
+_LARGEST_SURPRISE, _LONGEST_DRAFT = 0.3, 0.7  # a step may have been held up by anything
+_LOSS, _STEPS_BETWEEN_TRIES = 1.01, 16
 
 
 @dataclass
@@ -45,13 +46,17 @@ class Chances:
 
 
 class Costs:
-    """For batches of about one size. `free_rows` take about as long as reading the weights."""
+    """For batches of `fewest` requests or somewhat more. Its unit is a step of that many rows.
 
-    def __init__(self, requests: int, free_rows: int) -> None:
-        self.step_seconds = 0.0  # without drafts
-        self._now = 0
-        self._row = _Estimate(1 / (free_rows + requests), 1 / (free_rows + requests))
-        self._draft_step = _Estimate(_DRAFT_STEP, _DRAFT_STEP)
+    `free_rows` take about as long as reading the weights.
+    """
+
+    def __init__(self, fewest: int, free_rows: int) -> None:
+        self.step_seconds = 0.0
+        self._fewest, self._now = fewest, 0
+        self._row = _Estimate(1 / (free_rows + fewest), 1 / (free_rows + fewest))
+        draft_step = _DRAFT_STEP + (fewest - 1) * self._row.prior  # its rows cost as much
+        self._draft_step = _Estimate(draft_step, draft_step)
         self._usual_rows, self._spread = 0.0, 1.0
         self._tokens = self._time = 1.0  # of a recent round, for each request
 
@@ -64,14 +69,25 @@ class Costs:
     def draft_step(self) -> float:
         return self._draft_step.at(self._now)
 
+    @property
+    def rests(self) -> bool:
+        """While rounds are slower than plain steps, most steps do not even look for drafts."""
+        return self._time > self._tokens * _LOSS and self._now % _STEPS_BETWEEN_TRIES > 0
+
+    def length(self, rows: int) -> float:
+        return 1 + self.row * (rows - self._fewest)
+
     def token_worth(self, requests: int) -> float:
         """The time that one more token saves: what a token takes now, with the drafts in use."""
-        return min(1.0, self._time / self._tokens) / requests
+        return min(1.0, self._time / self._tokens) * self.length(requests) / requests
 
-    def note_step(self, extra_rows: int, seconds: float) -> None:
+    def note_untimed_step(self) -> None:
+        self._now += 1
+
+    def note_step(self, rows: int, seconds: float) -> None:
         """Fits a line to the times. The machine's speed drifts, but the slope's share does not."""
         self._now += 1
-        row, length = self.row, 1 + self.row * extra_rows
+        row, length, extra_rows = self.row, self.length(rows), rows - self._fewest
         self.step_seconds = self.step_seconds or seconds / length
         surprise = seconds / (self.step_seconds * length) - 1
         if surprise < -0.5:  # what it went by was an outlier, or a far longer context
@@ -91,7 +107,8 @@ class Costs:
             share = min(seconds / self.step_seconds, 2 * self.draft_step)
             self._draft_step.add(share, self._now, memory=16)
 
-    def note_round(self, tokens_each: float, extra_rows: int, draft_steps: int) -> None:
-        time = 1 + self.row * extra_rows + self.draft_step * draft_steps
-        self._tokens += (tokens_each - self._tokens) / 16
+    def note_round(self, requests: int, tokens: int, rows: int, drafting_seconds: float) -> None:
+        drafting = min(drafting_seconds / self.step_seconds, (rows - requests + 1) * _LONGEST_DRAFT)
+        time = (self.length(rows) + drafting) / self.length(requests)
+        self._tokens += (tokens / requests - self._tokens) / 16
         self._time += (time - self._time) / 16

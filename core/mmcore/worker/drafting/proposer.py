@@ -51,7 +51,6 @@ class Proposer:
         self, speculation: Speculation, sampler: Sampler, drafter: Drafter | None, vocabulary: int
     ) -> None:
         self.chances = Chances()
-        self.draft_steps = 0  # of the last call of `extend`
         self._sampler, self._drafter, self._vocabulary = sampler, drafter, vocabulary
         self._adaptive, self._forces = speculation.adaptive, "grammar" in speculation.sources
         lengths = speculation.shortest_match, speculation.longest_match
@@ -90,7 +89,7 @@ class Proposer:
         must_hurry: Callable[[], bool],
     ) -> None:
         """Gives the chains up to `rows` drafts in all."""
-        self._rows, self.draft_steps = rows, 0
+        self._rows = rows
         prices = prices if self._adaptive else _FREE
         while self._drafter and not must_hurry():
             self._take_free_guesses(chains, prices, rival=prices.draft_step / len(chains))
@@ -102,7 +101,6 @@ class Proposer:
             ):
                 self._offer(chain, guess, prices)
             costs.note_draft_step(time.perf_counter() - began)
-            self.draft_steps += 1
         self._take_free_guesses(chains, prices, rival=None)
 
     def _take_free_guesses(

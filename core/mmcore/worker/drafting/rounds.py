@@ -50,7 +50,7 @@ class Rounds:
         self._proposer, self._drafter, self._check = proposer, drafter, check
         self._sampler, self._group = sampler, group
         self._asynchronous, self._repeats_rows = asynchronous, repeats_rows
-        self._rows_like_one = rows_like_one or 0
+        self._rows_like_one, self._adaptive = rows_like_one or 0, speculation.adaptive
         usual = _MOST_REQUESTS if speculation.adaptive else check.most_rows
         self._most_requests = speculation.most_requests or usual
         self._costs: dict[int, Costs] = {}
@@ -64,41 +64,47 @@ class Rounds:
         chunks, costs = plan.chunks, self._costs_for(len(plan.chunks))
         leads = not (self._group and self._group.rank)
         looks = leads and len(chunks) <= self._most_requests
-        chains = (
-            self._proposer.start(chunks)
-            if looks and (plan.draft_rows or self._asynchronous)
-            else []
-        )
-        if (
-            self._asynchronous
-        ):  # a step with room for drafts cannot overlap, so it must pay for that
-            profit = self._proposer.expected_profit(chains, self._prices(plan)) if chains else 0
-            step.wants_drafts = profit > self._pause
-            self._note_pause(costs, began)
+        looks &= bool(plan.draft_rows or self._asynchronous)
+        chains = self._proposer.start(chunks) if looks else []
+        step.wants_drafts = self._wants_drafts(plan, chains, began)
         drafts: Drafts = [[] for _ in chunks]
         if plan.draft_rows:
             if self._drafter:
                 self._drafter.begin()
             drafts = self._lead(plan, chains, must_hurry) if leads else self._follow(chunks)
         extended = [*map(Chunk.with_drafts, chunks, drafts)]
-        extra_rows, checked = sum(len(c.token_ids) - 1 for c in extended), time.perf_counter()
-        if extra_rows:
+        rows, checked = sum(len(chunk.token_ids) for chunk in extended), time.perf_counter()
+        if rows > len(chunks):
             tokens = sample_and_accept(step, self._sampler, self._check(extended), drafts)
         else:
             plain()
             if self._asynchronous and not plan.draft_rows:  # its results are still to come
-                return
+                return costs.note_untimed_step()
             sampled = read(step.tokens) if step.tokens is not None else []
             tokens = [[sampled[step.rows[c.run_id]]] if c.sampling else [] for c in chunks]
         self._last_round = ended = time.perf_counter()
-        costs.note_step(extra_rows, ended - checked)
-        step.draft_seconds = ended - began - (ended - checked) / (1 + costs.row * extra_rows)
+        costs.note_step(rows, ended - checked)
+        own_share = costs.length(len(chunks)) / costs.length(rows)
+        step.draft_seconds = ended - began - (ended - checked) * own_share
         if plan.draft_rows and chains:
             by_run = {chunk.run_id: own for chunk, own in zip(chunks, tokens, strict=True)}
             for chain in chains:
                 chain.score(by_run[chain.chunk.run_id], self._proposer.chances)
-            each = sum(map(len, tokens)) / len(chains)
-            costs.note_round(each, extra_rows, self._proposer.draft_steps)
+            costs.note_round(len(chunks), sum(map(len, tokens)), rows, checked - began)
+
+    def _wants_drafts(self, plan: StepPlan, chains: Sequence[Chain], now: float) -> bool:
+        """In the next step."""
+        costs = self._costs_for(len(plan.chunks))
+        if len(plan.chunks) > self._most_requests or (self._adaptive and costs.rests):
+            return False
+        if not self._asynchronous:
+            return True
+        # A step with room for drafts cannot overlap, so it must pay for the pause.
+        if self._last_round and costs.step_seconds:
+            pause = min((now - self._last_round) / costs.step_seconds, 2 * self._pause)
+            self._pause += (pause - self._pause) / 16
+        self._last_round = 0.0
+        return self._proposer.expected_profit(chains, self._prices(plan)) > self._pause
 
     def _lead(self, plan: StepPlan, chains: list[Chain], must_hurry: Callable[[], bool]) -> Drafts:
         own_rows = sum(len(chunk.token_ids) for chunk in plan.chunks)
@@ -142,11 +148,5 @@ class Rounds:
     def _costs_for(self, requests: int) -> Costs:
         if (size := (requests - 1).bit_length()) not in self._costs:
             free_rows = _FREE_ROWS_ON_GPU if self._asynchronous else _FREE_ROWS_ON_CPU
-            self._costs[size] = Costs(requests, free_rows)
+            self._costs[size] = Costs(2**size // 2 + 1, free_rows)
         return self._costs[size]
-
-    def _note_pause(self, costs: Costs, now: float) -> None:
-        if self._last_round and costs.step_seconds:
-            pause = min((now - self._last_round) / costs.step_seconds, 2 * self._pause)
-            self._pause += (pause - self._pause) / 16
-        self._last_round = 0.0
