@@ -79,7 +79,8 @@ class Rounds:
         else:
             plain()
             if self._asynchronous and not plan.draft_rows:  # its results are still to come
-                return costs.note_untimed_step()
+                costs.note_untimed_step()
+                return
             sampled = read(step.tokens) if step.tokens is not None else []
             tokens = [[sampled[step.rows[c.run_id]]] if c.sampling else [] for c in chunks]
         self._last_round = ended = time.perf_counter()
