@@ -82,6 +82,7 @@ def test_after_preemption_and_with_a_step_in_flight(vision_model, alone, prefix_
         vision_model,
         dtype="float32",
         num_gpu_blocks_override=12,
+        speculative_config="none",  # or an answer might end before the cache is full
         enable_prefix_caching=prefix_caching,
     )
     core = llm.llm_engine._steps.core

@@ -71,6 +71,7 @@ def test_after_preemption(golden, prefix_caching):
     capacity = roomy._frontend.worker_info.capacity
     blocks = max(capacity.blocks_for(longest), 2 * capacity.blocks_for(96))
     small = {"num_gpu_blocks_override": blocks, "max_num_batched_tokens": 32}
+    small["speculative_config"] = "none"  # the preemptions below count on one step for each token
     tight = engine(golden, **small, enable_prefix_caching=prefix_caching)
     scheduler, steps = scheduler_of(tight), count()
     plan = scheduler.plan

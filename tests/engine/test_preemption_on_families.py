@@ -14,12 +14,14 @@ from qwen3_vl_reference import TINY as QWEN3_VL
 from qwen3_vl_reference import Reference
 from support.chats import picture, user
 
+# With drafts, an answer might end before the cache is full. tests/speculation preempts those.
+IN_STEP = {"speculative_config": "none"}
+
 
 def test_a_preempted_request_is_recomputed_at_the_same_positions(monkeypatch):
     reference = Reference(QWEN3_VL)
     cases = [reference.case(n, [user(picture(n, (96, 80)), "fox?")], 30) for n in range(2)]
-    # With drafts, one answer would end before the cache was full.
-    small = LLM(QWEN3_VL, dtype="float32", num_gpu_blocks_override=5, speculative_config="none")
+    small = LLM(QWEN3_VL, dtype="float32", num_gpu_blocks_override=5, **IN_STEP)
     begin, restarts = RequestState.begin, []
 
     def watched(state, *arguments):
@@ -38,7 +40,7 @@ def test_preempted_requests_that_share_an_image_answer_as_they_do_alone():
     # Four one-tile requests start with a block of text each, and cannot all grow to five.
     one_tile = -(-1601 // capacity.groups[1].block_rows)
     blocks, tokens = 4 * (one_tile + 3), 4 * capacity.block_size
-    tight = LLM(str(MLLAMA), dtype="float32", num_gpu_blocks_override=blocks)
+    tight = LLM(str(MLLAMA), dtype="float32", num_gpu_blocks_override=blocks, **IN_STEP)
 
     results = answers(tight, chats * 2, tokens)
 
@@ -54,7 +56,11 @@ def test_preempted_requests_on_transformers_modules_give_the_same_answers(tmp_pa
     chats = {str(n): [user(picture(n, (60, 60)), "What?")] for n in range(4)}
     expected = reference_cases(folder, chats, tokens=70)
     tight = start(
-        folder, model_impl="transformers", max_model_len=128, num_gpu_blocks_override=blocks
+        folder,
+        model_impl="transformers",
+        max_model_len=128,
+        num_gpu_blocks_override=blocks,
+        **IN_STEP,
     )
 
     check_golden(tight, expected, tolerance=2e-4)
