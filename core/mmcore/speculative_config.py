@@ -20,9 +20,7 @@ MOST_DRAFTS = 15
 @dataclass(frozen=True)
 class Speculation:
     sources: frozenset[Source] = SOURCES  # none turns drafting off
-    named: bool = (
-        False  # the user chose them, so each is used even where it would not be by default
-    )
+    named: bool = False  # by the user, so each is used even where it would not be by default
     most_drafts: int | None = None  # for one request in one step, up to MOST_DRAFTS
     shortest_match: int = 1  # of a look-up, in tokens
     longest_match: int = 8

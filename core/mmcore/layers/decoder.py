@@ -278,7 +278,11 @@ class Decoder:
     def logits(self, hidden: Tensor) -> Tensor:
         """Float32 logits for some of the rows that `forward` returned."""
         x, adapted = self._norm(hidden), self._adapted_head
-        logits, cap = self._head.logits(x), self._logit_cap
+        logits = self._head.logits(x)
         if adapted and (parts := adapted.due(len(x))):
             adapted.add_updates(parts, x, logits)
+        return self._capped(logits)
+
+    def _capped(self, logits: Tensor) -> Tensor:
+        cap = self._logit_cap
         return logits.div_(cap).tanh_().mul_(cap) if cap else logits

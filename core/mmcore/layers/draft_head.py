@@ -98,8 +98,7 @@ class DraftHead:
 
     def logits(self, rows: Tensor) -> Tensor:
         """Float32 logits for rows that `forward` returned."""
-        logits, cap = self._decoder._head.logits(rows), self._decoder._logit_cap
-        return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+        return self._decoder._capped(self._decoder._head.logits(rows))
 
 
 def warn_of_no_head(why: str) -> None:

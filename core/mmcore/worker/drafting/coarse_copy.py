@@ -46,7 +46,7 @@ class CoarseCopy:
         self._copies = {key: own for key, own in zip(self._copied, copies, strict=True) if own}
 
     def build(self, run_on_text: Callable[[], None]) -> None:
-        """Knowing which inputs are large about halves the drafts that are rejected."""
+        """The text shows which inputs are large, so that their weights are spared."""
         sums: dict[int, Tensor] = {}
 
         def observe(matrix: Matrix, x: Tensor) -> Matrix:
