@@ -15,7 +15,8 @@ class RopePositions:
         shift = 0
         for image in images:
             run, offsets = image.run, image.plan.rope_offsets
-            shift += 1 + max(map(max, offsets)) - len(run)
+            length = image.plan.rope_length
+            shift += (1 + max(map(max, offsets)) if length is None else length) - len(run)
             self._runs.append((run, offsets, shift))
 
     def place(self, chunk: Chunk) -> None:

@@ -24,7 +24,15 @@ from mmcore.plugin.types import (
     Pixels,
     Probe,
 )
-from mmcore.tokenizing.base import ChatOptions, Encoded, Message, Tokenizer, image_slot
+from mmcore.plugin.video import FrameGroup, VideoInfo, VideoOptions, VideoPlan
+from mmcore.tokenizing.base import (
+    ChatOptions,
+    Encoded,
+    Message,
+    Tokenizer,
+    image_slot,
+    video_slot,
+)
 from mmcore.tokenizing.hub import Encode, HubTokenizer
 
 __all__ = [
@@ -35,6 +43,7 @@ __all__ = [
     "Claim",
     "Encode",
     "Encoded",
+    "FrameGroup",
     "Graphs",
     "HubTokenizer",
     "ImageOptions",
@@ -50,9 +59,13 @@ __all__ = [
     "ThinkingFormat",
     "Tokenizer",
     "ToolFormat",
+    "VideoInfo",
+    "VideoOptions",
+    "VideoPlan",
     "VisionConfig",
     "hookimpl",
     "image_slot",
     "mrope_axes",
     "resize",
+    "video_slot",
 ]

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from mmcore.plugin.thinking import ThinkingFormat
     from mmcore.plugin.tools import ToolFormat
     from mmcore.plugin.types import Claim, Graphs, ImageOptions, ImagePlan, Pixels, Probe
+    from mmcore.plugin.video import VideoInfo, VideoOptions, VideoPlan
     from mmcore.tokenizing.base import Tokenizer
 
 hookspec = pluggy.HookspecMarker("mmcore")
@@ -88,6 +89,37 @@ def mmcore_cut_image(config: Any, image: Image, plan: ImagePlan) -> Sequence[Pix
 
     `image` is upright RGB, of the size that was planned. Runs outside the engine loop, perhaps in
     several threads at once. Raise `InvalidRequest` to refuse this request alone.
+    """
+
+
+@hookspec(firstresult=True)
+def mmcore_sample_frames(config: Any, video: VideoInfo, options: VideoOptions) -> Sequence[int]:
+    """Video, with a `video_marker`: the numbers of the frames to take, in order.
+
+    It is not asked about frames that the user has already chosen.
+    """
+
+
+@hookspec(firstresult=True)
+def mmcore_plan_video(
+    config: Any,
+    tokenizer: Tokenizer,
+    video: VideoInfo,
+    frames: Sequence[int],
+    options: VideoOptions,
+) -> VideoPlan:
+    """Video: the groups, tokens and pieces for those frames, by arithmetic alone.
+
+    It may run several times, with fewer frames or a lower scale, until the video fits the context
+    and no piece costs more than the dummy images' do.
+    """
+
+
+@hookspec(firstresult=True)
+def mmcore_cut_frames(config: Any, frames: Sequence[Image], plan: ImagePlan) -> Sequence[Pixels]:
+    """Video: as `mmcore_cut_image`, for the frames of one group.
+
+    The pieces go to the same encoder and the same `mmcore_merge` as an image's.
     """
 
 

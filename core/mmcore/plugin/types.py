@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from mmcore.checkpoint.text_config import TextConfig
 
-API_VERSION = 4
+API_VERSION = 5
 
 # One piece of an image, as the encoder takes it: uint8 where that is exact. Its shape and bytes are
 # its cache key, so they must hold everything that the encoder needs to know about it.
@@ -32,6 +32,8 @@ class Claim:
     # For `mmcore plugin check`: the name of a transformers model class, or of a golden file (.json)
     # in the checkpoint's folder. A checkpoint without that file has no reference.
     reference: str | None = None
+    video_marker: str | None = None  # as `image_marker`; None if the checkpoint takes no video
+    video_settings: Sequence[str] = ()  # as `image_settings`, beside `fps` and `num_frames`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +76,8 @@ class ImagePlan:
 
     `rope_offsets` gives, for each of the axes in `TextConfig.rope_axes`, an offset for each token
     of the run. They count from the position that text would have at the run's start, and the text
-    after the run goes on from one past the largest. Without them the run is numbered like text.
+    after the run goes on from one past the largest, or from `rope_length` if that is given. Without
+    them the run is numbered like text.
     """
 
     token_ids: Sequence[int]  # the run that takes the marker's place
@@ -84,6 +87,7 @@ class ImagePlan:
     rope_offsets: Sequence[Sequence[int]] = ()
     grid: tuple[int, int] = (1, 1)  # the columns and rows of tiles, to show to users
     layout: Any = None  # plain data for the plugin's own hooks; its repr is part of the cache key
+    rope_length: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,13 +8,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 # {"role": ..., "content": [{"type": "text", "text": ...} or {"type": "image"}, ...]}, and whatever
-# else the client sent beside them, such as "tool_calls".
+# else the client sent beside them, such as "tool_calls". A video is {"type": "video"}.
 Message = dict[str, Any]
 
 
 def image_slot(index: int) -> int:
     """The stand-in id for a request's image number `index`, counted from 0."""
     return -1 - index
+
+
+def video_slot(index: int) -> int:
+    """The stand-in id for a request's video number `index`, counted from 0."""
+    return -(1 << 30) - index
 
 
 @dataclass(frozen=True)
@@ -25,11 +30,13 @@ class ChatOptions:
     template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     # As OpenAI's API takes them. If the encoding leaves them out, the core adds an instruction.
     tools: Sequence[Mapping[str, Any]] = ()
+    # For each video, the text to write before and after its marker. Empty if none has any.
+    around_videos: Sequence[tuple[str, str]] = ()
 
 
 @dataclass(frozen=True)
 class Encoded:
-    """A prompt with one `image_slot` wherever an image goes."""
+    """A prompt with one `image_slot` wherever an image goes, and a `video_slot` for each video."""
 
     token_ids: list[int]
     text: str | None = None
