@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from typing import Literal, Protocol
 
@@ -15,6 +15,8 @@ from mmcore_kernels import defaults
 from mmcore_kernels.calibration import Calibration
 from mmcore_kernels.state import StateArray
 from mmcore_kernels.stored import StoredMatrix
+from mmcore_kernels.visibility import Packing as Packing
+from mmcore_kernels.visibility import Visibility as Visibility
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "sigmoid"]
 
@@ -75,44 +77,6 @@ class Routing:
 
     ids: Tensor  # [rows, top_k] int32; a row names no expert twice
     shares: Tensor  # [rows, top_k] float32
-
-
-@dataclass(frozen=True)
-class Visibility:
-    """Which keys each query sees: a range of its own sequence. All tensors are int32.
-
-    Causal, two-way and cross-attention differ only in these ranges. The queries of one sequence
-    are adjacent, and a query whose range is empty gets zeros. Unless `longest_run` is 1, make a new
-    one whenever the tensors' contents change.
-    """
-
-    page_table: Tensor  # [sequences, pages]
-    sequences: Tensor  # [queries]: a row of the page table
-    key_starts: Tensor  # [queries]
-    key_stops: Tensor  # [queries]
-    longest_run: int  # the most queries that one sequence has; 1 in any decode step, drafts or not
-    # Hints, which only make attention faster.
-    runs: int = 0  # exactly how many sequences have queries
-    causal: bool = False  # all ranges start at 0, and grow by one from a query to the next
-    # What a back end has worked out from the above for one layer, and keeps for the others.
-    derived: dict[object, object] = field(
-        default_factory=dict, init=False, repr=False, compare=False
-    )
-
-
-@dataclass(frozen=True)
-class Packing:
-    """A varlen batch: sequences that lie end to end, and each attend only to themselves.
-
-    `slots` and `pages` place their keys in a scratch cache, for back ends that need one.
-    """
-
-    seen: Visibility
-    slots: Tensor
-    pages: int
-    ends: Tensor  # the row after each sequence
-    unmasked: bool  # every query sees the whole of its sequence
-    in_8_bits: bool = False  # a back end may round the queries, keys and values to that
 
 
 def check_gate(x: Tensor, by: Tensor) -> None:

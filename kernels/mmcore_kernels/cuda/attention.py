@@ -31,9 +31,15 @@ def paged_attention(
         launch.single_queries(None)
     else:
         launch.tiles(shortest_run=2)
-        if seen.longest_run < len(queries):
+        if _may_have_single_queries(seen):
             launch.single_queries(run_bounds(seen))
     return launch.out
+
+
+def _may_have_single_queries(seen: Visibility) -> bool:
+    if seen.host_runs:
+        return any(rows == 1 for rows, _ in seen.host_runs)
+    return seen.runs != 1
 
 
 def packed_attention(

@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from mmcore_kernels.cuda import probes
 from mmcore_kernels.cuda.card import Card
 from mmcore_kernels.cuda.rowwise import block, power_of_two
 from mmcore_kernels.interface import Matrix
@@ -122,7 +123,7 @@ def _works(card: Card, device: torch.device, dtype: torch.dtype, layout: str) ->
     codes = weight.to(torch.float8_e4m3fn).view(torch.uint8).to(device)
     try:
         actual = product(card, x.to(device, dtype), codes, _laid_out(scales.to(device), layout))
-        return bool((actual.cpu() - expected).abs().max() < 0.01 * expected.abs().max())
+        return probes.agrees(actual, expected, 0.01)
     except (RuntimeError, ValueError):
         return False
 

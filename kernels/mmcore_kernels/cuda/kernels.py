@@ -15,6 +15,7 @@ from mmcore_kernels.cuda import (
     fp8,
     int8,
     low_rank,
+    probes,
     quantised,
     recurrent,
     rowwise,
@@ -57,7 +58,7 @@ def _can_accumulate(device: torch.device, dtype: torch.dtype) -> bool:
     x = torch.ones(16, 16, dtype=dtype, device=device)
     total = torch.full((16, 16), 4097.0, dtype=torch.float32, device=device)  # not a 16-bit number
     try:
-        return bool((_accumulate(total, x, x, beta=1) == 4097 + 16).all())
+        return probes.agrees(_accumulate(total, x, x, beta=1), torch.full((16, 16), 4113.0), 0)
     except RuntimeError:
         return False
 

@@ -36,8 +36,11 @@ def run_bounds(seen: Visibility) -> Tensor:
 
     If `seen.runs` is not given, the last runs may be empty.
     """
+    if seen.bounds is not None:
+        return seen.bounds.contiguous()
     sequences = seen.sequences
-    runs = seen.runs or min(len(sequences), len(seen.page_table))
+    # A graph's padding may make a run of its own.
+    runs = seen.runs or min(len(sequences), len(seen.page_table) + 1)
     run_of_row = (sequences.diff(prepend=sequences[:1]) != 0).cumsum(0)
     numbers = torch.arange(runs + 1, device=sequences.device)
     return torch.searchsorted(run_of_row, numbers, out_int32=True)
