@@ -53,11 +53,15 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def encode_prompt(self, text: str, add_special_tokens: bool = True) -> Encoded:
-        """Tokenize a raw prompt, in which the user has written image markers."""
+        """Tokenize a raw prompt, in which the user has written image and video markers."""
+
+    def encode_without_videos(self, text: str, add_special_tokens: bool = True) -> Encoded:
+        """As `encode_prompt`, for a request with no video: a marker that is only text stays so."""
+        return self.encode_prompt(text, add_special_tokens)
 
     @abstractmethod
     def mark_images(self, token_ids: Sequence[int]) -> list[int]:
-        """Put image slots in place of the markers in a prompt that came as token ids."""
+        """Put image and video slots in place of the markers in a prompt that came as token ids."""
 
     @abstractmethod
     def encode_chat(self, messages: Sequence[Message], options: ChatOptions) -> Encoded:

@@ -17,7 +17,14 @@ import tokenizers
 
 from mmcore.checkpoint.files import Checkpoint
 from mmcore.errors import InvalidRequest, StartupError
-from mmcore.tokenizing.base import ChatOptions, Encoded, Message, Tokenizer, image_slot
+from mmcore.tokenizing.base import (
+    ChatOptions,
+    Encoded,
+    Message,
+    Tokenizer,
+    image_slot,
+    video_slot,
+)
 from mmcore.tokenizing.literal import SpecialTokens, escape, unescape
 from mmcore.tokenizing.template import ChatTemplate, stored_template
 
@@ -39,7 +46,12 @@ class HubTokenizer(Tokenizer):
 
     marker_is_token = True
 
-    def __init__(self, checkpoint: Checkpoint, image_marker: str | None = None) -> None:
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        image_marker: str | None = None,
+        video_marker: str | None = None,
+    ) -> None:
         config = checkpoint.read_json("special_tokens_map.json")
         config |= checkpoint.read_json("tokenizer_config.json")
         self._backend = _load(checkpoint, config)
@@ -56,17 +68,27 @@ class HubTokenizer(Tokenizer):
                 f"The tokenizer of {checkpoint.name} has no {image_marker} token. "
                 f"Use the tokenizer that was published with the model."
             )
-        self._special = SpecialTokens(self._backend, [image_marker] if image_marker else [])
+        self._video_marker = video_marker
+        self._special = SpecialTokens(self._backend, [m for m in (image_marker, video_marker) if m])
+        # Only special tokens have the same ids wherever they stand.
+        spelled = self._backend.encode(video_marker or "", add_special_tokens=False).ids
+        self._video_ids = spelled if all(token in self._special for token in spelled) else []
         source = stored_template(checkpoint, with_images=image_marker is not None)
         self._templates: dict[str | None, ChatTemplate] = {}
         if source:
-            self._templates[None] = ChatTemplate(source, self._named)
+            self._templates[None] = ChatTemplate(source, self._named, self._video_marker)
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         return self._special.encode(text, {}, add_special_tokens)
 
     def encode_prompt(self, text: str, add_special_tokens: bool = True) -> Encoded:
         add = add_special_tokens and not (self._marker and self._starts_with_bos(text))
+        return Encoded(self._encode_with_videos(text, add, self.encode), text)
+
+    def encode_without_videos(self, text: str, add_special_tokens: bool = True) -> Encoded:
+        if self._video_ids or not self._video_marker:
+            return self.encode_prompt(text, add_special_tokens)
+        add = add_special_tokens and not self._starts_with_bos(text)
         return Encoded(self.encode_marked(text, add, self.encode), text)
 
     def encode_marked(self, text: str, add_special_tokens: bool, encode: Encode) -> list[int]:
@@ -75,11 +97,19 @@ class HubTokenizer(Tokenizer):
 
     def message_text(self, parts: Sequence[Mapping[str, Any]], earlier_images: int) -> str:
         """A message's content, for a chat template that takes only strings."""
-        return "\n".join(part.get("text", self._marker) for part in parts)
+        return "\n".join(
+            part.get("text", self._video_marker if part.get("type") == "video" else self._marker)
+            for part in parts
+        )
 
     def mark_images(self, token_ids: Sequence[int]) -> list[int]:
-        index = count()
-        return [image_slot(next(index)) if t == self._marker_id else t for t in token_ids]
+        images, videos, video = count(), count(), self._video_ids
+        marked: list[int] = []
+        for token in token_ids:
+            marked.append(image_slot(next(images)) if token == self._marker_id else token)
+            if video and token == video[-1] and marked[-len(video) :] == video:
+                marked[-len(video) :] = [video_slot(next(videos))]
+        return marked
 
     def encode_chat(self, messages: Sequence[Message], options: ChatOptions) -> Encoded:
         template = self._template(options.template)
@@ -92,7 +122,9 @@ class HubTokenizer(Tokenizer):
                 marked, table = text, {}  # the template reads the text, and no escaping is needed
         # As in transformers: a processor adds BOS where the template has not; a tokenizer never.
         add = self._marker is not None and not self._starts_with_bos(text)
-        ids = self.encode_marked(
+        if self._video_marker and options.around_videos:
+            marked = _surround(marked, self._video_marker, options.around_videos)
+        ids = self._encode_with_videos(
             marked, add, lambda part, add: self._special.encode(part, table, add)
         )
         return Encoded(ids, text)
@@ -117,6 +149,16 @@ class HubTokenizer(Tokenizer):
     def is_special(self, token_id: int) -> bool:
         return token_id in self._special
 
+    def _encode_with_videos(self, text: str, add_special_tokens: bool, encode: Encode) -> list[int]:
+        """A video marker of plain text is tokenized as an image's, then told from it."""
+        image, video = self._marker, self._video_marker
+        if not (image and video and video in text) or self._video_ids:
+            return self.encode_marked(text, add_special_tokens, encode)
+        slots = {image: map(image_slot, count()), video: map(video_slot, count())}
+        markers = re.finditer("|".join(map(re.escape, slots)), text)
+        ids = self.encode_marked(text.replace(video, image), add_special_tokens, encode)
+        return [next(slots[next(markers).group()]) if t < 0 else t for t in ids]
+
     def _starts_with_bos(self, text: str) -> bool:
         return "bos_token" in self._named and text.startswith(self._named["bos_token"])
 
@@ -128,7 +170,7 @@ class HubTokenizer(Tokenizer):
                     "or send a raw prompt instead of messages.",
                     "messages",
                 )
-            self._templates[source] = ChatTemplate(source, self._named)
+            self._templates[source] = ChatTemplate(source, self._named, self._video_marker)
         return self._templates[source]
 
     @cached_property
@@ -139,6 +181,12 @@ class HubTokenizer(Tokenizer):
     def _is_byte_level(self) -> bool:
         decoder = self._backend.decoder
         return decoder is not None and decoder.decode(["a", "\u0120b"]) == "a b"
+
+
+def _surround(text: str, marker: str, around: Sequence[tuple[str, str]]) -> str:
+    """A template may have dropped or repeated a marker, which the caller finds by the slots."""
+    pairs = iter(around)
+    return re.sub(re.escape(marker), lambda _: marker.join(next(pairs, ("", ""))), text)
 
 
 def _load(checkpoint: Checkpoint, config: dict[str, Any]) -> tokenizers.Tokenizer:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from mmcore.checkpoint.files import Checkpoint
@@ -47,8 +48,11 @@ def stored_template(checkpoint: Checkpoint, *, with_images: bool) -> str | None:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, special_tokens: Mapping[str, str]) -> None:
+    def __init__(
+        self, source: str, special_tokens: Mapping[str, str], video_marker: str | None = None
+    ) -> None:
         self._source = source
+        self._video_marker = video_marker
         self._special_tokens = special_tokens
         self._roles: dict[bool, set[str]] = {}  # those that take parts, with tools and without
 
@@ -59,7 +63,11 @@ class ChatTemplate:
         for message in messages:
             parts = message["content"]
             as_parts = message["role"] in self._roles[with_tools]
-            content = _parts(parts) if as_parts else as_string(parts, images)
+            content = (
+                _parts([self._shown(part) for part in parts])
+                if as_parts
+                else as_string(parts, images)
+            )
             if as_parts and self._only_calls(message):
                 content = []
             shaped.append({**message, "content": content})
@@ -82,6 +90,20 @@ class ChatTemplate:
             raise InvalidRequest(
                 f"The model's chat template refused these messages: {error!s:.300}", "messages"
             ) from error
+
+    def _shown(self, part: Mapping[str, Any]) -> Mapping[str, Any]:
+        """A template that has no place for a video is given its marker as text."""
+        if part["type"] == "video" and self._video_marker and not self._marks_videos:
+            return {"type": "text", "text": self._video_marker}
+        return part
+
+    @cached_property
+    def _marks_videos(self) -> bool:
+        content = _parts([{"type": "video"}, {"type": "text", "text": "other"}])
+        try:
+            return str(self._video_marker) in self._render([{"role": "user", "content": content}])
+        except Exception:
+            return False
 
     def _only_calls(self, message: Message) -> bool:
         """A template that writes calls may take even an empty part for the end of the turn."""
