@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from mmcore.grammar.constraint import constraint_of
-from mmcore.step import ChunkResult, NotFiniteError, StepPlan, StepResult, TokenLogprobs
+from mmcore.step import Chunk, ChunkResult, NotFiniteError, StepPlan, StepResult, TokenLogprobs
 from mmcore.worker.faults import raise_if_device_is_lost
+from mmcore.worker.in_flight import SampledTokens
 from mmcore.worker.logprobs import LogprobTensors
 from mmcore.worker.transfers import download
 
@@ -29,6 +30,7 @@ class LaunchedStep:
     draft_seconds: float = 0.0  # what its drafts added to its time
     wants_drafts: bool = True
     tokens: Tensor | None = None
+    sampled: SampledTokens = field(default_factory=SampledTokens)  # for the next step
     top_logits: Tensor | None = None  # minus infinity where a grammar allows no token
     finite_checks: list[Tensor] = field(default_factory=list)  # finite unless the model went wrong
     logprobs: list[tuple[list[int], LogprobTensors]] = field(default_factory=list)  # by run id
@@ -37,6 +39,11 @@ class LaunchedStep:
     tokens_per_slice: int | None = None
     discard: Callable[[], None] | None = None  # forgets what the step stored, if a check fails
     _arrival: tuple[torch.cuda.Event, torch.device] | None = None
+
+    def set_tokens(self, tokens: Tensor, top_logits: Tensor) -> None:
+        """Once `rows` is complete."""
+        self.tokens, self.top_logits = tokens, top_logits
+        self.sampled = SampledTokens(tokens, self.rows)
 
     def send_to_host(self, device: torch.device) -> None:
         """Queue the step's one read. Reading later would wait for the next step as well."""
@@ -54,6 +61,8 @@ class LaunchedStep:
         event = torch.cuda.Event()
         event.record(torch.cuda.current_stream(device))
         self._arrival = event, device
+        if self.tokens is not None:
+            self.sampled.sent = self.tokens, event
 
     def result(self) -> StepResult:
         if self._arrival:
@@ -66,7 +75,9 @@ class LaunchedStep:
         tokens = [] if self.tokens is None else self.tokens.tolist()
         top_logits = [] if self.top_logits is None else self.top_logits.tolist()
         stuck = self._stuck_rows(top_logits)
-        values = [top_logits[row] for row in self.rows.values() if row not in stuck]
+        values = top_logits.copy()
+        if stuck or self.later_rows:
+            values = [top_logits[row] for row in self.rows.values() if row not in stuck]
         values += [value for check in self.finite_checks for value in check.tolist()]
         if not all(map(math.isfinite, values)):
             if self.discard:
@@ -76,27 +87,35 @@ class LaunchedStep:
         for run_ids, part in self.logprobs:
             for run_id, own in zip(run_ids, part.read(), strict=True):
                 logprobs.setdefault(run_id, []).append(own)
-        results = []
+        results, rows, drafted = [], self.rows, self.drafted
         for chunk in self.plan.chunks:
-            result = ChunkResult(logprobs=logprobs.get(chunk.run_id, ()))
-            if (row := self.rows.get(chunk.run_id)) is not None:
-                # A fault after a draft is left for the next step, as it would be without drafts.
-                later = self.later_rows.get(chunk.run_id, ())
-                rows = [row, *takewhile(lambda own: math.isfinite(top_logits[own]), later)]
-                result.token_ids = [tokens[own] for own in rows]
-                result.error = _STUCK if row in stuck else None
-                result.drafted = self.drafted.get(chunk.run_id, 0)
-                result.mask_seconds = chunk.sampling.mask_seconds if chunk.sampling else 0.0
+            run_id, result = chunk.run_id, ChunkResult()
+            if chunk.sampling:
+                result.token_ids = own_tokens = [tokens[rows[run_id]]]
+                result.mask_seconds = chunk.sampling.mask_seconds
+                if logprobs:
+                    result.logprobs = logprobs.get(run_id, ())
+                if stuck and rows[run_id] in stuck:
+                    result.error = _STUCK
+                if drafted:
+                    result.drafted = drafted.get(run_id, 0)
+                    # A fault after a draft is left for the next step, as it would be without them.
+                    later = self.later_rows.get(run_id, ())
+                    sound = takewhile(lambda row: math.isfinite(top_logits[row]), later)
+                    own_tokens += [tokens[row] for row in sound]
             if chunk.targets:
-                scored = [s for part in self.prompt_logprobs[chunk.run_id] for s in part.read()]
-                if any(math.isnan(scores[0][1]) for scores in scored):
-                    raise NotFiniteError
-                result.prompt_logprobs = [
-                    scores if target < self.output_vocab_size else None
-                    for target, scores in zip(chunk.targets, scored, strict=True)
-                ]
+                result.prompt_logprobs = self._read_prompt_logprobs(chunk)
             results.append(result)
         return StepResult(results, self.job_done, self.tokens_per_slice, self.wants_drafts)
+
+    def _read_prompt_logprobs(self, chunk: Chunk) -> list[TokenLogprobs | None]:
+        scored = [scores for part in self.prompt_logprobs[chunk.run_id] for scores in part.read()]
+        if any(math.isnan(scores[0][1]) for scores in scored):
+            raise NotFiniteError
+        return [
+            scores if target < self.output_vocab_size else None
+            for target, scores in zip(chunk.targets, scored, strict=True)
+        ]
 
     def _stuck_rows(self, top_logits: list[float]) -> set[int]:
         if -math.inf not in top_logits:

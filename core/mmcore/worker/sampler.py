@@ -75,6 +75,10 @@ class Sampler:
             put(tokens, rows, self._kernels.argmax(own) if greedy else self._draw(own, own_inputs))
         return tokens, top
 
+    def prepare(self, sequences: int, width: int) -> int:
+        """Gets ready for that many rows at once. Returns the bytes that it keeps on the device."""
+        return 0
+
     def forced(self, sampling: SamplingInput, drafts: Sequence[int], width: int) -> list[int]:
         """The tokens that its grammar forces after those drafts."""
         if not (constraint := constraint_of(sampling.params)):

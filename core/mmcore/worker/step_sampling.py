@@ -8,7 +8,8 @@ from itertools import accumulate, count
 import torch
 from torch import Tensor
 
-from mmcore.step import Chunk, SamplingInput
+from mmcore.step import IN_FLIGHT, Chunk, SamplingInput
+from mmcore.worker.in_flight import NO_ROW, InFlight, SampledTokens
 from mmcore.worker.launched import LaunchedStep
 from mmcore.worker.logprobs import SCORED_ROWS, compute_logprobs
 from mmcore.worker.sampler import TokenSampler
@@ -16,12 +17,25 @@ from mmcore.worker.transfers import read, take
 
 
 def sample(
-    step: LaunchedStep, sampler: TokenSampler, logits: Tensor, in_flight: Mapping[int, Tensor]
+    step: LaunchedStep,
+    sampler: TokenSampler,
+    logits: Tensor,
+    previous: SampledTokens | Mapping[int, Tensor],
 ) -> None:
-    """`logits` has a row for each chunk that samples. `in_flight` is by run id."""
-    if inputs := {c.run_id: c.sampling for c in step.plan.chunks if c.sampling}:
-        step.tokens, step.top_logits = _choose(step, sampler, logits, inputs, in_flight)
-        step.rows = {run_id: row for row, run_id in enumerate(inputs)}
+    """`logits` has a row for each chunk that samples. `previous` is from the step before."""
+    chunks = step.plan.chunks
+    if inputs := {c.run_id: c.sampling for c in chunks if c.sampling}:
+        if isinstance(previous, SampledTokens):
+            rows = [
+                previous.rows[c.run_id] if c.token_ids[-1] == IN_FLIGHT else NO_ROW
+                for c in chunks
+                if c.sampling
+            ]
+            in_flight = InFlight(previous, rows)
+        else:
+            in_flight = InFlight.of([*map(previous.get, inputs)])
+        step.rows = dict(zip(inputs, count()))
+        step.set_tokens(*_choose(step, sampler, logits, inputs, in_flight))
 
 
 def sample_and_accept(
@@ -42,7 +56,7 @@ def sample_and_accept(
         ahead = len(results)
         inputs = {chunks[i].run_id: _sampling(chunks[i]).after(chosen[i]) for i in going}
         rows = take(logits, [ends[i] - len(drafts[i]) - 1 + ahead for i in going])
-        results.append(_choose(step, sampler, rows, inputs, {}))
+        results.append(_choose(step, sampler, rows, inputs, [None] * len(inputs)))
         for index, run_id, token in zip(going, inputs, read(results[-1][0]), strict=True):
             chosen[index].append(token)
             if ahead:
@@ -51,7 +65,7 @@ def sample_and_accept(
                 step.rows[run_id] = next(numbers)
         going = [i for i in going if ahead < len(drafts[i]) and drafts[i][ahead] == chosen[i][-1]]
     if results:
-        step.tokens, step.top_logits = (torch.cat(parts) for parts in zip(*results, strict=True))
+        step.set_tokens(*(torch.cat(parts) for parts in zip(*results, strict=True)))
     return chosen
 
 
@@ -65,11 +79,11 @@ def _choose(
     sampler: TokenSampler,
     logits: Tensor,
     inputs: Mapping[int, SamplingInput],
-    in_flight: Mapping[int, Tensor],
+    in_flight: Sequence[Tensor | None],
 ) -> tuple[Tensor, Tensor]:
     """One token for each of `inputs`, which are by run id. Their logprobs go to `step`."""
     run_ids = [*inputs]
-    tokens, top_logits = sampler.choose(logits, [*inputs.values()], [*map(in_flight.get, run_ids)])
+    tokens, top_logits = sampler.choose(logits, [*inputs.values()], in_flight)
     scored: dict[int, list[int]] = {}  # rows, by how many alternatives they ask for
     for row, sampling in enumerate(inputs.values()):
         if sampling.params.logprobs is not None:
