@@ -3,6 +3,9 @@
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+# From its own module, because transformers 5.17 hides it where torchvision is not installed.
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+
 from mmcore.testing import randomise
 
 CORPUS = [
@@ -86,7 +89,7 @@ def write_vision_model(folder, text_changes=(), **vision_changes):
     )
     randomise(transformers.Idefics3ForConditionalGeneration(config)).save_pretrained(folder)
     tile = vision["image_size"]
-    images = transformers.Idefics3ImageProcessorPil(
+    images = Idefics3ImageProcessorPil(
         size={"longest_edge": 3 * tile}, max_image_size={"longest_edge": tile}
     )
     tokens = (tile // vision["patch_size"] // 2) ** 2
