@@ -1,0 +1,1 @@
+"""Runs the CUDA path without a GPU. See docs/gpu-rehearsal.md."""
