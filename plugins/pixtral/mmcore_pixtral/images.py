@@ -13,6 +13,7 @@ from mmcore_pixtral.config import Config, read_bounds
 Size = tuple[int, int]
 
 _LOW_DETAIL_DIVISOR = 4  # there is no smallest layout but a single patch, which shows nothing
+_FLOAT_BYTES = 4
 _BAND = 64  # output rows resized at once
 _SHARPNESS = -0.75  # OpenCV's cubic; PIL's has -0.5, and blurs when it shrinks
 
@@ -28,7 +29,7 @@ def _bounds(config: Config, options: ImageOptions) -> Size:
     return (min(bounds[0], low), min(bounds[1], low)) if options.low_detail else bounds
 
 
-def plan(config: Config, tokenizer: Tokenizer, size: Size, options: ImageOptions) -> ImagePlan:
+def fitted(config: Config, size: Size, options: ImageOptions) -> Size:
     bounds, step = _bounds(config, options), config.step
     token = config.vision.patch_size * (config.merge or 1)
     ratio = max(1, size[0] / bounds[0], size[1] / bounds[1])
@@ -37,6 +38,12 @@ def plan(config: Config, tokenizer: Tokenizer, size: Size, options: ImageOptions
         ratio = max(size) / options.scaled(longest)
     shrunk = (round(edge / ratio) if config.native_resize else int(edge / ratio) for edge in size)
     width, height = (max(token, math.ceil(edge / step) * step) for edge in shrunk)
+    return width, height
+
+
+def plan(config: Config, tokenizer: Tokenizer, size: Size, options: ImageOptions) -> ImagePlan:
+    width, height = fitted(config, size, options)
+    token = config.vision.patch_size * (config.merge or 1)
     columns, rows, patch = width // token, height // token, config.vision.patch_size
     image, *row_marks = (tokenizer.encode(marker)[0] for marker in config.markers)
     line = [image] * columns
@@ -50,9 +57,17 @@ def plan(config: Config, tokenizer: Tokenizer, size: Size, options: ImageOptions
 
 
 def cut(config: Config, image: Image.Image, size: Size) -> Pixels:
-    if config.native_resize and image.size != size:
-        return _resize_as_floats(image, size)
-    return np.asarray(image.resize(size, config.resample))
+    """A piece with a fourth axis is the image as it came, for the device to resize.
+
+    Mistral's code resizes to floats, so whichever form is smaller travels. The encoder knows only
+    the checkpoint's own bounds.
+    """
+    if not config.native_resize or image.size == size:
+        return np.asarray(image.resize(size, config.resample))
+    is_smaller = image.width * image.height <= _FLOAT_BYTES * math.prod(size)
+    if is_smaller and size == fitted(config, image.size, ImageOptions()):
+        return np.asarray(image)[None]
+    return _resize_as_floats(image, size)
 
 
 def costliest(config: Config, options: ImageOptions) -> Image.Image:

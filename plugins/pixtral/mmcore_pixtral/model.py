@@ -17,7 +17,9 @@ from mmcore.layers import (
     Weights,
     normalise,
 )
+from mmcore.plugin import ImageOptions
 from mmcore_pixtral.config import Config
+from mmcore_pixtral.images import fitted
 
 _NATIVE_NAMES = {
     "self_attn": "attention",
@@ -61,6 +63,7 @@ class ImageEncoder:
 
     def __call__(self, images: Sequence[Tensor]) -> Stages[Sequence[Tensor]]:
         config, patch = self._config, self._config.vision.patch_size
+        images = [_resized(config, image) if image.dim() == 4 else image for image in images]
         hidden = yield from self._tower(normalise(i, config.mean, config.std) for i in images)
         hidden = self._norm(hidden) if self._norm else hidden.to(self._dtype)
         grids = [(image.shape[0] // patch, image.shape[1] // patch) for image in images]
@@ -69,6 +72,14 @@ class ImageEncoder:
             parts = [_squares(p.unflatten(0, g), side) for p, g in zip(parts, grids, strict=True)]
             hidden = self._merger(torch.cat(parts))
         return torch.split(self._project(hidden), [len(part) for part in parts])
+
+
+def _resized(config: Config, image: Tensor) -> Tensor:
+    """torch's cubic is OpenCV's, which Mistral's code uses."""
+    width, height = fitted(config, (image.shape[2], image.shape[1]), ImageOptions())
+    channels = image.permute(0, 3, 1, 2).float()
+    resized = torch.nn.functional.interpolate(channels, (height, width), mode="bicubic")
+    return resized[0].permute(1, 2, 0)
 
 
 def _squares(grid: Tensor, side: int) -> Tensor:

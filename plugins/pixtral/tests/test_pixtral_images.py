@@ -1,6 +1,7 @@
 """Plans, pixels and encoded rows, in both formats."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -94,12 +95,30 @@ def test_no_image_costs_more_than_the_dummy(form, size):
 def test_native_pixels_equal_torchs_bicubic_on_floats(size):
     noise = np.random.default_rng(0).integers(0, 256, (size[1], size[0], 3), np.uint8)
     plan = family("native").plan_image(*size)
+    plan = replace(plan, layout=(plan.layout[0] + 16, plan.layout[1]))  # not the device's size
 
     [ours] = family("native").cut_image(Image.fromarray(noise), plan)
 
     source = torch.tensor(noise).double().permute(2, 0, 1)[None]
     expected = torch.nn.functional.interpolate(source, ours.shape[:2], mode="bicubic")
     np.testing.assert_allclose(ours, expected[0].permute(1, 2, 0), atol=0.05)
+
+
+@pytest.mark.parametrize(
+    ("size", "dtype"),
+    [((23, 17), np.uint8), ((3000, 5), np.uint8), ((1100, 1301), np.uint8), ((2600, 300), "f4")],
+)
+def test_native_pixels_travel_as_bytes_unless_floats_are_smaller(layerless, size, dtype):
+    (bound, model), image = layerless["native"], random_image(0, size)
+    plan = bound.plan_image(*size)
+    source = torch.tensor(np.array(image)).double().permute(2, 0, 1)[None]
+    resized = torch.nn.functional.interpolate(source, plan.layout[::-1], mode="bicubic")
+
+    [piece] = bound.cut_image(image, plan)
+
+    assert piece.dtype == dtype and piece.nbytes <= 4 * resized.numel()
+    expected = bound.encode(model, [resized[0].permute(1, 2, 0).float().contiguous().numpy()])
+    torch.testing.assert_close(bound.encode(model, [piece]), expected, atol=0.02, rtol=0.02)
 
 
 def test_images_packed_together_equal_each_alone():
