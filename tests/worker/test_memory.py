@@ -46,3 +46,23 @@ def test_a_cache_too_small_for_one_state_says_what_is_needed():
 
     with pytest.raises(StartupError, match="has 4 blocks, but one request needs at least 5"):
         plan_memory(args, STEP, 2000, hybrid, True)
+
+
+def piece_cache_bytes(spare, context=8192, **settings):
+    """For images of 6,404 rows of 8,192 values, as a model of 90 billion weights has."""
+    step = Profile(0, 1 << 20, piece_budget=1, image_rows=6404, row_bytes=16384)
+    plan = plan_memory(EngineArgs(**settings), step, spare, wanted(context), on_cpu=False)
+    assert plan.context == context
+    return plan.piece_rows * 16384
+
+
+def test_a_gpus_piece_cache_grows_with_its_memory():
+    assert piece_cache_bytes(50 << 30) == pytest.approx(2.5 * 2**30)
+
+
+def test_a_gpus_piece_cache_holds_images_for_every_rank():
+    assert piece_cache_bytes(20 << 30, tensor_parallel_size=4) == 16 * 6404 * 16384
+
+
+def test_a_gpus_piece_cache_gives_way_to_the_context():
+    assert 0.9 * 2**30 < piece_cache_bytes(50 << 30, context=49 * 1024 * 32) <= 2**30

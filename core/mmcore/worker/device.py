@@ -18,6 +18,9 @@ from mmcore_kernels import Kernels, select_kernels
 
 T = TypeVar("T")
 
+# Beside a GPU, torch's threads only copy, and idle ones spin on cores that the frontend needs.
+_GPU_HOST_THREADS = 4
+
 
 @dataclass(frozen=True)
 class Device:
@@ -89,14 +92,19 @@ def _gpu(rank_info: RankInfo) -> torch.device:
                 f"tensor- or data-parallel size, or check CUDA_VISIBLE_DEVICES."
             )
         torch.cuda.set_device(rank_info.device_index)
+    _limit_threads(rank_info, _GPU_HOST_THREADS)
     return torch.device("cuda", torch.cuda.current_device())
 
 
 def _cpu(args: EngineArgs, rank_info: RankInfo) -> torch.device:
     if args.device == "cuda":
         raise StartupError("torch sees no CUDA device. Check the driver, or use --device cpu.")
+    _limit_threads(rank_info, torch.get_num_threads())
+    return torch.device("cpu")
+
+
+def _limit_threads(rank_info: RankInfo, most: int) -> None:
     usual = torch.get_num_threads()  # more threads than a cgroup's quota would be throttled
-    threads = max(1, min(usual, usable_cores()) // rank_info.neighbours)
+    threads = max(1, min(most, min(usual, usable_cores()) // rank_info.neighbours))
     if threads < usual and "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(threads)
-    return torch.device("cpu")

@@ -15,6 +15,8 @@ from mmcore.worker.profile import Profile
 _PIECE_CACHE_BYTES = 256 << 20
 _PIECE_CACHE_SHARE = 0.1
 _PIECE_CACHE_ROWS = 1 << 17
+_GPU_PIECE_CACHE_SHARE = 0.05
+_IMAGES_PER_RANK = 4  # one caller may fill half the cache, with a job running and the next waiting
 # Free memory drifts, and a length that an error has just suggested must still start.
 _DRIFT = 1.02
 # Cached prefixes fill whatever they are given, and a CPU's memory is not ours alone.
@@ -51,12 +53,13 @@ def plan_memory(
     if on_cpu:
         usable = int(min(usable, mappable * args.gpu_memory_utilization))
     spare = usable - profile.activation_bytes
-    piece_rows = 0
-    if profile.row_bytes:
-        affordable = int(min(_PIECE_CACHE_BYTES, spare * _PIECE_CACHE_SHARE)) // profile.row_bytes
-        piece_rows = max(min(affordable, _PIECE_CACHE_ROWS), profile.image_rows)
+    piece_rows = _piece_rows(profile, spare, args.tensor_parallel_size, on_cpu)
     blocks = (spare - piece_rows * profile.row_bytes) // profile.block_bytes
     one_request = wanted.blocks_for(context) + profile.image_blocks
+    if not on_cpu and blocks < one_request:  # the context matters more than a large piece cache
+        lacking = (one_request - blocks) * profile.block_bytes // max(profile.row_bytes, 1) + 1
+        piece_rows = max(piece_rows - lacking, _piece_rows(profile, spare, 1, on_cpu=True))
+        blocks = (spare - piece_rows * profile.row_bytes) // profile.block_bytes
     if args.max_model_len and blocks < one_request <= blocks * _DRIFT:
         blocks = one_request
     if on_cpu:
@@ -98,6 +101,18 @@ def plan_memory(
         sequences=min(wanted.sequences, (blocks - profile.image_blocks) // wanted.blocks_for(1)),
         request_image_blocks=min(wanted.request_image_blocks, blocks),
     )
+
+
+def _piece_rows(profile: Profile, spare: int, ranks: int, on_cpu: bool) -> int:
+    """On a GPU it grows with the card, and holds enough images to keep every rank encoding."""
+    if not profile.row_bytes:
+        return 0
+    wanted = min(_PIECE_CACHE_BYTES // profile.row_bytes, _PIECE_CACHE_ROWS)
+    if not on_cpu:
+        share = int(spare * _GPU_PIECE_CACHE_SHARE) // profile.row_bytes
+        wanted = max(wanted, share, _IMAGES_PER_RANK * ranks * profile.image_rows)
+    affordable = int(spare * _PIECE_CACHE_SHARE) // profile.row_bytes
+    return max(min(wanted, affordable), profile.image_rows)
 
 
 def more_memory() -> str:
