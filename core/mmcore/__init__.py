@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from mmcore.outputs import Logprob as Logprob
     from mmcore.outputs import RequestOutput as RequestOutput
     from mmcore.outputs import ToolCall as ToolCall
+    from mmcore.outputs import VideoUsage as VideoUsage
     from mmcore.prompt_types import PromptType as PromptType
     from mmcore.prompt_types import TextPrompt as TextPrompt
     from mmcore.prompt_types import TokensPrompt as TokensPrompt
@@ -46,6 +47,7 @@ _HOMES = {
     "CompletionOutput": "outputs",
     "ToolCall": "outputs",
     "Logprob": "outputs",
+    "VideoUsage": "outputs",
     "InvalidRequest": "errors",
     "StartupError": "errors",
     "EngineError": "errors",

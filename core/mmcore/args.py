@@ -19,6 +19,7 @@ from mmcore.speculative_config import Speculation, read_speculation
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-500M-Instruct"
 DEFAULT_IMAGE_LIMIT = 64
+_DEFAULT_VIDEO_LIMIT = 8
 
 _DTYPES = {
     "auto": "auto",
@@ -125,15 +126,15 @@ class EngineArgs:
     max_num_seqs: int | None = _setting(None, "requests run at once (64 on a CPU, 256 on a GPU)")
     max_num_batched_tokens: int | None = _setting(None, "tokens in a step (CPU 512, GPU 8192)")
     max_logprobs: int = _setting(20, "the most alternatives per token; -1 for no limit")
-    limit_mm_per_prompt: Mapping[str, int] | None = _setting(None, "image=N or JSON (default 64)")
-    mm_processor_kwargs: Mapping[str, Any] | None = _setting(None, "the family's image settings")
+    limit_mm_per_prompt: Mapping[str, int] | None = _setting(None, "as image=64,video=8, or JSON")
+    mm_processor_kwargs: Mapping[str, Any] | None = _setting(None, "image and video settings")
     max_image_tokens: int | None = _setting(None, "use the largest layout within this many tokens")
     allowed_media_domains: Sequence[str] | None = _setting(
-        None, "the only hosts that image URLs may name, private ones too; * adds all public ones"
+        None, "the only hosts that media URLs may name, private ones too; * adds all public ones"
     )
     allowed_local_media_path: str | None = _setting(None, "the folder that file:// URLs may read")
-    media_fetch_timeout: float = _setting(10.0, "seconds for the whole download of an image")
-    max_media_bytes: int = _setting(128 << 20, "the largest image file taken from a URL")
+    media_fetch_timeout: float = _setting(10.0, "seconds to download an image; a video gets thrice")
+    max_media_bytes: int = _setting(128 << 20, "the largest file taken from a URL")
     max_image_pixels: int = _setting(256_000_000, "the largest image, checked before decoding")
     step_timeout: float = _setting(60.0, "seconds without progress before the engine is restarted")
     gpu_memory_utilization: float = _setting(0.9, "the share of memory to use, on a CPU too")
@@ -169,8 +170,8 @@ class EngineArgs:
     generation_config: str = _setting("auto", "sampling defaults: auto, vllm (none), or a folder")
     override_generation_config: Mapping[str, Any] | None = _setting(None, "changes to those")
     default_chat_template_kwargs: Mapping[str, Any] | None = _setting(None, "template variables")
-    language_model_only: bool = _setting(False, "take no images, and set no memory aside for them")
-    media_io_kwargs: Mapping[str, Any] | None = _setting(None, "the colour behind transparency")
+    language_model_only: bool = _setting(False, "take no images or videos, and save their memory")
+    media_io_kwargs: Mapping[str, Any] | None = _setting(None, "background colour; video frames")
     rope_scaling: Mapping[str, Any] | None = _setting(None, "as that key of --hf-overrides")
     rope_theta: float | None = _setting(None, "likewise")
     scheduling_policy: str = _setting("fcfs", "fcfs, or priority to heed each request's priority")
@@ -185,6 +186,7 @@ class EngineArgs:
     spec_method: Any = _setting(None, "its method: auto, none, self, mtp, ngram or grammar")
     spec_model: str | None = _setting(None, "its model; ngram is the only one")
     spec_tokens: int | None = _setting(None, "its num_speculative_tokens: the most drafts at once")
+    max_video_seconds: float = _setting(14400.0, "the longest video")
 
     def __post_init__(self) -> None:
         self._ignored: dict[str, str] = getattr(self, "_ignored", {})  # from a name to the reason
@@ -244,8 +246,9 @@ class EngineArgs:
         for kind in self.limit_mm_per_prompt or {}:
             if kind not in ("image", "video", "audio"):
                 raise StartupError(f"limit_mm_per_prompt names {kind!r}; write it as image=4.")
-        if not isinstance(self.image_limit, int) or self.image_limit < 0:
-            raise StartupError(f"The image limit must be 0 or more, not {self.image_limit!r}.")
+        for kind, limit in ("image", self.image_limit), ("video", self.video_limit):
+            if not isinstance(limit, int) or limit < 0:
+                raise StartupError(f"The {kind} limit must be 0 or more, not {limit!r}.")
 
     @property
     def config_overrides(self) -> dict[str, Any]:
@@ -281,10 +284,18 @@ class EngineArgs:
 
     @property
     def image_limit(self) -> int:
+        return self._limit("image", DEFAULT_IMAGE_LIMIT)
+
+    @property
+    def video_limit(self) -> int:
+        """`image=0` alone sets no memory aside for the encoder, so it refuses videos too."""
+        return self._limit("video", _DEFAULT_VIDEO_LIMIT if self.image_limit else 0)
+
+    def _limit(self, kind: str, default: int) -> int:
         if self.language_model_only:
             return 0
-        limit: Any = (self.limit_mm_per_prompt or {}).get("image", DEFAULT_IMAGE_LIMIT)
-        return limit.get("count", DEFAULT_IMAGE_LIMIT) if isinstance(limit, Mapping) else limit  # type: ignore[no-any-return]
+        limit: Any = (self.limit_mm_per_prompt or {}).get(kind, default)
+        return limit.get("count", default) if isinstance(limit, Mapping) else limit  # type: ignore[no-any-return]
 
     def notices(self) -> list[str]:
         """One line for each setting that was given and has nothing to do."""
@@ -294,8 +305,8 @@ class EngineArgs:
         if not (self.enable_lora or self.lora_modules):
             given = (name for name in _LORA_LIMITS if getattr(self, name))
             reasons |= dict.fromkeys(given, "it is for --enable-lora and --lora-modules")
-        for kind in sorted((self.media_io_kwargs or {}).keys() - {"image"}):
-            reasons[f"media_io_kwargs.{kind}"] = "only images are served"
+        for kind in sorted((self.media_io_kwargs or {}).keys() - {"image", "video"}):
+            reasons[f"media_io_kwargs.{kind}"] = "only images and videos are served"
         lines = [f"{as_flag(name)} has no effect: {reason}." for name, reason in reasons.items()]
         return lines + self._read_speculation()[1]
 

@@ -48,6 +48,16 @@ class CompletionOutput:
         return self.finish_reason is not None
 
 
+@dataclass(frozen=True)
+class VideoUsage:
+    """What was taken from one video. `frames` is below `frames_wanted` if it was thinned to fit."""
+
+    frames: int
+    frames_wanted: int
+    tokens: int
+    duration: float  # in seconds
+
+
 @dataclass
 class RequestOutput:
     """`prompt_logprobs` has one entry per prompt token; None where a token has no score.
@@ -64,3 +74,4 @@ class RequestOutput:
     num_cached_tokens: int = 0
     error: str | None = None
     lora_request: Any = None  # as the request gave it
+    videos: list[VideoUsage] = field(default_factory=list)

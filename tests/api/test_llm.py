@@ -69,7 +69,7 @@ def test_results_come_in_order_beyond_the_window(vision_model):
         (with_images("<image>" * 9, [picture()] * 9), "from images"),
         (with_images("<image>" * 65, [picture()] * 65), "at most 64"),
         (with_images("<image>", encoded(picture(), "JPEG")[:-128]), "Image 1 is damaged"),
-        ({"prompt": "a", "multi_modal_data": {"video": []}}, "multi_modal_data"),
+        ({"prompt": "a", "multi_modal_data": {"audio": []}}, "multi_modal_data"),
         (
             {**with_images("<image>", picture()), "mm_processor_kwargs": {"crops": 1}},
             "settings are",

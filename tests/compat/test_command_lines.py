@@ -9,7 +9,7 @@ import pytest
         "--async-scheduling",
         "--mm-encoder-tp-mode data",
         "--enable-expert-parallel",
-        '--media-io-kwargs {"video":{"num_frames":-1}}',
+        '--media-io-kwargs {"audio":{"sample_rate":16000}}',
         "--kv-cache-dtype auto",
         "--kv-cache-dtype fp8",
         "--pipeline-parallel-size 1",

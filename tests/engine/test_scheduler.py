@@ -155,6 +155,14 @@ def test_requests_take_turns_at_the_encoder_image_by_image():
     assert rig.worker.encodings == [["a"], ["z"], ["b"], ["c"]]
 
 
+@pytest.mark.parametrize(("in_flight", "jobs"), [(1, [*"abcde"]), (2, ["abc", "de"])])
+def test_a_gpu_encodes_several_groups_of_frames_at_once(in_flight, jobs):
+    rig = Rig(piece_budget=3, piece_rows=64, steps_in_flight=in_flight)
+    rig.run(request(0, *([name] for name in "abcde")))
+
+    assert ["".join(job) for job in rig.worker.encodings] == jobs
+
+
 def test_a_cached_prefix_stops_at_a_different_image():
     rig, text = Rig(), [2] * 4
     for number, name in enumerate("aab"):

@@ -95,3 +95,19 @@ def test_a_large_image_takes_the_last_worker_if_no_other_starts(rig):
     rig.next()[1].set()
 
     assert [worker.served for worker in rig.made] == [["large"], []]
+
+
+@pytest.mark.parametrize(("cores", "gibibytes", "most"), [(48, 500, 43), (48, 30, 30), (4, 30, 2)])
+def test_beside_gpus_the_workers_get_the_cores_that_are_left(
+    rig, monkeypatch, cores, gibibytes, most
+):
+    monkeypatch.setattr(image_workers, "usable_cores", lambda: cores)
+    monkeypatch.setattr(image_workers, "available_memory", lambda: gibibytes << 30)
+    workers = image_workers.ImageWorkers(
+        EngineArgs(), SimpleNamespace(takes_images=True), start=False
+    )
+    rig.made.clear()
+
+    workers.serve_gpus(4)
+
+    assert (workers._max_workers, len(rig.made)) == (most, min(most, 8))

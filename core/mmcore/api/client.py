@@ -52,6 +52,8 @@ class EngineClient:
                 args, family, self.pool.wait_until_ready(), self._image_workers
             )
             self._image_workers.start()
+            if self.frontend.worker_info.asynchronous:
+                self._image_workers.serve_gpus(args.tensor_parallel_size * args.data_parallel_size)
         except BaseException:
             self._stop_processes()
             raise

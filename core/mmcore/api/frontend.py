@@ -17,6 +17,7 @@ from mmcore.inputs.budget import Reservations
 from mmcore.inputs.image_pipeline import ImagePipeline
 from mmcore.inputs.image_work import ImageWork
 from mmcore.inputs.prompts import Prompt, PromptBuilder
+from mmcore.inputs.video_pipeline import VideoPipeline
 from mmcore.log import logger, show_logs
 from mmcore.progress import showing_progress
 from mmcore.sampling_params import SamplingParams
@@ -64,8 +65,10 @@ class Frontend:
         self.family, self.worker_info = family, worker
         self.window = 2 * worker.capacity.sequences  # requests that keep one engine busy
         self.images = ImagePipeline(work, args.max_image_pixels)
-        self.prompts = PromptBuilder(args, family, self.images, worker.capacity.context)
-        self.admission = Admission(args, family, worker, self.images)
+        self.videos = VideoPipeline(work, worker.capacity, self.images.decoding)
+        media = self.images, self.videos
+        self.prompts = PromptBuilder(args, family, *media, worker.capacity.context)
+        self.admission = Admission(args, family, worker, *media)
 
     @property
     def sampling_defaults(self) -> dict[str, Any]:
@@ -82,7 +85,7 @@ class Frontend:
     ) -> tuple[Prompt, list[Request]]:
         if not isinstance(params, SamplingParams):
             raise InvalidRequest(f"Expected SamplingParams, not {type(params).__name__}.")
-        built = self.prompts.from_input(prompt, reservations)
+        built = self.prompts.from_input(prompt, reservations, max_tokens=params.max_tokens)
         if lora_request is not None:
             built = replace(built, lora_request=lora_request)
         return built, self.admission.admit(built, params.clone(), reservations, origin)

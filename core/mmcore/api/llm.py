@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import replace
+from functools import partial
 from itertools import count
 from numbers import Integral
 from typing import Any
@@ -20,6 +21,7 @@ from mmcore.errors import InvalidRequest
 from mmcore.grammar.tools import ToolUse, read_tool_choice, read_tools
 from mmcore.inputs.adapters import LoRARequest
 from mmcore.inputs.admission import Origin
+from mmcore.inputs.budget import Reservations
 from mmcore.inputs.images import RawImage
 from mmcore.inputs.prompts import Prompt
 from mmcore.outputs import RequestOutput
@@ -117,9 +119,10 @@ class LLM:
         several = (
             isinstance(messages, Sequence) and messages and isinstance(messages[0], list | tuple)
         )
+        build = self._frontend.prompts.from_messages
         return self._run(
             messages if several else [messages],
-            lambda chat: self._frontend.prompts.from_messages(chat, options, mm_processor_kwargs),
+            partial(build, options=options, image_settings=mm_processor_kwargs),
             sampling_params,
             use_tqdm,
             use,
@@ -206,7 +209,8 @@ class LLM:
         jobs = []
         for index, (one, own) in enumerate(zip(inputs, each, strict=True)):
             try:
-                prompt, own = build(one), replace(own, output_kind=RequestOutputKind.FINAL_ONLY)
+                own = replace(own, output_kind=RequestOutputKind.FINAL_ONLY)
+                prompt = build(one, max_tokens=own.max_tokens)
                 prompt = replace(prompt, lora_request=adapters[index])
                 own = self._frontend.admission.grammars.constrain(
                     own, use, thoughts=prompt.thoughts
@@ -215,6 +219,8 @@ class LLM:
                 for image in prompt.images if index >= window else ():
                     # A damaged file must not surface hours into the run.
                     RawImage(image.source, image.number, self._args.max_image_pixels).decode()
+                for video in prompt.videos if index >= window else ():
+                    self._frontend.videos.thumbnails(video, Reservations())
             except InvalidRequest as error:
                 if len(inputs) == 1:
                     raise

@@ -45,6 +45,7 @@ class RequestRecord:
         prompt: Any = requests[0].prompt if packed else list(requests[0].prompt)
         self._whole = RequestOutput(request_id, text, prompt, None, [], False)
         self._whole.lora_request = requests[0].lora_request
+        self._whole.videos = list(requests[0].videos)
         self._prompt_scores: Any = None
         self._unfinished = len(requests)
         self._lock = threading.RLock()  # a finalizer may shut down in the middle of any call

@@ -91,7 +91,7 @@ SETTINGS = Table(
     ),
     # Images and prompts
     NoEffect(
-        "video is not served, and embeddings are not taken as input",
+        "no token of a video is pruned, and embeddings are not taken as input",
         "video_pruning_rate video_pruning_method",
         "enable_mm_embeds enable_prompt_embeds",
     ),

@@ -37,8 +37,23 @@ class EncoderQueue:
                     return image.span.start
                 state.reserved_images += 1
             if not self._pieces.is_encoded(image):
+                if self._capacity.steps_in_flight > 1 and not alone:
+                    self._look_ahead(state, index)
                 return image.span.start
         return stop
+
+    def _look_ahead(self, state: RequestState, first: int) -> None:
+        """A GPU wants many pieces in a job, so the images or frames that follow are queued too."""
+        pieces, cost = self._pieces, 0
+        for index, image in enumerate(state.pending_images[first:], first):
+            cost += sum(piece.cost for piece in image.pieces)
+            if index < state.reserved_images:
+                continue
+            crowds = pieces.pinned_rows + pieces.rows_to_pin(image) > self._capacity.piece_rows // 2
+            if cost > self._capacity.piece_budget or crowds or self._blocked:
+                return
+            pieces.reserve(image)
+            state.reserved_images += 1
 
     def release_first(self, state: RequestState) -> None:
         self._pieces.release(state.pop_image())

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from mmcore.checkpoint.adapter_files import Adapter
 from mmcore.engine.scores import PackedScores
+from mmcore.outputs import VideoUsage
 from mmcore.sampling_params import SamplingParams
 from mmcore.step import UNENDING, PlacedImage, TokenLogprobs
 
@@ -20,6 +21,7 @@ class Request:
     images: Sequence[PlacedImage] = ()
     params: SamplingParams
     seed: int = 0
+    seeded: bool = True  # the user chose the seed, so it must give the same tokens on any device
     max_tokens: int  # at most what the context has room for
     stop_token_ids: frozenset[int] = frozenset()
     cache_salt: str = ""  # requests share cached prefixes only if their salts are equal
@@ -29,6 +31,7 @@ class Request:
     isolated_tokens: int = 0  # if it may have crashed an engine: run it alone for this many tokens
     adapter: Adapter | None = None
     lora_request: object = None  # as the caller gave it; it stays in the frontend
+    videos: Sequence[VideoUsage] = ()  # for the answer; their groups of frames are among `images`
 
 
 @dataclass(slots=True)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,9 +20,11 @@ from mmcore.family.image_options import default_image_settings, merge_image_opti
 from mmcore.family.sampling_defaults import SamplingDefaults
 from mmcore.family.source import Source
 from mmcore.family.stop_tokens import collect_stop_token_ids
+from mmcore.family.video_options import default_video_settings, merge_video_options, plugins_own
 from mmcore.plugin import Graphs, ImageOptions, ImagePlan, Pixels, Probe
 from mmcore.plugin.thinking import ThinkingFormat
 from mmcore.plugin.tools import ToolFormat
+from mmcore.plugin.video import VideoInfo, VideoOptions, VideoPlan
 from mmcore.tokenizing.base import Tokenizer
 from mmcore.tokenizing.hub import HubTokenizer
 
@@ -44,7 +47,11 @@ class Family:
         )
         self._hooks = PluginHooks(hooks, self.claim)
         self.claim.decoder.check_shardable(args.tensor_parallel_size)
-        self.takes_images = self.claim.image_marker is not None and args.image_limit > 0
+        self.takes_videos = self.claim.video_marker is not None and args.video_limit > 0
+        # Whether it runs the encoder at all. A group of frames is an image to the engine.
+        self.takes_images = self.takes_videos or (
+            self.claim.image_marker is not None and args.image_limit > 0
+        )
         self._image_settings = default_image_settings(args)
         self._reasoning_parser = args.reasoning_parser
         self.chat_template = read_chat_template(args.chat_template)
@@ -52,13 +59,16 @@ class Family:
             self.chat_template = adapters_template(source, self.claim.image_marker is not None)
         try:
             self.image_options()
+            if self.takes_videos:
+                self.video_options()
         except InvalidRequest as error:
             raise StartupError(str(error)) from None
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
         files = self.source.tokenizer
-        return self._hooks.load_tokenizer(files) or HubTokenizer(files, self.claim.image_marker)
+        markers = self.claim.image_marker, self.claim.video_marker
+        return self._hooks.load_tokenizer(files) or HubTokenizer(files, *markers)
 
     @cached_property
     def tool_format(self) -> ToolFormat | None:
@@ -115,6 +125,30 @@ class Family:
 
     def cut_image(self, image: Image, plan: ImagePlan) -> Sequence[Pixels]:
         return self._hooks.cut_image(image, plan)
+
+    def video_options(
+        self, low_detail: bool = False, settings: Mapping[str, Any] | None = None
+    ) -> VideoOptions:
+        defaults = default_video_settings(self._args, self._image_settings)
+        return merge_video_options(self.claim, defaults, settings or {}, low_detail)
+
+    def sample_frames(self, video: VideoInfo, options: VideoOptions) -> Sequence[int]:
+        """Beside `fps`, `num_frames` is an upper bound, as in vLLM."""
+        own = plugins_own(options)
+        most = own.num_frames and min(own.num_frames, video.frames)
+        if own.fps or not most:
+            frames = self._hooks.sample_frames(video, replace(own, num_frames=None))
+            if not most or len(frames) <= most:
+                return frames
+        return self._hooks.sample_frames(video, replace(own, fps=None, num_frames=most))
+
+    def plan_video(
+        self, video: VideoInfo, frames: Sequence[int], options: VideoOptions
+    ) -> VideoPlan:
+        return self._hooks.plan_video(self.tokenizer, video, frames, plugins_own(options))
+
+    def cut_frames(self, frames: Sequence[Image], plan: ImagePlan) -> Sequence[Pixels]:
+        return self._hooks.cut_frames(frames, plan)
 
     def dummy_images(self) -> Sequence[Image]:
         return self._hooks.dummy_images(self.dummy_options)

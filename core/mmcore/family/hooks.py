@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 import pluggy
@@ -14,6 +15,7 @@ from mmcore.log import logger
 from mmcore.plugin import Claim, Graphs, ImageOptions, ImagePlan, Pixels, Probe
 from mmcore.plugin.thinking import ThinkingFormat
 from mmcore.plugin.tools import ToolFormat
+from mmcore.plugin.video import VideoInfo, VideoOptions, VideoPlan
 from mmcore.tokenizing.base import Tokenizer
 
 if TYPE_CHECKING:
@@ -79,13 +81,49 @@ class PluginHooks:
             raise self._bad_result("mmcore_plan_image", fault)
 
     def cut_image(self, image: Image, plan: ImagePlan) -> Sequence[Pixels]:
-        pieces = list(
-            self._hooks.mmcore_cut_image(config=self._claim.config, image=image, plan=plan)
+        return self._cut("mmcore_cut_image", plan, image=image)
+
+    def sample_frames(self, video: VideoInfo, options: VideoOptions) -> Sequence[int]:
+        given = self._hooks.mmcore_sample_frames(
+            config=self._claim.config, video=video, options=options
         )
-        if len(pieces) != len(plan.pieces):
+        frames = [] if given is None else list(given)
+        inside = all(isinstance(n, Integral) and 0 <= n < video.frames for n in frames)
+        if not (frames and inside and frames == sorted(frames)):
             raise self._bad_result(
-                "mmcore_cut_image", f"{len(pieces)} of {len(plan.pieces)} pieces"
+                "mmcore_sample_frames", f"{given!r:.60}, not frames of the video in their order"
             )
+        return [*map(int, frames)]
+
+    def plan_video(
+        self, tokenizer: Tokenizer, video: VideoInfo, frames: Sequence[int], options: VideoOptions
+    ) -> VideoPlan:
+        hook = "mmcore_plan_video"
+        plan = self._hooks.mmcore_plan_video(
+            config=self._claim.config,
+            tokenizer=tokenizer,
+            video=video,
+            frames=frames,
+            options=options,
+        )
+        if not (isinstance(plan, VideoPlan) and plan.groups):
+            raise self._bad_result(hook, f"{plan!r:.60}, not a VideoPlan with groups")
+        given = set(frames)
+        for group in plan.groups:
+            if not (len(group.frames) and given.issuperset(group.frames)):
+                raise self._bad_result(hook, "a group without frames, or with others than it got")
+            if fault := fault_in(group.plan, self._claim.decoder):
+                raise self._bad_result(hook, fault)
+        return plan
+
+    def cut_frames(self, frames: Sequence[Image], plan: ImagePlan) -> Sequence[Pixels]:
+        return self._cut("mmcore_cut_frames", plan, frames=frames)
+
+    def _cut(self, hook: str, plan: ImagePlan, **pictures: Any) -> Sequence[Pixels]:
+        cut = getattr(self._hooks, hook)(config=self._claim.config, plan=plan, **pictures)
+        pieces = [] if cut is None else list(cut)
+        if len(pieces) != len(plan.pieces):
+            raise self._bad_result(hook, f"{len(pieces)} of {len(plan.pieces)} pieces")
         return pieces
 
     def dummy_images(self, options: ImageOptions) -> Sequence[Image]:

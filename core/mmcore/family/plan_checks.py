@@ -30,4 +30,6 @@ def _fault_in_offsets(plan: ImagePlan, decoder: TextConfig) -> str | None:
             return f"{len(axis)} rope offsets for a run of {len(plan.token_ids)} tokens"
         if not all(isinstance(offset, int) and offset >= 0 for offset in axis):
             return "a rope offset that is negative or not an int"
+    if not (plan.rope_length is None or isinstance(plan.rope_length, int)):
+        return "a rope_length that is not an int"
     return None

@@ -22,6 +22,7 @@ from mmcore.inputs.adapters import Adapters
 from mmcore.inputs.budget import Budget, Reservations
 from mmcore.inputs.image_pipeline import ImagePipeline
 from mmcore.inputs.prompts import Prompt, check_unicode
+from mmcore.inputs.video_pipeline import VideoPipeline
 from mmcore.log import note_no_effect
 from mmcore.machine import available_memory
 from mmcore.sampling_params import RequestOutputKind, SamplingParams
@@ -41,15 +42,20 @@ class Origin(NamedTuple):
 
 class Admission:
     def __init__(
-        self, args: EngineArgs, family: Family, worker: WorkerInfo, images: ImagePipeline
+        self,
+        args: EngineArgs,
+        family: Family,
+        worker: WorkerInfo,
+        images: ImagePipeline,
+        videos: VideoPipeline,
     ) -> None:
         self._family, self._worker_info = family, worker
         self._max_logprobs = args.max_logprobs
-        self._images = images
+        self._images, self._videos = images, videos
         self._pixels = Budget(int(available_memory() * _WAITING_PIXELS_SHARE))
         self._scores = Budget(int(available_memory() * _SCORES_SHARE))
         self._by_priority = args.scheduling_policy == "priority"
-        self._seeds = random.Random(args.seed)
+        self._seeds, self._seeded = random.Random(args.seed), args.seed is not None
         self._ids = count()
         self.grammars = Compiler(family, worker.output_vocab_size)
         self.adapters = Adapters(args, family, worker.adapter_room)
@@ -108,14 +114,15 @@ class Admission:
         It decodes the images, so it may take a while. With `reservations`, which the caller must
         close, it waits while too many pixels are held. Prompts may share their `stop_token_ids`.
         """
-        patches = sum(piece.cost for image in prompt.images for piece in image.plan.pieces)
+        patches = sum(piece.cost for plan in prompt.plans for piece in plan.pieces)
         if reservations and patches:
             reservations.wait_for(
                 self._pixels, int(patches * self._worker_info.pixel_bytes_per_patch)
             )
-        images = [
-            self._images.cut(image, reservations or Reservations()) for image in prompt.images
-        ]
+        reservations = reservations or Reservations()
+        images = [self._images.cut(image, reservations) for image in prompt.images]
+        images += [one for video in prompt.videos for one in self._videos.cut(video, reservations)]
+        images.sort(key=lambda image: image.start)
         if fitted := self.adapters.find(prompt.lora_request):
             images = [*map(fitted.keyed, images)]
         origin, salt = origin or self.new_origin(), short_salt(prompt.cache_salt)
@@ -131,6 +138,7 @@ class Admission:
                 images=images,
                 params=params if index == 0 else later_params,
                 seed=seed + index,
+                seeded=self._seeded or params.seed is not None,
                 max_tokens=min(params.max_tokens or room, room),
                 stop_token_ids=stop_token_ids,
                 cache_salt=salt,
@@ -138,14 +146,14 @@ class Admission:
                 priority=origin.priority,
                 adapter=fitted.adapter if fitted else None,
                 lora_request=prompt.lora_request,
+                videos=[video.usage for video in prompt.videos],
             )
             for index in range(params.n)
         ]
 
     def _room(self, prompt: Prompt) -> int:
         """For the answer: within the context, and within the KV cache beside the images' keys."""
-        plans = [image.plan for image in prompt.images]
-        return self._worker_info.capacity.room_for_tokens(plans) - len(prompt.token_ids)
+        return self._worker_info.capacity.room_for_tokens(prompt.plans) - len(prompt.token_ids)
 
     def stop_token_ids(self, params: SamplingParams) -> frozenset[int]:
         if constraint := constraint_of(params):
@@ -164,6 +172,9 @@ class Admission:
             from_images = sum(len(image.plan.token_ids) for image in prompt.images)
             share = f", {from_images} of them from images" if from_images else ""
             remedy = "Send fewer images or set detail to 'low'" if from_images else "Shorten it"
+            if from_videos := sum(video.layout.tokens for video in prompt.videos):
+                share += f", {from_videos} of them from video"
+                remedy = "Shorten it, or lower num_frames"
             if capacity.context < self._family.claim.decoder.max_length:
                 remedy += ", or restart with a larger --max-model-len"
             raise ContextOverflow(
@@ -183,15 +194,17 @@ class Admission:
         self.check_token_ids("prompt", prompt.token_ids)
         check_unicode(prompt.cache_salt, "cache_salt")
         self.adapters.find(prompt.lora_request)
-        for image in prompt.images:
-            pieces = image.plan.pieces
+        named = [(f"Image {image.number}", image.plan) for image in prompt.images]
+        named += [(f"Video {v.input.number}", g.plan) for v in prompt.videos for g in v.groups]
+        for name, plan in named:
+            pieces = plan.pieces
             too_costly = max(piece.cost for piece in pieces) > capacity.piece_budget
             if longest := capacity.longest_span:
-                too_costly |= any(len(run) > longest for run in unbroken_runs(image.plan))
+                too_costly |= any(len(run) > longest for run in unbroken_runs(plan))
             if too_costly or sum(piece.rows for piece in pieces) > capacity.piece_rows:
                 raise InvalidRequest(
-                    f"Image {image.number} needs more memory than was set aside at start-up. Give "
-                    f"these settings to the engine, with --mm-processor-kwargs.",
+                    f"{name} needs more memory than was set aside at start-up. Give these "
+                    f"settings to the engine, with --mm-processor-kwargs.",
                     "mm_processor_kwargs",
                 )
 

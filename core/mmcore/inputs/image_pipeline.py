@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import threading
 from dataclasses import dataclass, replace
-from hashlib import sha256
 from typing import Any
 
 from mmcore.inputs.budget import Budget, Reservations
@@ -12,6 +11,7 @@ from mmcore.inputs.colour import WHITE, Colour
 from mmcore.inputs.documents import Document, HashedFile, hashed
 from mmcore.inputs.formats import PAGED_FORMATS, format_of
 from mmcore.inputs.image_work import ImageInfo, ImageWork
+from mmcore.inputs.pieces import placed, settings_digest
 from mmcore.lru import LRUCache
 from mmcore.plugin import ImageOptions, ImagePlan
 from mmcore.step import Piece, PlacedImage
@@ -37,7 +37,7 @@ class PlannedImage:
 class ImagePipeline:
     def __init__(self, work: ImageWork, max_pixels: int) -> None:
         self._work = work
-        self._decoding = Budget(max_pixels * 5 // 4)  # one of the largest, and small ones beside it
+        self.decoding = Budget(max_pixels * 5 // 4)  # one of the largest, and small ones beside it
         self._recent: LRUCache[bytes | None, tuple[ImageInfo, list[Piece]]] = LRUCache(
             _REMEMBERED_FILES, _REMEMBERED_BYTES
         )
@@ -63,7 +63,7 @@ class ImagePipeline:
         source, key = hashed(source), None
         if isinstance(source, HashedFile):
             page = [source.page] if isinstance(source, Document) else []
-            key = source.digest + _digest(options, background, *page)
+            key = source.digest + settings_digest(options, background, *page)
         known = self._recall(key)
         inspected = known[0] if known else self._work.inspect(source, number, options)
         return PlannedImage(source, number, replace(inspected, background=background), key)
@@ -72,14 +72,13 @@ class ImagePipeline:
         if known := self._recall(image.file_key):
             pieces = known[1]
         else:
-            with reservations.using(self._decoding, image.inspected.pixels):
+            with reservations.using(self.decoding, image.inspected.pixels):
                 pieces = self._work.cut(image.source, image.number, image.inspected)
             self._remember(image, pieces)
-        key = sha256(b"".join([image.inspected.plan_digest, *(p.key for p in pieces)])).digest()
-        return PlacedImage(key, image.start, image.plan, pieces)
+        return placed(image.plan, image.inspected.plan_digest, image.start, pieces)
 
     def thumbnail(self, image: PlannedImage, reservations: Reservations) -> bytes:
-        with reservations.using(self._decoding, image.inspected.pixels):
+        with reservations.using(self.decoding, image.inspected.pixels):
             return self._work.thumbnail(image.source, image.number, image.inspected)
 
     def _recall(self, key: bytes | None) -> tuple[ImageInfo, list[Piece]] | None:
@@ -91,7 +90,3 @@ class ImagePipeline:
             size = sum(piece.pixels.nbytes for piece in pieces)
             with self._lock:
                 self._recent.put(image.file_key, (image.inspected, pieces), size)
-
-
-def _digest(*settings: Any) -> bytes:
-    return sha256(ascii(settings).encode()).digest()

@@ -2,22 +2,20 @@
 
 from __future__ import annotations
 
-import io
 from dataclasses import dataclass
-from hashlib import sha256
 from typing import Any, Protocol
-
-import numpy as np
 
 from mmcore.args import EngineArgs
 from mmcore.family import Family
 from mmcore.inputs.colour import WHITE, Colour
 from mmcore.inputs.documents import Document
 from mmcore.inputs.images import RawImage, count_pages
+from mmcore.inputs.pieces import as_jpeg, keyed_pieces, plan_digest
+from mmcore.inputs.video_work import LocalVideoWork, VideoWork
 from mmcore.plugin import ImageOptions, ImagePlan
 from mmcore.step import Piece
 
-_THUMBNAIL_SIZE = (1024, 1024)
+_THUMBNAIL_SIZE = 1024
 
 
 @dataclass(frozen=True)
@@ -28,7 +26,7 @@ class ImageInfo:
     background: Colour = WHITE
 
 
-class ImageWork(Protocol):
+class ImageWork(VideoWork, Protocol):
     def count_pages(self, document: Document) -> int: ...
 
     def inspect(self, source: Any, number: int, options: ImageOptions) -> ImageInfo: ...
@@ -38,9 +36,10 @@ class ImageWork(Protocol):
     def thumbnail(self, source: Any, number: int, inspected: ImageInfo) -> bytes: ...
 
 
-class LocalImageWork:
+class LocalImageWork(LocalVideoWork):
     def __init__(self, args: EngineArgs, family: Family) -> None:
-        self._family, self._max_pixels = family, args.max_image_pixels
+        super().__init__(args, family)
+        self._max_pixels = args.max_image_pixels
 
     def count_pages(self, document: Document) -> int:
         return count_pages(document)
@@ -48,21 +47,13 @@ class LocalImageWork:
     def inspect(self, source: Any, number: int, options: ImageOptions) -> ImageInfo:
         width, height = RawImage(source, number, self._max_pixels).size
         plan = self._family.plan_image(width, height, options)
-        return ImageInfo(width * height, plan, sha256(repr(plan).encode()).digest())
+        return ImageInfo(width * height, plan, plan_digest(plan))
 
     def cut(self, source: Any, number: int, inspected: ImageInfo) -> list[Piece]:
         image = RawImage(source, number, self._max_pixels).decode(inspected.background)
-        plan, pieces = inspected.plan, []
-        cut = map(np.ascontiguousarray, self._family.cut_image(image, plan))
-        for pixels, planned in zip(cut, plan.pieces, strict=True):
-            digest = sha256(repr((pixels.shape, pixels.dtype.str, planned)).encode())
-            digest.update(pixels.data)
-            pieces.append(Piece(digest.digest(), pixels, planned.cost, planned.rows))
-        return pieces
+        return keyed_pieces(self._family.cut_image(image, inspected.plan), inspected.plan)
 
     def thumbnail(self, source: Any, number: int, inspected: ImageInfo) -> bytes:
         """A JPEG of what `cut` would decode, so it fails on the same files."""
         image = RawImage(source, number, self._max_pixels).decode(inspected.background)
-        image.thumbnail(_THUMBNAIL_SIZE)
-        image.save(jpeg := io.BytesIO(), "JPEG", quality=85)
-        return jpeg.getvalue()
+        return as_jpeg(image, _THUMBNAIL_SIZE)

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     import httpx
 
 _MOST_REDIRECTS = 10
+_VIDEO_TIMEOUTS = 3  # a video may take so many times as long as an image
 _PARALLEL_DOWNLOADS = 8  # for one request
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 _URL_SAFE_BASE64 = bytes.maketrans(b"-_", b"+/")
@@ -44,7 +45,8 @@ def _refusing(name: str) -> Iterator[None]:
     try:
         yield
     except _Refused as refusal:
-        raise InvalidRequest(f"{name} {refusal}.", "messages", "invalid_image_url") from None
+        code = "invalid_video_url" if name.startswith("Video") else "invalid_image_url"
+        raise InvalidRequest(f"{name} {refusal}.", "messages", code) from None
 
 
 class MediaLoader:
@@ -70,7 +72,13 @@ class MediaLoader:
         url = data if ":" in data[:64] else f"data:;base64,{data}"
         return self._load({name: url}, reservations)[0]
 
-    def _load(self, urls: Mapping[str, str], reservations: Reservations) -> list[bytes]:
+    def load_video(self, urls: Mapping[str, str], reservations: Reservations) -> list[bytes]:
+        """A video's file or those of its frames, each under the name that a refusal gives it."""
+        return self._load(urls, reservations, _VIDEO_TIMEOUTS)
+
+    def _load(
+        self, urls: Mapping[str, str], reservations: Reservations, timeouts: int = 1
+    ) -> list[bytes]:
         """`urls` has each under the name that a refusal gives it."""
         files: dict[str, bytes] = {}
         remote: dict[str, str] = {}
@@ -89,7 +97,8 @@ class MediaLoader:
         if remote:
             with suppress(OSError):  # the download will say why
                 _tls()  # the first call is slow, and would hold the loop up
-            files |= run_downloads(self._download_all(remote, reservations), reservations)
+            downloads = self._download_all(remote, reservations, timeouts * self._seconds)
+            files |= run_downloads(downloads, reservations)
         return [files[name] for name in urls]
 
     def _read_file(self, url: str, reservations: Reservations) -> bytes:
@@ -111,10 +120,10 @@ class MediaLoader:
     def _count(self, more: int, so_far: int, reservations: Reservations) -> None:
         if so_far + more > self._largest:
             raise _Refused(self._too_large)
-        reservations.reserve_or_refuse(self._fetched, more, "Too many image files are being held.")
+        reservations.reserve_or_refuse(self._fetched, more, "Too many files are being held.")
 
     async def _download_all(
-        self, urls: Mapping[str, str], reservations: Reservations
+        self, urls: Mapping[str, str], reservations: Reservations, seconds: float
     ) -> dict[str, bytes]:
         """The first refusal is raised at once, and cancels the other downloads."""
         slots = asyncio.Semaphore(_PARALLEL_DOWNLOADS)
@@ -122,7 +131,7 @@ class MediaLoader:
         async def download(name: str) -> bytes:
             async with slots:
                 with _refusing(name):
-                    return await self._download_in_time(urls[name], reservations)
+                    return await self._download_in_time(urls[name], reservations, seconds)
 
         tasks = [asyncio.create_task(download(name)) for name in urls]
         try:
@@ -131,13 +140,15 @@ class MediaLoader:
             for task in tasks:
                 task.cancel()
 
-    async def _download_in_time(self, url: str, reservations: Reservations) -> bytes:
+    async def _download_in_time(
+        self, url: str, reservations: Reservations, seconds: float
+    ) -> bytes:
         import httpx
 
         try:
-            return await asyncio.wait_for(self._download(url, reservations), self._seconds)
+            return await asyncio.wait_for(self._download(url, reservations), seconds)
         except asyncio.TimeoutError:
-            raise _Refused(f"did not download within {self._seconds:g} s") from None
+            raise _Refused(f"did not download within {seconds:g} s") from None
         except (Overloaded, Abandoned, _Refused):
             raise
         except Exception as error:  # a strange URL raises many kinds, in httpx and below it

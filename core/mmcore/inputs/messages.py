@@ -1,4 +1,4 @@
-"""Reads chat messages as clients send them. Their structure alone says where images go."""
+"""Reads chat messages as clients send them. Their structure alone says where media go."""
 
 from __future__ import annotations
 
@@ -29,6 +29,12 @@ _IMAGE_FIELDS = {
     "image_pil": "image_pil",
     "image": "image",
 }
+_VIDEO_FIELDS = ("video_url", "video", "input_video")
+# As `qwen_vl_utils` and Qwen's hosted API take them, beside the video itself.
+_VIDEO_SETTINGS = (
+    "fps", "num_frames", "nframes", "min_frames", "max_frames", "min_pixels", "max_pixels",
+    "total_pixels",
+)  # fmt: skip
 _FILE_TYPES = ("file", "input_file")
 _THOUGHT_TYPES = ("thinking", "redacted_thinking", "reasoning")
 # Claude Code starts its system prompt with this. Its checksum would defeat the prefix cache.
@@ -42,10 +48,18 @@ class ImageSource:
     file_name: str | None = None  # set for a `file` part, which may turn out to have several pages
 
 
+@dataclass(frozen=True)
+class VideoPart:
+    content: Any  # a URL, a list of its frames' URLs, or whatever `video_source` takes
+    low_detail: bool = False
+    settings: Mapping[str, Any] = field(default_factory=dict)  # for this video alone
+
+
 @dataclass
 class Conversation:
     messages: list[Message] = field(default_factory=list)
     images: list[ImageSource] = field(default_factory=list)
+    videos: list[VideoPart] = field(default_factory=list)
 
     def with_pages(self, pages: Sequence[Sequence[ImageSource]]) -> Conversation:
         """Each image part gives way to its own `pages`."""
@@ -55,7 +69,7 @@ class Conversation:
             for part in message["content"]:
                 parts += [dict(part) for _ in range(next(counts) if part["type"] == "image" else 1)]
             messages.append({**message, "content": parts})
-        return Conversation(messages, [page for own in pages for page in own])
+        return Conversation(messages, [page for own in pages for page in own], self.videos)
 
 
 def read_conversation(messages: Any) -> Conversation:
@@ -86,7 +100,7 @@ def read_conversation(messages: Any) -> Conversation:
                 for part in content
             ]
         parts = [
-            _read_part(part, f"{where}.content[{position}]", conversation.images)
+            _read_part(part, f"{where}.content[{position}]", conversation)
             for position, part in enumerate(content)
             if not (role == "assistant" and _is_thought(part))
         ]
@@ -128,27 +142,35 @@ def _read_thoughts(message: Mapping[str, Any], content: Sequence[Any]) -> str:
     return "\n".join(text for text in texts if isinstance(text, str))
 
 
-def _read_part(part: Any, where: str, images: list[ImageSource]) -> dict[str, str]:
+def _read_part(part: Any, where: str, conversation: Conversation) -> dict[str, str]:
     if isinstance(part, str):
         return {"type": "text", "text": part}
     if not isinstance(part, Mapping):
         raise InvalidRequest(f"{where} must be an object with a type.", "messages")
-    implied = (name for name in (*_IMAGE_FIELDS, "file", "text") if name in part)
+    implied = (name for name in (*_IMAGE_FIELDS, *_VIDEO_FIELDS, "file", "text") if name in part)
     kind = str(part.get("type") or next(implied, None))
     if kind in _TEXT_FIELDS:
         text = part.get(_TEXT_FIELDS[kind])
         if not isinstance(text, str):
             raise InvalidRequest(f"{where}.{_TEXT_FIELDS[kind]} must be a string.", "messages")
         return {"type": "text", "text": text}
+    if kind in _VIDEO_FIELDS:
+        conversation.videos.append(_read_video(part, kind, where))
+        return {"type": "video"}
     if kind in _FILE_TYPES:
-        images.append(_read_file(part, where))
+        source = _read_file(part, where)
+        if isinstance(source.content, str) and source.content[:11].lower() == "data:video/":
+            conversation.videos.append(VideoPart(source.content, source.low_detail))
+            return {"type": "video"}
     elif kind in _IMAGE_FIELDS:
-        images.append(_read_image(part, kind, where))
+        source = _read_image(part, kind, where)
     else:
         raise InvalidRequest(
-            f"{where} has the type {kind!r:.40}; only text, image_url and file are supported.",
+            f"{where} has the type {kind!r:.40}; only text, image_url, video_url and file are "
+            f"supported.",
             "messages",
         )
+    conversation.images.append(source)
     return {"type": "image"}
 
 
@@ -176,6 +198,23 @@ def _read_image(part: Mapping[str, Any], kind: str, where: str) -> ImageSource:
     if content is None or (_IMAGE_FIELDS[kind] == "image_url" and not isinstance(content, str)):
         raise InvalidRequest(f'{where} needs an image, as "image_url": {{"url": ...}}.', "messages")
     return ImageSource(content, _is_low(detail, where))
+
+
+def _read_video(part: Mapping[str, Any], kind: str, where: str) -> VideoPart:
+    fields, content = dict(part), part.get(kind, part.get("video_url", part.get("url")))
+    if isinstance(content, Mapping):
+        fields |= content
+        data = content.get("data")  # bare base64, as llama.cpp takes it
+        content = content.get("url", f"data:;base64,{data}" if isinstance(data, str) else None)
+    if content is None or (kind != "video" and not isinstance(content, str)):
+        raise InvalidRequest(f'{where} needs a video, as "video_url": {{"url": ...}}.', "messages")
+    for name in ("video_start", "video_end"):
+        if fields.get(name):
+            raise InvalidRequest(
+                f"{where}.{name} is not supported. Cut the video before sending it.", "messages"
+            )
+    settings = {name: fields[name] for name in _VIDEO_SETTINGS if name in fields}
+    return VideoPart(content, _is_low(fields.get("detail"), where), settings)
 
 
 def _is_low(detail: Any, where: str) -> bool:

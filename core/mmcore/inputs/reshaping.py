@@ -99,7 +99,7 @@ def _images_to_users(messages: Messages) -> Messages:
         if images and message["role"] == "assistant":
             moved.append({"role": "user", "content": images})
             images = []
-        images += [part for part in message["content"] if part["type"] == "image"]
+        images += [part for part in message["content"] if part["type"] != "text"]
         texts = [part for part in message["content"] if part["type"] == "text"]
         moved.append({**message, "content": _joined(texts, "\n")})
     return [*moved, {"role": "user", "content": images}] if images else moved
@@ -223,12 +223,13 @@ class ConversationFitter:
             except InvalidRequest as error:
                 refusal = refusal or error
         raise refusal or InvalidRequest(
-            "The model's chat template would leave out some text or image of these messages. "
-            "Give another with --chat-template.",
+            "The model's chat template would leave out some text, image or video of these "
+            "messages. Give another with --chat-template.",
             "messages",
         )
 
     def _loses_nothing(self, outline: Messages, words: list[str], options: ChatOptions) -> bool:
+        options = replace(options, around_videos=())
         if options.tools:
             options, words = replace(options, tools=[_TOOL_OUTLINE]), [*words, _TOOL_WORD]
         key = sha256(ascii((outline, options)).encode()).digest()
@@ -237,7 +238,7 @@ class ConversationFitter:
         encoded = self._tokenizer.encode_chat(outline, options)
         ids = [token for token in encoded.token_ids if token >= 0]
         found = _WORD.findall(encoded.text or self._tokenizer.decode(ids))
-        images = sum(part["type"] == "image" for message in outline for part in message["content"])
+        images = sum(part["type"] != "text" for message in outline for part in message["content"])
         if len(encoded.token_ids) - len(ids) != images or not {*found} >= {*words}:
             return False
         with self._lock:

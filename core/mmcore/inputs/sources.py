@@ -1,23 +1,30 @@
-"""Fetches a conversation's images, and turns its files into pages, within the image limit."""
+"""Fetches a conversation's images and videos, and turns its files into pages, within the limits."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from mmcore.args import EngineArgs
 from mmcore.errors import InvalidRequest
 from mmcore.family import Family
+from mmcore.family.video_budget import MOST_FRAMES
 from mmcore.inputs.budget import Reservations
 from mmcore.inputs.formats import format_of, image_formats
 from mmcore.inputs.image_pipeline import ImagePipeline
 from mmcore.inputs.media import MediaLoader
 from mmcore.inputs.messages import Conversation, ImageSource
+from mmcore.inputs.video import VideoSource, video_source
+
+_JPEG_FRAMES = "data:video/jpeg;base64,"  # vLLM's form: the frames follow, with commas between
+_ABOUT_FRAMES = ("fps", "frames_indices", "total_num_frames", "duration", "do_sample_frames")
 
 
 class SourceLoader:
     def __init__(self, args: EngineArgs, family: Family, images: ImagePipeline) -> None:
         self._family, self._images = family, images
-        self._image_limit = args.image_limit
+        self._image_limit, self._video_limit = args.image_limit, args.video_limit
         self._media = MediaLoader(args)
 
     def with_files_opened(
@@ -56,6 +63,44 @@ class SourceLoader:
         files = self._media.load_images(urls, reservations)
         return [replace(s, content=files.get(n, s.content)) for n, s in enumerate(sources, 1)]
 
+    def load_video(
+        self, content: Any, number: int, decoding: Mapping[str, Any], reservations: Reservations
+    ) -> VideoSource:
+        """`decoding` is the `video` of `media_io_kwargs`, which describes a sequence of JPEGs."""
+        name, start = f"Video {number}", len(_JPEG_FRAMES)
+        if isinstance(content, str) and content[:start].lower() == _JPEG_FRAMES:
+            urls = [f"data:;base64,{frame}" for frame in content[start:].split(",", MOST_FRAMES)]
+            about = {key: decoding[key] for key in _ABOUT_FRAMES if key in decoding}
+            about = {"fps": 1, "do_sample_frames": False, **about}
+            content = self._load_frames(urls, name, reservations), about
+        elif isinstance(content, str):
+            [content] = self._media.load_video({name: content}, reservations)
+        elif is_list_of_urls(content):
+            content = self._load_frames(content, name, reservations)
+        return video_source(content, number)
+
+    def _load_frames(self, urls: list[str], name: str, reservations: Reservations) -> list[bytes]:
+        if len(urls) > MOST_FRAMES:
+            raise InvalidRequest(
+                f"{name} has over {MOST_FRAMES} frames. Send fewer, or a video file.", "messages"
+            )
+        named = {f"{name}'s frame {number}": url for number, url in enumerate(urls, 1)}
+        return self._media.load_video(named, reservations)
+
+    def check_videos(self, count: int) -> None:
+        if count and self._family.claim.video_marker is None:
+            raise InvalidRequest(
+                f"{self._family.checkpoint.name} takes no video in mmcore, whose plugin for it is "
+                f"{self._family.claim.family}. Send frames as images, or serve a model with video.",
+                "messages",
+            )
+        if count > self._video_limit:
+            raise InvalidRequest(
+                f"The request has {count} video(s), but at most {self._video_limit} are allowed. "
+                f"Send fewer, or restart with --limit-mm-per-prompt video={count}.",
+                "messages",
+            )
+
     def check_count(self, count: int, pages: str = "") -> None:
         if count and self._family.claim.image_marker is None:
             raise InvalidRequest(
@@ -67,3 +112,7 @@ class SourceLoader:
                 f"The request has {count} images{pages}, but at most {self._image_limit} are "
                 f"allowed. Send fewer, or restart with --limit-mm-per-prompt image={count}."
             )
+
+
+def is_list_of_urls(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(one, str) for one in value)

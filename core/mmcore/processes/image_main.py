@@ -10,10 +10,9 @@ from typing import Any
 from mmcore.child_process import connect_to_parent
 from mmcore.errors import EngineError, InvalidRequest
 from mmcore.family import Family
-from mmcore.inputs.documents import title
 from mmcore.inputs.image_work import LocalImageWork
 from mmcore.log import logger
-from mmcore.processes.image_workers import ImageCall
+from mmcore.processes.image_workers import ImageCall, subject_of
 from mmcore.shared_memory import share
 
 
@@ -22,6 +21,7 @@ def _reply(work: LocalImageWork, files: dict[bytes, bytes], call: ImageCall) -> 
     file = replace(call.file, data=files.setdefault(call.file.digest, call.file.data))
     for digest in call.forget:
         del files[digest]
+    subject = subject_of(call.method, file, call.arguments)
     try:
         result = getattr(work, call.method)(file, *call.arguments)
         if call.share_pixels:
@@ -29,12 +29,14 @@ def _reply(work: LocalImageWork, files: dict[bytes, bytes], call: ImageCall) -> 
             return [replace(piece, pixels=pixels) for piece, pixels in shared]
         return result
     except InvalidRequest as error:
-        error.code = error.code or "invalid_image"
+        error.code = error.code or (
+            "invalid_video" if subject.startswith("Video") else "invalid_image"
+        )
         return error
     except Exception as error:
         logger.error("An image could not be prepared.", exc_info=error)
         why = f"{type(error).__name__}: {error}"
-        return EngineError(f"{title(file, *call.arguments[:1])} could not be prepared: {why}")
+        return EngineError(f"{subject} could not be prepared: {why}")
 
 
 def main() -> None:

@@ -23,18 +23,27 @@ from mmcore.child_process import (
 )
 from mmcore.errors import EngineError
 from mmcore.family import Family
+from mmcore.family.video_budget import VideoLayout, VideoRoom
 from mmcore.inputs.documents import Document, HashedFile, hashed, title
 from mmcore.inputs.image_work import ImageInfo, LocalImageWork
+from mmcore.inputs.video import VideoSource
+from mmcore.inputs.video_work import Frames
 from mmcore.lru import LRUCache
-from mmcore.machine import usable_cores
-from mmcore.plugin import ImageOptions
+from mmcore.machine import available_memory, usable_cores
+from mmcore.plugin import ImageOptions, VideoOptions
 from mmcore.step import Piece
 
 _LEAST_SECONDS = 10  # a plugin may import torch for its first image
 _PIXELS_PER_SECOND = 2e6  # far slower than any decoder
+_DECODED_PER_FRAME = 10  # a video's frame is reached through those after its key frame
 _SLOW_SECONDS = 1.0
 _ACKNOWLEDGE_SECONDS = 2.0
 _LARGE_PIXELS = 2e6
+_MOST_PARALLEL_CALLS = 4  # for one video; each such worker holds the whole file
+_MOST_WORKERS = 16
+_MOST_BESIDE_GPUS = 64
+_WORKER_BYTES = 1 << 30  # of free memory for each; it takes about a fifth of that
+_READY_PER_GPU = 2
 _SPARES = 4  # started only while every worker is held up by something slow
 _SEND_BUFFER_BYTES = 1 << 20  # so that a photo takes few writes; the system may grant less
 _KEPT_FILES = 256  # by each worker, between the calls that plan an image and cut it
@@ -51,6 +60,12 @@ class ImageCall:
     arguments: Sequence[Any]
     forget: Sequence[bytes]  # digests of files that the worker need not keep after this call
     share_pixels: bool
+
+
+def subject_of(method: str, source: Any, arguments: Sequence[Any]) -> str:
+    """What begins a message about a call."""
+    is_video = method in ("inspect_video", "cut_frames", "preview_frames")
+    return f"Video {arguments[0]}" if is_video else title(source, *arguments[:1])
 
 
 class _Use(NamedTuple):
@@ -74,7 +89,7 @@ class _Worker:
     def call(self, method: str, arguments: tuple[Any, ...], seconds: float) -> Any:
         file, rest = hashed(arguments[0]), arguments[1:]
         try:
-            call = self._call_for(method, file, rest, share_pixels=method == "cut")
+            call = self._call_for(method, file, rest, share_pixels=method.startswith("cut"))
             self._send(call, _ACKNOWLEDGE_SECONDS if self.has_idled else seconds)
         except (EOFError, TimeoutError):
             if self.has_idled:
@@ -115,7 +130,7 @@ class ImageWorkers:
     def __init__(self, args: EngineArgs, family: Family, *, start: bool = True) -> None:
         self._args, self._family = args, family
         self._local = LocalImageWork(args, family)
-        self._max_workers = max(1, min(16, usable_cores() // 2))
+        self._max_workers = max(1, min(_MOST_WORKERS, usable_cores() // 2))
         self._idle: list[_Worker] = []
         self._busy: dict[_Worker, _Use] = {}
         self._line: dict[object, bool] = {}  # waiting calls, and whether each is large
@@ -130,6 +145,16 @@ class ImageWorkers:
         with self._changed:
             if self._family.takes_images and not (self._idle or self._busy):
                 self._idle.append(_Worker(self._args, self._family))
+
+    def serve_gpus(self, count: int) -> None:
+        """Engines on GPUs take a core each, as does the frontend. The workers may have the rest."""
+        cores, memory = usable_cores() - count - 1, available_memory() // _WORKER_BYTES
+        with self._changed:
+            self._max_workers = max(self._max_workers, min(_MOST_BESIDE_GPUS, cores, memory))
+            ready = min(self._max_workers, _READY_PER_GPU * count) * self._family.takes_images
+            with suppress(ChildUnavailable):  # a call starts one if it finds none
+                while len(self._idle) + len(self._busy) < ready:
+                    self._idle.append(_Worker(self._args, self._family))
 
     def count_pages(self, document: Document) -> int:
         count: int = self._call("count_pages", 0, document)
@@ -146,6 +171,24 @@ class ImageWorkers:
     def thumbnail(self, source: Any, number: int, inspected: ImageInfo) -> bytes:
         jpeg: bytes = self._call("thumbnail", inspected.pixels, source, number, inspected)
         return jpeg
+
+    @property
+    def parallel_calls(self) -> int:
+        return max(1, min(_MOST_PARALLEL_CALLS, self._max_workers // 2))
+
+    def inspect_video(
+        self, source: VideoSource, number: int, options: VideoOptions, room: VideoRoom
+    ) -> VideoLayout:
+        layout: VideoLayout = self._call("inspect_video", 0, source, number, options, room)
+        return layout
+
+    def cut_frames(self, source: VideoSource, number: int, frames: Frames) -> list[Piece]:
+        pieces: list[Piece] = self._call("cut_frames", _decoded(frames), source, number, frames)
+        return pieces
+
+    def preview_frames(self, source: VideoSource, number: int, frames: Frames) -> list[bytes]:
+        jpegs: list[bytes] = self._call("preview_frames", _decoded(frames), source, number, frames)
+        return jpegs
 
     def stop(self) -> None:
         with self._changed:
@@ -186,12 +229,12 @@ class ImageWorkers:
                 return reply
             finally:
                 self._release(worker)
-        raise EngineError(f"{title(source, *rest[:1])} could not be prepared: {why}.")
+        raise EngineError(f"{subject_of(method, source, rest)} could not be prepared: {why}.")
 
     def _acquire(self, digest: bytes = b"", *, large: bool = False) -> _Worker:
         """The one that has that file if it is idle, or else the one that was used last.
 
-        A request makes one call at a time, so calls that go in turn share the workers evenly.
+        A request makes few calls at a time, so calls that go in turn share the workers evenly.
         """
         with self._changed:
             self._line[ticket := object()] = large
@@ -241,3 +284,8 @@ class ImageWorkers:
             if worker.process.alive:
                 self._idle.append(worker)
             self._changed.notify_all()
+
+
+def _decoded(frames: Frames) -> int:
+    """An estimate of the pixels."""
+    return frames.frame_pixels * len(frames.numbers) * _DECODED_PER_FRAME

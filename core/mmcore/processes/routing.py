@@ -42,8 +42,11 @@ def cacheable(request: Request) -> Cacheable:
     prefix = hash(request.cache_salt)
     if request.adapter:  # a replica that has it in a slot need not load it
         prefix, worth[request.adapter.key] = hash((prefix, request.adapter.key)), _STRIDE
+    keys: dict[int, list[bytes]] = {}
+    for image in request.images:
+        keys.setdefault(image.start // _STRIDE, []).append(image.key)
     for start in range(0, len(request.prompt) - _STRIDE + 1, _STRIDE):
-        images = [image.key for image in request.images if start <= image.start < start + _STRIDE]
+        images = keys.get(start // _STRIDE, ())
         prefix = hash((prefix, *request.prompt[start : start + _STRIDE], *images))
         worth[prefix] = _STRIDE
     return worth

@@ -24,7 +24,7 @@ from mmcore.server.generation import Generation, RouteContext
 from mmcore.server.guard import AuthMiddleware, Limits
 from mmcore.server.metrics import Metrics
 from mmcore.server.origins import open_to
-from mmcore.server.page import add_playground, describe_images
+from mmcore.server.page import add_playground, describe_images, describe_videos
 from mmcore.server.page_checks import add_checks
 from mmcore.server.protocol import ChatBody, CompletionBody, DetokenizeBody, ModelBody, TokenizeBody
 from mmcore.server.request_id import RequestIdMiddleware
@@ -102,7 +102,11 @@ class Routes:
             )
         else:
             prompt = prompts.from_messages(
-                body.messages, body.chat_options(prompts), body.image_settings, route.reservations
+                body.messages,
+                body.chat_options(prompts),
+                body.image_settings,
+                route.reservations,
+                video_decoding=body.media_io_kwargs.video,
             )
         ids = prompt.token_ids
         texts = (tokenizer.token_bytes(token).decode(errors="replace") for token in ids)
@@ -113,6 +117,7 @@ class Routes:
                 "tokens": ids,
                 "token_strs": list(texts) if body.return_token_strs else None,
                 "images": describe_images(prompt),
+                **({"videos": describe_videos(prompt)} if prompt.videos else {}),
             }
         )
 

@@ -40,6 +40,8 @@ class ChatGeneration(Generation):
             body.image_settings,
             route.reservations,
             body.background,
+            video_decoding=body.media_io_kwargs.video,
+            max_tokens=body.token_limit,
         )
         grammars = frontend.admission.grammars
         params = grammars.constrain(params, use, body.structure_field, prompt.thoughts)
@@ -82,6 +84,7 @@ class ChatGeneration(Generation):
             "prompt_logprobs": prompt_logprobs(output),
             "prompt_token_ids": output.prompt_token_ids if self._body.return_token_ids else None,
             **({"prompt_text": output.prompt} if self._body.return_prompt_text else {}),
+            **({"videos": [*map(vars, output.videos)]} if output.videos else {}),
         }
 
     def count_generated(self, output: RequestOutput) -> int:

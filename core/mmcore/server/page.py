@@ -66,3 +66,11 @@ def describe_images(prompt: Prompt) -> list[Json]:
         }
         for plan in (image.plan for image in prompt.images)
     ]
+
+
+def describe_videos(prompt: Prompt) -> list[Json]:
+    """What each video costs, and the times of the frames that were taken, in seconds."""
+    return [
+        {**vars(v.usage), "timestamps": [frame / v.layout.video.fps for frame in v.layout.frames]}
+        for v in prompt.videos
+    ]

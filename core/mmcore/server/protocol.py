@@ -74,8 +74,8 @@ class MediaDecoding(_Closed):
 
     @model_validator(mode="after")
     def _note_other_media(self) -> MediaDecoding:
-        for kind in sorted(self.model_fields_set - {"image"}):
-            note_idle_field(f"media_io_kwargs.{kind}", f"requests hold no {kind}")
+        if "audio" in self.model_fields_set:
+            note_idle_field("media_io_kwargs.audio", "requests hold no audio")
         return self
 
 

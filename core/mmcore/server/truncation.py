@@ -16,10 +16,10 @@ def truncated(prompt: Prompt, body: GenerationBody, context: int) -> Prompt:
         most = context - (limit if limit < context else 1)
     if not most or length <= most:
         return prompt
-    if prompt.images:
+    if prompt.plans:
         raise InvalidRequest(
             f"truncate_prompt_tokens would cut this prompt from {length} tokens to {most}, but one "
-            f"with images is never cut. Send less, or set detail to 'low'.",
+            f"with images or video is never cut. Send less, or set detail to 'low'.",
             "truncate_prompt_tokens",
         )
     if body.truncation_side == "right":  # the end, which may have opened a thought, is gone
