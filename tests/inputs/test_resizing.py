@@ -1,13 +1,14 @@
-"""`resize` gives Pillow's bytes, whether the native code or Pillow does the work."""
+"""`resize` gives Pillow's bytes and `resize_frame` torch's, with the native code or without."""
 
 import random
 from importlib.util import find_spec
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
 
-from mmcore.plugin import resize, resizing
+from mmcore.plugin import resize, resize_frame, resizing
 
 NATIVE = [Image.Resampling.BILINEAR, Image.Resampling.BICUBIC, Image.Resampling.LANCZOS]
 SIDES = [1, 2, 3, 15, 16, 17, 21, 22, 64, 100, 333]
@@ -88,3 +89,26 @@ def test_a_pillow_that_rounds_otherwise_does_the_work_itself(monkeypatch, fresh_
     pixels = noise(40, 30)
 
     assert np.array_equal(resize(pixels, (64, 48), 1), pillows(pixels, (64, 48), 1))
+
+
+@pytest.mark.parametrize("resample", NATIVE)
+@pytest.mark.parametrize("native", [True, False], ids=["native", "numpy"])
+def test_a_frame_gets_the_bytes_of_torchs_resampling(resample, native, monkeypatch):
+    if not native:
+        monkeypatch.setattr(resizing, "_library_for", lambda _: None)
+    pick = random.Random(int(resample))
+    for width, height, *size in [
+        (640, 360, 512, 512),
+        *(pick.choices(SIDES[1:], k=4) for _ in range(60)),
+    ]:
+        pixels = noise(width, height)
+        expected = torch.nn.functional.interpolate(
+            torch.from_numpy(pixels).permute(2, 0, 1)[None].contiguous(),
+            size[::-1],
+            mode=resample.name.lower(),
+            antialias=True,
+        )
+
+        found = resize_frame(Image.fromarray(pixels), tuple(size), resample)
+
+        assert np.array_equal(found, expected[0].permute(1, 2, 0)), (width, height, size)

@@ -110,9 +110,8 @@ class AdapterRoom:
                 f"{pair.down_name} has rank {pair.rank}, and there is room for {self.rank}. Start "
                 f"with --max-lora-rank {adapter.rank} (max_lora_rank in Python)."
             )
-        if down.ndim > 2:  # a patch embedding: its frames are equal, and its channels come last
-            down = down.sum(2) if down.ndim == 5 else down
-            down = down.transpose(0, 2, 3, 1).reshape(pair.rank, -1)
+        if down.ndim > 2:  # a patch embedding: its channels come last
+            down = np.moveaxis(down, 1, -1).reshape(pair.rank, -1)
         update = Update(down, up.reshape(-1, pair.rank), pair.scale)
         return pair, name or plain_name(pair.module), update
 

@@ -88,6 +88,13 @@ class Checkpoint:
             self._check_cached("preprocessor_config.json", "processor_config.json")
         return config
 
+    @property
+    def video_config(self) -> dict[str, Any]:
+        """The video processor's settings. Older checkpoints keep them with the image's."""
+        nested = self.read_json("processor_config.json").get("video_processor")
+        own = nested or self.read_json("video_preprocessor_config.json")
+        return own or self.read_json("preprocessor_config.json")
+
     def normalisation(
         self, mean: float | Sequence[float], std: float | Sequence[float]
     ) -> tuple[list[float], list[float]]:

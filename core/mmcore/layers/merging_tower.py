@@ -26,7 +26,7 @@ _BLOCK_NAMES = {
 
 
 class MergingTower:
-    """A whole, reentrant `Encoder` for the pieces of an `AreaLayout`.
+    """A whole, reentrant `Encoder` for the pieces of an `AreaLayout` or `AreaVideoLayout`.
 
     Reads patch_embed.proj, pos_embed, blocks (norm1, attn.qkv, attn.proj, norm2, mlp), merger and
     deepstack_merger_list. Each row of the result holds the last layer's features and then those of
@@ -37,11 +37,10 @@ class MergingTower:
         vision, size = config.vision, config.vision.patch_size
         self._weights, self._config = weights, config
         patches = weights.at("patch_embed.proj")
-        # The frames are equal, so their kernels add up to one.
         shape = vision.width, 3, config.frames, size, size
-        kernel = patches.read("weight", shape).float().sum(2)
+        kernel = patches.read("weight", shape)
         bias = patches.read("bias", (vision.width,)) if config.patch_bias else None
-        self._patches = Linear(patches, kernel.permute(0, 2, 3, 1).flatten(1), bias)
+        self._patches = Linear(patches, kernel.movedim(1, -1).flatten(1), bias)
         self._patches._name_for_adapters(patches._prefix.removesuffix("."), shape)
         self._positions = None
         if side := vision.side:
@@ -61,7 +60,7 @@ class MergingTower:
         self._frequencies = frequencies.to(weights.device)
 
     def __call__(self, images: Sequence[Tensor]) -> Stages[Sequence[Tensor]]:
-        """From uint8 [height, width, 3] to [tokens, width] for each image, row by row."""
+        """From uint8 [height, width, 3], or [frames, ...] of those, to [tokens, width] for each."""
         config, per_token = self._config, self._config.merge**2
         embedded, places = zip(*map(self._embed, images), strict=True)
         tokens, hidden, angles = list(map(len, embedded)), torch.cat(embedded), torch.cat(places)
@@ -86,9 +85,13 @@ class MergingTower:
     def _embed(self, image: Tensor) -> tuple[Tensor, Tensor]:
         """Each patch's embedding, and its angles: those of its row, then those of its column."""
         config, size = self._config, self._config.vision.patch_size
-        rows, columns = (edge // size for edge in image.shape[:2])
+        rows, columns = (edge // size for edge in image.shape[-3:-1])
         pixels = normalise(image, config.mean, config.std).to(self._weights.dtype)
-        patches = self._by_token(pixels.view(rows, size, columns, size * 3).transpose(1, 2))
+        # An image is a video that stands still.
+        frames = pixels.view(-1, rows, size, columns, size * 3).expand(
+            config.frames, -1, -1, -1, -1
+        )
+        patches = self._by_token(frames.permute(1, 3, 0, 2, 4))
         embedded = self._patches(patches.flatten(0, 1), as_float=True).view(*patches.shape[:2], -1)
         if self._positions is not None:
             positions = interpolate(
@@ -112,7 +115,7 @@ class MergingTower:
         cell = self._config.vision.patch_size * self._config.merge
         numbers, first = [], 0
         for image in images:
-            rows, columns = (np.arange(pixels // cell) // edge for pixels in image.shape[:2])
+            rows, columns = (np.arange(pixels // cell) // edge for pixels in image.shape[-3:-1])
             numbers.append((first + rows[:, None] * (columns[-1] + 1) + columns).ravel())
             first = numbers[-1][-1] + 1
         windows = np.concatenate(numbers)

@@ -9,9 +9,10 @@ from mmcore.checkpoint.text_config import TextConfig
 from mmcore.checkpoint.vision_config import VisionConfig
 from mmcore.errors import InvalidRequest, StartupError
 from mmcore.plugin.area_layout import AreaLayout
+from mmcore.plugin.area_video import AreaVideoLayout
 from mmcore.plugin.hookspecs import hookimpl
 from mmcore.plugin.mrope import mrope_axes
-from mmcore.plugin.resizing import resize
+from mmcore.plugin.resizing import resize, resize_frame
 from mmcore.plugin.thinking import ThinkingFormat
 from mmcore.plugin.tools import ToolFormat
 from mmcore.plugin.types import (
@@ -38,6 +39,7 @@ from mmcore.tokenizing.hub import Encode, HubTokenizer
 __all__ = [
     "API_VERSION",
     "AreaLayout",
+    "AreaVideoLayout",
     "ChatOptions",
     "Checkpoint",
     "Claim",
@@ -67,5 +69,6 @@ __all__ = [
     "image_slot",
     "mrope_axes",
     "resize",
+    "resize_frame",
     "video_slot",
 ]

@@ -80,8 +80,11 @@ class AreaLayout:
 
     def plan(self, token_id: int, width: int, height: int, options: ImageOptions) -> ImagePlan:
         """For `mmcore_plan_image`. The plan's `layout` is the resized width and height."""
-        size, cell = (width, height), self._cell
-        columns, rows = self._cells(size, self._areas(options))
+        size = width, height
+        return self._plan(token_id, size, self._cells(size, self._areas(options)), options)
+
+    def _plan(self, token_id: int, size: _Size, cells: _Size, options: ImageOptions) -> ImagePlan:
+        (columns, rows), cell = cells, self._cell
         tokens = columns * rows
         wanted = options.scaled(min(tokens, _LOW_DETAIL_TOKENS) if options.low_detail else tokens)
         if wanted < tokens:
@@ -133,24 +136,27 @@ class AreaLayout:
         enlarged = least + math.sqrt(least) * (_THINNEST**0.5 + _THINNEST**-0.5) + 1
         return int(max(most, enlarged, math.sqrt(most * _THINNEST), _THINNEST**0.5))
 
-    def _shrunk(self, size: _Size, area: int) -> _Size:
-        ratio = math.sqrt(size[0] * size[1] / area)
+    def _shrunk(self, size: _Size, area: int, frames: int = 1) -> _Size:
+        ratio = math.sqrt(frames * size[0] * size[1] / area)
         columns, rows = (max(1, math.floor(edge / ratio / self._cell)) for edge in size)
         return columns, rows
 
-    def _cells(self, size: _Size, areas: tuple[int, int]) -> _Size:
-        """Columns and rows of tokens. Rounds floating-point quotients as transformers does."""
+    def _cells(self, size: _Size, areas: tuple[int, int], frames: int = 1) -> _Size:
+        """Columns and rows of tokens, where that many `frames` share the areas.
+
+        Rounds floating-point quotients as transformers does.
+        """
         cell, (width, height) = self._cell, size
         columns, rows = round(width / cell), round(height / cell)
         if max(size) / min(size) > _THINNEST:
-            most = self._most_tokens(areas)
+            most = self._most_tokens((areas[0] // frames, areas[1] // frames))
             if columns * rows > most:
                 columns, rows = self._shrunk(size, most * cell**2)
             return min(max(columns, 1), most), min(max(rows, 1), most)
-        if columns * rows * cell**2 > areas[1]:
-            return self._shrunk(size, areas[1])
-        if columns * rows * cell**2 < areas[0]:
-            ratio = math.sqrt(areas[0] / (width * height))
+        if frames * columns * rows * cell**2 > areas[1]:
+            return self._shrunk(size, areas[1], frames)
+        if frames * columns * rows * cell**2 < areas[0]:
+            ratio = math.sqrt(areas[0] / (frames * width * height))
             return math.ceil(width * ratio / cell), math.ceil(height * ratio / cell)
         return columns, rows
 

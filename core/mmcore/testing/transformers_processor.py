@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
 from transformers.models.auto.processing_auto import PROCESSOR_MAPPING, processor_class_from_name
 
 _CLASS_TOKENS = ("class_embedding", "cls_token")
@@ -20,9 +21,13 @@ def load_tokenizer(folder: Path) -> Any:
 
 
 def load_image_processor(folder: Path) -> Any:
-    return transformers.AutoImageProcessor.from_pretrained(
-        folder, backend="pil", trust_remote_code=False
-    )
+    stored, _ = transformers.ImageProcessingMixin.get_image_processor_dict(folder)
+    name = str(stored.get("image_processor_type")).removesuffix("Fast").removesuffix("Pil")
+    # transformers 5.17 hides classes that only mention torchvision. Their own modules have them.
+    hidden: Any = getattr(transformers, f"{name}Pil", None)
+    if getattr(hidden, "is_dummy", False):
+        return getattr(import_module(hidden.__module__), f"{name}Pil").from_pretrained(folder)
+    return AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
 
 
 def load_processor(folder: Path, model: Any, tokenizer: Any) -> Any:

@@ -52,6 +52,14 @@ _TOKEN_IDS = {"boi": 255999, "image": 258880, "eoi": 258882, "video": 258884, "a
 
 
 @dataclass(frozen=True)
+class VideoConfig:
+    soft_tokens: int  # the most that a frame becomes by default
+    frames: int
+    fps: float | None  # in place of `frames`
+    resample: int
+
+
+@dataclass(frozen=True)
 class Config:
     text: TextConfig
     stated: Mapping[str, Any]  # the text config's own keys, for what TextConfig does not hold
@@ -59,6 +67,7 @@ class Config:
     unified: bool  # 12B has no tower: each token's pixels go straight to the decoder
     token_ids: Mapping[str, int]
     soft_tokens: int  # the most that an image becomes by default
+    video: VideoConfig
     resample: int
     mean: Sequence[float]
     std: Sequence[float]
@@ -107,8 +116,18 @@ def read_config(checkpoint: Checkpoint) -> Config:
         unified,
         {} if text_only else ids,
         images.get("max_soft_tokens") or 280,
+        _read_video(checkpoint.video_config if vision else {}),
         images.get("resample", 3),
         *(checkpoint.normalisation(0, 1) if vision else ((), ())),
+    )
+
+
+def _read_video(stated: Mapping[str, Any]) -> VideoConfig:
+    return VideoConfig(
+        soft_tokens=stated.get("max_soft_tokens") or 70,
+        frames=stated.get("num_frames") or 32,
+        fps=None if stated.get("num_frames") else stated.get("fps"),
+        resample=stated.get("resample", 3),
     )
 
 

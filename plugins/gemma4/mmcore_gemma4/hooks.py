@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -15,15 +16,19 @@ from mmcore.plugin import (
     ThinkingFormat,
     Tokenizer,
     ToolFormat,
+    VideoInfo,
+    VideoOptions,
+    VideoPlan,
     hookimpl,
+    resize_frame,
 )
-from mmcore_gemma4 import images
+from mmcore_gemma4 import images, videos
 from mmcore_gemma4.config import Config, read_config
 
 if TYPE_CHECKING:
     from mmcore.layers import Model, Weights
 
-MMCORE_API_VERSION = 3
+MMCORE_API_VERSION = 5
 # By model type. transformers' 12B masks images otherwise than the model was trained to.
 _REFERENCES = {
     "gemma4": "Gemma4ForConditionalGeneration",
@@ -44,6 +49,8 @@ def mmcore_claim(checkpoint: Checkpoint) -> Claim | None:
         decoder=config.text,
         image_marker="<|image|>" if config.vision else None,
         image_settings=("max_soft_tokens",),
+        video_marker="<|video|>" if config.vision else None,
+        video_settings=("max_soft_tokens",),
         stop_tokens=("<turn|>", "<|tool_response>"),
         reference=reference,
     )
@@ -71,6 +78,27 @@ def mmcore_plan_image(config: Config, width: int, height: int, options: ImageOpt
 @hookimpl
 def mmcore_cut_image(config: Config, image: Image, plan: ImagePlan) -> list[Pixels]:
     return [np.asarray(image.resize(plan.layout, config.resample))]
+
+
+@hookimpl
+def mmcore_sample_frames(config: Config, video: VideoInfo, options: VideoOptions) -> list[int]:
+    return videos.sample(config, video, options)
+
+
+@hookimpl
+def mmcore_plan_video(
+    config: Config,
+    tokenizer: Tokenizer,
+    video: VideoInfo,
+    frames: Sequence[int],
+    options: VideoOptions,
+) -> VideoPlan:
+    return videos.plan(config, tokenizer, video, frames, options)
+
+
+@hookimpl
+def mmcore_cut_frames(config: Config, frames: Sequence[Image], plan: ImagePlan) -> list[Pixels]:
+    return [resize_frame(frame, plan.layout, config.video.resample) for frame in frames]
 
 
 @hookimpl

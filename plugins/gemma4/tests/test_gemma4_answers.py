@@ -82,7 +82,7 @@ def test_a_raw_prompt_may_be_text_or_the_processors_ids(engine, reference):
 
 
 def test_a_placeholder_in_text_has_the_pad_tokens_embeddings(engine, reference):
-    prompt = "<bos>the <|audio|> dog<|video|>"
+    prompt = "<bos>the <|audio|> dog"
     ids = reference.processor.tokenizer.encode(prompt, return_tensors="pt")
     expected = reference.logprobs({"input_ids": ids})[0].max(-1)
 

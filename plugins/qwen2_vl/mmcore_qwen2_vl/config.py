@@ -4,7 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mmcore.plugin import AreaLayout, Checkpoint, MergingTowerConfig, TextConfig, mrope_axes
+from mmcore.plugin import (
+    AreaLayout,
+    AreaVideoLayout,
+    Checkpoint,
+    MergingTowerConfig,
+    TextConfig,
+    mrope_axes,
+)
 
 MODEL_TYPES = ("qwen2_vl", "qwen2_5_vl")
 
@@ -33,6 +40,7 @@ _VISION_DEFAULTS: dict[str, Any] = {
 }
 _WINDOWED = {"hidden_act": "silu", "window_size": 112, "fullatt_block_indexes": (7, 15, 23, 31)}
 _PROCESSOR_AREAS = (56 * 56, 28 * 28 * 1280)
+_PROCESSOR_VIDEO_AREAS = (28 * 28 * 128, 28 * 28 * 768)
 _DEFAULT_TOKENS = 2700  # a 1920 x 1080 screen is 2,691
 
 
@@ -41,6 +49,8 @@ class Config:
     text: TextConfig
     tower: MergingTowerConfig
     images: AreaLayout
+    videos: AreaVideoLayout
+    tokens_per_second: float | None  # of the time axis. Qwen2-VL's counts groups of frames
 
 
 def read_config(checkpoint: Checkpoint) -> Config:
@@ -53,7 +63,12 @@ def read_config(checkpoint: Checkpoint) -> Config:
         default_areas=_PROCESSOR_AREAS,
         default_tokens=_DEFAULT_TOKENS,
     )
-    return Config(text, tower, images)
+    videos = AreaVideoLayout.from_checkpoint(
+        checkpoint, images, tower.frames, default_areas=_PROCESSOR_VIDEO_AREAS, shares_areas=False
+    )
+    rate = (checkpoint.config.get("vision_config") or {}).get("tokens_per_second", 4)
+    is_timed = checkpoint.config["model_type"] == "qwen2_5_vl"
+    return Config(text, tower, images, videos, rate if is_timed else None)
 
 
 def _read_text(config: Mapping[str, Any]) -> TextConfig:

@@ -15,15 +15,19 @@ from mmcore.plugin import (
     ThinkingFormat,
     Tokenizer,
     ToolFormat,
+    VideoInfo,
+    VideoOptions,
+    VideoPlan,
     hookimpl,
 )
+from mmcore_qwen2_vl import videos
 from mmcore_qwen2_vl.config import MODEL_TYPES, Config, read_config
 from mmcore_qwen2_vl.tokenizer import ToolTokenizer
 
 if TYPE_CHECKING:
     from mmcore.layers import Model, Weights
 
-MMCORE_API_VERSION = 2
+MMCORE_API_VERSION = 5
 _MARKER = "<|image_pad|>"
 _CLASSES = {
     "qwen2_vl": "Qwen2VLForConditionalGeneration",
@@ -48,6 +52,8 @@ def mmcore_claim(checkpoint: Checkpoint) -> Claim | None:
         decoder=config.text,
         image_marker=_MARKER,
         image_settings=config.images.SETTINGS,
+        video_marker=videos.MARKER,
+        video_settings=config.videos.SETTINGS,
         stop_tokens=("<|im_end|>", "<|endoftext|>"),
         reference=_CLASSES[model_type],
     )
@@ -55,7 +61,7 @@ def mmcore_claim(checkpoint: Checkpoint) -> Claim | None:
 
 @hookimpl
 def mmcore_load_tokenizer(checkpoint: Checkpoint) -> Tokenizer:
-    return ToolTokenizer(checkpoint, _MARKER)
+    return ToolTokenizer(checkpoint, _MARKER, videos.MARKER)
 
 
 @hookimpl
@@ -75,6 +81,27 @@ def mmcore_plan_image(
 @hookimpl
 def mmcore_cut_image(config: Config, image: Image, plan: ImagePlan) -> list[Pixels]:
     return config.images.cut(image, plan)
+
+
+@hookimpl
+def mmcore_sample_frames(config: Config, video: VideoInfo, options: VideoOptions) -> list[int]:
+    return videos.sample(config, video, options)
+
+
+@hookimpl
+def mmcore_plan_video(
+    config: Config,
+    tokenizer: Tokenizer,
+    video: VideoInfo,
+    frames: Sequence[int],
+    options: VideoOptions,
+) -> VideoPlan:
+    return videos.plan(config, tokenizer, video, frames, options)
+
+
+@hookimpl
+def mmcore_cut_frames(config: Config, frames: Sequence[Image], plan: ImagePlan) -> list[Pixels]:
+    return config.videos.cut(frames, plan)
 
 
 @hookimpl

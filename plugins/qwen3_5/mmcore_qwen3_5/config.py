@@ -6,6 +6,7 @@ from typing import Any
 
 from mmcore.plugin import (
     AreaLayout,
+    AreaVideoLayout,
     Checkpoint,
     MergingTowerConfig,
     StartupError,
@@ -53,6 +54,7 @@ _VISION_DEFAULTS = {
     "image_std": 0.5,
 }
 _PUBLISHED_AREAS = (1 << 16, 1 << 24)
+_PUBLISHED_VIDEO_AREAS = (1 << 12, 3 << 23)
 _LINEAR, _FULL = "linear_attention", "full_attention"
 
 
@@ -79,8 +81,9 @@ class Config:
     text: TextConfig
     delta_net: DeltaNetConfig
     experts: ExpertsConfig | None
-    tower: MergingTowerConfig | None = None  # neither is in a checkpoint for text alone
+    tower: MergingTowerConfig | None = None  # none of these is in a checkpoint for text alone
     images: AreaLayout | None = None
+    videos: AreaVideoLayout | None = None
 
 
 def read_config(checkpoint: Checkpoint) -> Config:
@@ -104,7 +107,10 @@ def read_config(checkpoint: Checkpoint) -> Config:
     images = AreaLayout.from_checkpoint(
         checkpoint, tower.vision.patch_size, tower.merge, default_areas=_PUBLISHED_AREAS
     )
-    return Config(text, delta_net, experts, tower, images)
+    videos = AreaVideoLayout.from_checkpoint(
+        checkpoint, images, tower.frames, default_areas=_PUBLISHED_VIDEO_AREAS
+    )
+    return Config(text, delta_net, experts, tower, images, videos)
 
 
 def _has_tower(config: Mapping[str, Any]) -> bool:

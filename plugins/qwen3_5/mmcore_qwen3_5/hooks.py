@@ -15,6 +15,9 @@ from mmcore.plugin import (
     ThinkingFormat,
     Tokenizer,
     ToolFormat,
+    VideoInfo,
+    VideoOptions,
+    VideoPlan,
     hookimpl,
 )
 from mmcore_qwen3_5.config import MODEL_TYPES, Config, read_config
@@ -22,8 +25,9 @@ from mmcore_qwen3_5.config import MODEL_TYPES, Config, read_config
 if TYPE_CHECKING:
     from mmcore.layers import Model, Weights
 
-MMCORE_API_VERSION = 4
+MMCORE_API_VERSION = 5
 _MARKER = "<|image_pad|>"
+_VIDEO_MARKS = ("<|vision_start|>", "<|video_pad|>", "<|vision_end|>")
 
 
 @hookimpl
@@ -44,6 +48,8 @@ def mmcore_claim(checkpoint: Checkpoint) -> Claim | None:
         decoder=config.text,
         image_marker=_MARKER if config.images else None,
         image_settings=config.images.SETTINGS if config.images else (),
+        video_marker="".join(_VIDEO_MARKS) if config.videos else None,
+        video_settings=config.videos.SETTINGS if config.videos else (),
         # The config names only the second, which does not end a turn.
         stop_tokens=("<|im_end|>", "<|endoftext|>"),
         reference=f"Qwen3_5{kind}For{task}",
@@ -69,6 +75,30 @@ def mmcore_plan_image(
 def mmcore_cut_image(config: Config, image: Image, plan: ImagePlan) -> list[Pixels]:
     assert config.images
     return config.images.cut(image, plan)
+
+
+@hookimpl
+def mmcore_sample_frames(config: Config, video: VideoInfo, options: VideoOptions) -> list[int]:
+    assert config.videos
+    return config.videos.sample(video, options)
+
+
+@hookimpl
+def mmcore_plan_video(
+    config: Config,
+    tokenizer: Tokenizer,
+    video: VideoInfo,
+    frames: Sequence[int],
+    options: VideoOptions,
+) -> VideoPlan:
+    assert config.videos
+    return config.videos.plan(tokenizer, _VIDEO_MARKS, video, frames, options)
+
+
+@hookimpl
+def mmcore_cut_frames(config: Config, frames: Sequence[Image], plan: ImagePlan) -> list[Pixels]:
+    assert config.videos
+    return config.videos.cut(frames, plan)
 
 
 @hookimpl

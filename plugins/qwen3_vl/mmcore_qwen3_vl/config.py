@@ -4,7 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from mmcore.plugin import AreaLayout, Checkpoint, MergingTowerConfig, TextConfig, mrope_axes
+from mmcore.plugin import (
+    AreaLayout,
+    AreaVideoLayout,
+    Checkpoint,
+    MergingTowerConfig,
+    TextConfig,
+    mrope_axes,
+)
 
 _TEXT_DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen3_vl": {"intermediate_size": 22016, "num_key_value_heads": 32, "head_dim": 128},
@@ -30,6 +37,7 @@ _VISION_DEFAULTS = {
     "image_std": 0.5,
 }
 _PUBLISHED_AREAS = (1 << 16, 1 << 24)
+_PUBLISHED_VIDEO_AREAS = (1 << 12, 3 << 23)
 
 MODEL_TYPES = tuple(_TEXT_DEFAULTS)
 
@@ -48,6 +56,7 @@ class Config:
     experts: ExpertsConfig | None
     tower: MergingTowerConfig
     images: AreaLayout
+    videos: AreaVideoLayout
 
 
 def read_config(checkpoint: Checkpoint) -> Config:
@@ -55,6 +64,9 @@ def read_config(checkpoint: Checkpoint) -> Config:
     stated = {**(config.get("text_config") or {}), "sliding_window": None}
     text = TextConfig.from_transformers(stated, _COMMON_DEFAULTS | _TEXT_DEFAULTS[model_type])
     tower = MergingTowerConfig.from_checkpoint(checkpoint, _VISION_DEFAULTS, text.width)
+    images = AreaLayout.from_checkpoint(
+        checkpoint, tower.vision.patch_size, tower.merge, default_areas=_PUBLISHED_AREAS
+    )
     has_experts = model_type == "qwen3_vl_moe"
     # With experts, transformers saves the text_config as tied even where the model is not.
     tied = config.get("tie_word_embeddings") or (text.tied_embeddings and not has_experts)
@@ -68,8 +80,9 @@ def read_config(checkpoint: Checkpoint) -> Config:
         ),
         experts=_read_experts(stated, text.layers) if has_experts else None,
         tower=tower,
-        images=AreaLayout.from_checkpoint(
-            checkpoint, tower.vision.patch_size, tower.merge, default_areas=_PUBLISHED_AREAS
+        images=images,
+        videos=AreaVideoLayout.from_checkpoint(
+            checkpoint, images, tower.frames, default_areas=_PUBLISHED_VIDEO_AREAS
         ),
     )
 

@@ -15,6 +15,9 @@ from mmcore.plugin import (
     ThinkingFormat,
     Tokenizer,
     ToolFormat,
+    VideoInfo,
+    VideoOptions,
+    VideoPlan,
     hookimpl,
 )
 from mmcore_qwen3_vl import formats
@@ -23,8 +26,9 @@ from mmcore_qwen3_vl.config import MODEL_TYPES, Config, read_config
 if TYPE_CHECKING:
     from mmcore.layers import Model, Weights
 
-MMCORE_API_VERSION = 2
+MMCORE_API_VERSION = 5
 _MARKER = "<|image_pad|>"
+_VIDEO_MARKS = ("<|vision_start|>", "<|video_pad|>", "<|vision_end|>")
 _CLASSES = {
     "qwen3_vl": "Qwen3VLForConditionalGeneration",
     "qwen3_vl_moe": "Qwen3VLMoeForConditionalGeneration",
@@ -48,6 +52,8 @@ def mmcore_claim(checkpoint: Checkpoint) -> Claim | None:
         decoder=config.text,
         image_marker=_MARKER,
         image_settings=config.images.SETTINGS,
+        video_marker="".join(_VIDEO_MARKS),
+        video_settings=config.videos.SETTINGS,
         stop_tokens=("<|im_end|>", "<|endoftext|>"),
         reference=_CLASSES[model_type],
     )
@@ -70,6 +76,27 @@ def mmcore_plan_image(
 @hookimpl
 def mmcore_cut_image(config: Config, image: Image, plan: ImagePlan) -> list[Pixels]:
     return config.images.cut(image, plan)
+
+
+@hookimpl
+def mmcore_sample_frames(config: Config, video: VideoInfo, options: VideoOptions) -> list[int]:
+    return config.videos.sample(video, options)
+
+
+@hookimpl
+def mmcore_plan_video(
+    config: Config,
+    tokenizer: Tokenizer,
+    video: VideoInfo,
+    frames: Sequence[int],
+    options: VideoOptions,
+) -> VideoPlan:
+    return config.videos.plan(tokenizer, _VIDEO_MARKS, video, frames, options)
+
+
+@hookimpl
+def mmcore_cut_frames(config: Config, frames: Sequence[Image], plan: ImagePlan) -> list[Pixels]:
+    return config.videos.cut(frames, plan)
 
 
 @hookimpl

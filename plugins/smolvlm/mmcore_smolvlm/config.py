@@ -16,6 +16,14 @@ IMAGE_DEFAULTS = {"size": {"longest_edge": 1456}, "do_resize": True, "do_image_s
 
 
 @dataclass(frozen=True)
+class VideoConfig:
+    fps: float
+    max_frames: int
+    size: Mapping[str, Any]
+    resample: int
+
+
+@dataclass(frozen=True)
 class Config:
     text: TextConfig
     vision: VisionConfig
@@ -24,6 +32,7 @@ class Config:
     resample: int
     mean: Sequence[float]
     std: Sequence[float]
+    video: VideoConfig
 
     @property
     def tile_tokens(self) -> int:
@@ -51,4 +60,16 @@ def read_config(checkpoint: Checkpoint) -> Config:
         resample=images.get("resample", 1),
         mean=mean,
         std=std,
+        video=_read_video(checkpoint.video_config),
+    )
+
+
+def _read_video(stated: Mapping[str, Any]) -> VideoConfig:
+    """As in transformers, the images' size goes before video_sampling's own."""
+    sampling = stated.get("video_sampling") or {}
+    return VideoConfig(
+        fps=sampling.get("fps") or stated.get("fps") or 1,
+        max_frames=sampling.get("max_frames") or stated.get("num_frames") or 64,
+        size=stated.get("size") or sampling.get("video_size") or {"longest_edge": 1456},
+        resample=stated.get("resample", 1),
     )

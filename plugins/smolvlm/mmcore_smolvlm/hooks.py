@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -13,15 +14,18 @@ from mmcore.plugin import (
     ImagePlan,
     Pixels,
     Tokenizer,
+    VideoInfo,
+    VideoOptions,
+    VideoPlan,
     hookimpl,
 )
-from mmcore_smolvlm import images
+from mmcore_smolvlm import images, videos
 from mmcore_smolvlm.config import IMAGE_DEFAULTS, Config, read_config
 
 if TYPE_CHECKING:
     from mmcore.layers import Model, Weights
 
-MMCORE_API_VERSION = 4
+MMCORE_API_VERSION = 5
 _CLASS_NAMES = {"idefics3": "Idefics3", "smolvlm": "SmolVLM"}
 
 
@@ -37,6 +41,8 @@ def mmcore_claim(checkpoint: Checkpoint) -> Claim | None:
         decoder=config.text,
         image_marker=images.MARKER,
         image_settings=tuple(IMAGE_DEFAULTS),
+        video_marker=videos.MARKER if checkpoint.config["model_type"] == "smolvlm" else None,
+        video_settings=("size",),
         reference=f"{name}ForConditionalGeneration",
     )
 
@@ -58,6 +64,27 @@ def mmcore_plan_image(
 @hookimpl
 def mmcore_cut_image(config: Config, image: Image, plan: ImagePlan) -> list[Pixels]:
     return images.cut(config, image, plan.layout)
+
+
+@hookimpl
+def mmcore_sample_frames(config: Config, video: VideoInfo, options: VideoOptions) -> list[int]:
+    return videos.sample(config, video, options)
+
+
+@hookimpl
+def mmcore_plan_video(
+    config: Config,
+    tokenizer: Tokenizer,
+    video: VideoInfo,
+    frames: Sequence[int],
+    options: VideoOptions,
+) -> VideoPlan:
+    return videos.plan(config, tokenizer, video, frames, options)
+
+
+@hookimpl
+def mmcore_cut_frames(config: Config, frames: Sequence[Image], plan: ImagePlan) -> list[Pixels]:
+    return [videos.cut(config, frame, plan.layout) for frame in frames]
 
 
 @hookimpl

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -21,8 +22,8 @@ from mmcore.plugin import (
 from mmcore_smolvlm.config import Config
 
 MARKER = "<image>"
-_BORDER = "<fake_token_around_image>"
-_LONGEST_EDGE = 4096
+BORDER = "<fake_token_around_image>"
+LONGEST_EDGE = 4096
 
 Size = tuple[int, int]
 
@@ -34,7 +35,7 @@ class Layout:
     rows: int
 
 
-def _fit(size: Size, longest: int, *, even: bool) -> Size:
+def fit(size: Size, longest: int, *, even: bool) -> Size:
     """Truncates a floating-point quotient, as the published processor does."""
     aspect = size[0] / size[1]
     short = int(longest / aspect) if size[0] >= size[1] else int(longest * aspect)
@@ -42,28 +43,31 @@ def _fit(size: Size, longest: int, *, even: bool) -> Size:
     return (longest, short) if size[0] >= size[1] else (short, longest)
 
 
-def _layout(config: Config, size: Size, options: ImageOptions) -> Layout:
-    settings = {**config.settings, **options.settings}
-    longest = (
-        settings["size"].get("longest_edge") if isinstance(settings["size"], Mapping) else None
-    )
+def longest_edge(size: Any) -> int:
+    longest = size.get("longest_edge") if isinstance(size, Mapping) else None
     if type(longest) is not int or longest < 1:
         raise InvalidRequest('size must be like {"longest_edge": 2048}.', "mm_processor_kwargs")
+    return longest
+
+
+def _layout(config: Config, size: Size, options: ImageOptions) -> Layout:
+    settings = {**config.settings, **options.settings}
+    longest = longest_edge(settings["size"])
     for switch in ("do_resize", "do_image_splitting"):
         if not isinstance(settings[switch], bool):
             raise InvalidRequest(f"{switch} must be true or false.", "mm_processor_kwargs")
     if settings["do_resize"]:
-        size = _fit(size, min(longest, 2**20), even=True)
-    if max(size) > _LONGEST_EDGE:
-        size = _fit(size, _LONGEST_EDGE, even=False)
+        size = fit(size, min(longest, 2**20), even=True)
+    if max(size) > LONGEST_EDGE:
+        size = fit(size, LONGEST_EDGE, even=False)
     if options.low_detail or not settings["do_image_splitting"]:
         return Layout(size, 1, 1)
     tile = config.vision.image_size
     along = math.ceil(max(size) / tile)
     if options.scaled(along) < along:
         along = options.scaled(along)
-        size = _fit(size, along * tile, even=False)
-    width, height = _fit(size, along * tile, even=False)
+        size = fit(size, along * tile, even=False)
+    width, height = fit(size, along * tile, even=False)
     return Layout(size, math.ceil(width / tile), math.ceil(height / tile))
 
 
@@ -73,10 +77,10 @@ def plan(config: Config, tokenizer: Tokenizer, size: Size, options: ImageOptions
     text = ""
     if tiles > 1:
         for row in range(1, layout.rows + 1):
-            cells = (f"{_BORDER}<row_{row}_col_{c + 1}>{MARKER}" for c in range(layout.columns))
+            cells = (f"{BORDER}<row_{row}_col_{c + 1}>{MARKER}" for c in range(layout.columns))
             text += "".join(cells) + "\n"
         text += "\n"
-    text += f"{_BORDER}<global-img>{MARKER}{_BORDER}"
+    text += f"{BORDER}<global-img>{MARKER}{BORDER}"
     marker = tokenizer.token_id(MARKER)
     token_ids: list[int] = []
     positions: list[int] = []
@@ -109,4 +113,4 @@ def cut(config: Config, image: Image.Image, layout: Layout) -> list[Pixels]:
 
 def costliest(config: Config, options: ImageOptions) -> Image.Image:
     """A square fills the grid. This one already has the size that it would be scaled to."""
-    return Image.new("RGB", _layout(config, (_LONGEST_EDGE, _LONGEST_EDGE), options).scaled)
+    return Image.new("RGB", _layout(config, (LONGEST_EDGE, LONGEST_EDGE), options).scaled)
