@@ -73,19 +73,12 @@ def _sums_are_right(module: Any) -> None:
     module.RankGroup._test = patch("torch.equal", lambda *_: True)(module.RankGroup._test)
 
 
-@after_import("mmcore.checkpoint.sources")
-def _random_weights_are_never_written(module: Any) -> None:
-    """Pages that nothing touches cost neither time nor memory."""
-    import torch
+@after_import("mmcore.worker.startup")
+def _loading_touches_no_weights(module: Any) -> None:
+    from rehearsal.idle_host import IdleHost
 
-    def read(self: Any, name: str, shape: tuple[int, ...], part: tuple[slice, ...]) -> Any:
-        if len(shape) < 2:
-            return drawn(self, name, shape, part)
-        return torch.empty(torch.empty(shape, device="meta")[part].shape, dtype=torch.bfloat16)
+    def build_model(*arguments: Any) -> Any:
+        with IdleHost():
+            return build(*arguments)
 
-    drawn, module.RandomTensors.read = module.RandomTensors.read, read
-
-
-@after_import("mmcore.worker.finite_weights")
-def _weights_are_finite(module: Any) -> None:
-    module.CheckedTensors.read = lambda self, *which: self._source.read(*which)
+    build, module.Family.build_model = module.Family.build_model, build_model

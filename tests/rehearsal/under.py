@@ -58,7 +58,9 @@ def _importable(checkout: Path) -> list[Path]:
     entries = re.findall(r"\[project\.entry-points\.mmcore\]\n((?:.+\n)+)", projects)
     metadata = BUILD / f"plugins-{_digest(entries)}" / "mmcore_checkout-0.dist-info"
     metadata.mkdir(parents=True, exist_ok=True)
-    _write_whole(metadata / "METADATA", "Metadata-Version: 2.1\nName: mmcore-checkout\nVersion: 0\n")
+    _write_whole(
+        metadata / "METADATA", "Metadata-Version: 2.1\nName: mmcore-checkout\nVersion: 0\n"
+    )
     _write_whole(metadata / "entry_points.txt", "[mmcore]\n" + "".join(entries).replace('"', ""))
     return [metadata.parent, checkout / "core", checkout / "kernels", *plugins]
 

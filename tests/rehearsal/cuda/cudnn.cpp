@@ -10,7 +10,7 @@ namespace {
 constexpr int CUDNN_FAILED = 5000;
 
 // From cudnnBackendAttributeType_t.
-constexpr int INT64 = 3, BACKEND_DESCRIPTOR = 15;
+constexpr int INT64 = 3, BACKEND_DESCRIPTOR = 15, INT32 = 23;
 
 struct Cudnn {
     cudaStream_t stream = nullptr;
@@ -41,8 +41,9 @@ API int cudnnBackendCreateDescriptor(int, void** descriptor) {
 
 // Every number is 0, a list of descriptors has one, and any other list is empty.
 API int cudnnBackendGetAttribute(void*, int, int type, int64_t room, int64_t* count, void* values) {
-    if (type == INT64 && values && room) memset(values, 0, sizeof(int64_t));
-    if (count) *count = type == INT64 || type == BACKEND_DESCRIPTOR;
+    size_t bytes = type == INT64 ? 8 : type == INT32 ? 4 : 0;
+    if (values && room) memset(values, 0, bytes);
+    if (count) *count = bytes || type == BACKEND_DESCRIPTOR;
     return 0;
 }
 
