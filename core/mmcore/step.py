@@ -150,6 +150,7 @@ class SamplingInput:
     stop_token_ids: Container[int] = ()
     ahead: int = 0  # the drafts that come before this token in its step
     tentative: bool = False  # the token will itself be a draft
+    seeded: bool = True  # by the user, so the token must be the same on any device
 
     def after(self, drafts: Sequence[int], *, tentative: bool = False) -> SamplingInput:
         """How the token that follows those would be chosen."""

@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
 
 import numpy as np
 from llguidance import LLMatcher
@@ -24,7 +25,7 @@ from mmcore.grammar.vocabulary import Vocabulary
 from mmcore.log import logger
 from mmcore.lru import LRUCache
 
-Mask = NDArray[np.bool_]
+Mask = NDArray[np.uint8]  # a bit for each token, lowest first. It may be shared, so is not changed.
 
 _COMPILED_GRAMMARS = 32
 _IDLE_STEPS = 64  # after which an answer's matcher is dropped
@@ -49,6 +50,13 @@ class _MatcherState:
         return self.last_step + (_COSTLY_IDLE_STEPS if is_costly else _IDLE_STEPS)
 
 
+@lru_cache(maxsize=64)
+def _all_but(tokens: frozenset[int], size: int) -> Mask:
+    allowed = np.ones(size, np.bool_)
+    allowed[[*tokens]] = False
+    return np.packbits(allowed, bitorder="little")
+
+
 class Masks:
     def __init__(self, family: Family, vocabulary_size: int) -> None:
         special, tokenizer = SpecialTokens.of(family, vocabulary_size), family.tokenizer
@@ -61,6 +69,8 @@ class Masks:
         # Drafts have matchers of their own, which are wound back, so they cannot change an answer.
         self._draft_states: dict[int, _MatcherState] = {}
         self._step = 0
+        self._anything = _all_but(frozenset(), vocabulary_size)
+        self._nothing = np.zeros_like(self._anything)
 
     def has_compiled(self, grammar: str) -> bool:
         return grammar in self._compiled
@@ -91,19 +101,19 @@ class Masks:
         Without `may_end`, the answer ends only when nothing else is allowed.
         """
         if output and output[-1] in constraint.stop_token_ids:  # a step planned before it ended
-            return np.ones(self._size, np.bool_)
-        state, mask = self._state_of(request_id, constraint, output), np.zeros(self._size, np.bool_)
+            return self._anything
+        state = self._state_of(request_id, constraint, output)
         if state.seconds > _SECONDS + _SECONDS_PER_TOKEN * len(output):
             logger.warning("A grammar took %.1f s over %d tokens.", state.seconds, len(output))
-            return mask
+            return self._nothing
         matcher, began = state.matcher, time.thread_time()
         matcher.consume_tokens(output[len(state.consumed) :])
         bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
         state.consumed, state.seconds = output, state.seconds + time.thread_time() - began
         if matcher.is_error():
             logger.warning("A grammar could not go on: %.200r", matcher.get_error())
-            return mask
-        return self._unpacked(bits, matcher, constraint, may_end)
+            return self._nothing
+        return self._with_stops(bits, matcher, constraint, may_end)
 
     def allowed_for_draft(
         self, request_id: int, constraint: Constraint, output: list[int], *, may_end: bool
@@ -112,21 +122,21 @@ class Masks:
         with self._after_drafts(request_id, constraint, output) as matcher:
             if matcher:
                 bits = np.frombuffer(matcher.compute_bitmask(), np.uint8)
-                return self._unpacked(bits, matcher, constraint, may_end)
-        return np.ones(self._size, np.bool_)
+                return self._with_stops(bits, matcher, constraint, may_end)
+        return self._anything
 
     def forced(self, request_id: int, constraint: Constraint, output: list[int]) -> list[int]:
         """The usual tokens for the text that must follow `output`, which may end in drafts."""
         with self._after_drafts(request_id, constraint, output) as matcher:
             return matcher.compute_ff_tokens() if matcher else []
 
-    def _unpacked(
+    def _with_stops(
         self, bits: NDArray[np.uint8], matcher: LLMatcher, constraint: Constraint, may_end: bool
     ) -> Mask:
-        mask = np.unpackbits(bits, count=self._size, bitorder="little").view(np.bool_)
-        stops = [*constraint.stop_token_ids]
-        mask[stops] = False
-        mask[stops] = matcher.is_accepting() and (may_end or not mask.any())
+        others = _all_but(constraint.stop_token_ids, self._size)
+        mask = bits[: len(others)] & others
+        if matcher.is_accepting() and (may_end or not mask.any()):
+            mask |= self._anything ^ others
         return mask
 
     @contextmanager

@@ -1,4 +1,4 @@
-"""Applies logit bias, penalties, allowed tokens and bans to a batch of logits."""
+"""Applies logit bias, penalties, allowed tokens and bans to one row of logits, on a CPU."""
 
 from __future__ import annotations
 
@@ -11,10 +11,7 @@ from torch import Tensor
 
 from mmcore.sampling_params import SamplingParams
 from mmcore.step import SamplingInput
-from mmcore.worker.transfers import indices
-from mmcore_kernels.capture_safety import upload
-
-LARGEST = 1e30  # keeps extreme penalties and biases finite, even at the lowest temperature
+from mmcore_kernels.sampling import LARGEST
 
 
 def is_penalised(params: SamplingParams) -> bool:
@@ -30,68 +27,44 @@ def is_adjusted(sampling: SamplingInput) -> bool:
     )
 
 
-def finite_floats(values: ArrayLike, device: torch.device) -> Tensor:
-    return upload(np.array(values, np.float64).clip(-LARGEST, LARGEST).astype(np.float32), device)
+def finite_floats(values: ArrayLike) -> Tensor:
+    return torch.from_numpy(np.array(values, np.float64).clip(-LARGEST, LARGEST).astype(np.float32))
 
 
-def _cells(columns: Sequence[Sequence[int]], width: int, device: torch.device) -> Tensor:
-    """Each row's columns as places in a flattened table. Those past its edge land on the edge."""
-    rows = [np.array(c, np.int64).clip(max=width - 1) + r * width for r, c in enumerate(columns)]
-    return upload(np.concatenate(rows), device)
+def adjust(logits: Tensor, sampling: SamplingInput, in_flight: Tensor | None) -> Tensor:
+    """A copy of one row, [1, vocabulary]."""
+    row, params, last = logits[0].clone(), sampling.params, logits.shape[1] - 1
+    if bias := params.logit_bias:
+        row.index_add_(0, _places([*bias], last), finite_floats([*bias.values()]))
+    if is_penalised(params):
+        row = _penalised(row, sampling, in_flight)
+    row.clamp_(-LARGEST, LARGEST)
+    if params.allowed_token_ids:
+        places = _places(params.allowed_token_ids, last)
+        row = torch.full_like(row, -torch.inf).index_copy_(0, places, row[places])
+    if sampling.banned:
+        row.index_fill_(0, _places(sampling.banned, last), -torch.inf)
+    return row[None]
 
 
-def adjust(
-    logits: Tensor, inputs: Sequence[SamplingInput], in_flight: Sequence[Tensor | None]
-) -> Tensor:
-    logits, width, device = logits.contiguous().clone(), logits.shape[1], logits.device
-    cells, biases = logits.view(-1), [sampling.params.logit_bias or {} for sampling in inputs]
-    if any(biases):
-        values = finite_floats([value for own in biases for value in own.values()], device)
-        cells.index_add_(0, _cells([[*own] for own in biases], width, device), values)
-    if any(is_penalised(sampling.params) for sampling in inputs):
-        _penalise(logits, inputs, in_flight)
-    logits.clamp_(-LARGEST, LARGEST)
-    if any(allowed := [sampling.params.allowed_token_ids or () for sampling in inputs]):
-        places = _cells(allowed, width, device)
-        kept = cells.index_select(0, places)
-        logits.masked_fill_(upload(np.array([[bool(a)] for a in allowed]), device), -torch.inf)
-        cells.index_copy_(0, places, kept)
-    if any(banned := [sampling.banned for sampling in inputs]):
-        cells.index_fill_(0, _cells(banned, width, device), -torch.inf)
-    return logits
+def _places(tokens: Sequence[int], last: int) -> Tensor:
+    return torch.from_numpy(np.array(tokens, np.int64).clip(max=last))
 
 
-def _penalise(
-    logits: Tensor, inputs: Sequence[SamplingInput], in_flight: Sequence[Tensor | None]
-) -> None:
-    device, params = logits.device, [sampling.params for sampling in inputs]
-    settings = [
-        (max(p.repetition_penalty, 1 / LARGEST), p.frequency_penalty, p.presence_penalty)
-        for p in params
-    ]
-    repetition, frequency, presence = finite_floats(settings, device).split(1, dim=1)
-    outputs = [
-        one.tokens[one.prompt_length :] if is_penalised(one.params) else () for one in inputs
-    ]
-    counts = _counts(outputs, logits)
-    if pending := {row: token for row, token in enumerate(in_flight) if token is not None}:
-        places = indices([*pending], device) * counts.shape[1] + torch.stack([*pending.values()])
-        counts.view(-1).index_add_(0, places, counts.new_ones(len(pending)))
-    counts = counts[:, :-1]
-    if any(p.repetition_penalty != 1 for p in params):
-        prompts = [
-            one.tokens[: one.prompt_length] if one.params.repetition_penalty != 1 else ()
-            for one in inputs
-        ]
-        seen = counts + _counts(prompts, logits)[:, :-1] > 0
-        penalised = torch.where(logits > 0, logits / repetition, logits * repetition)
-        logits.copy_(torch.where(seen, penalised, logits))
-    logits -= frequency * counts + presence * counts.clamp(max=1)
+def _penalised(row: Tensor, sampling: SamplingInput, in_flight: Tensor | None) -> Tensor:
+    params, tokens, prompt_length = sampling.params, sampling.tokens, sampling.prompt_length
+    least = max(params.repetition_penalty, 1 / LARGEST)
+    settings = finite_floats([least, params.frequency_penalty, params.presence_penalty])
+    repetition, frequency, presence = settings.split(1)
+    pending = [] if in_flight is None else [int(in_flight)]
+    counts = _counts([*tokens[prompt_length:], *pending], row)
+    if params.repetition_penalty != 1:
+        seen = counts + _counts(tokens[:prompt_length], row) > 0
+        row = torch.where(seen, torch.where(row > 0, row / repetition, row * repetition), row)
+    return row - (frequency * counts + presence * counts.clamp(max=1))
 
 
-def _counts(tokens: Sequence[Sequence[int]], logits: Tensor) -> Tensor:
-    """Has one more column than `logits`, for a prompt's ids that are past the last logit."""
-    counts = logits.new_zeros(len(logits), logits.shape[1] + 1)
-    places = _cells(tokens, counts.shape[1], logits.device)
-    counts.view(-1).index_add_(0, places, counts.new_ones(len(places)))
-    return counts
+def _counts(tokens: Sequence[int], row: Tensor) -> Tensor:
+    """A prompt may have ids past the last logit. They are counted in one more place, and cut."""
+    counts = row.new_zeros(len(row) + 1)
+    return counts.index_add_(0, _places(tokens, len(row)), counts.new_ones(len(tokens)))[:-1]

@@ -1,0 +1,122 @@
+"""Turns a step's sampling inputs into the tables that a GPU's kernels read."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from mmcore.step import SamplingInput
+from mmcore.worker.in_flight import InFlight
+from mmcore.worker.logits_processing import is_penalised
+from mmcore.worker.penalty_counts import PenaltyCounts
+from mmcore_kernels.sampling import LARGEST, NONE, Biases, Column, SamplingBatch
+
+Bits = NDArray[np.uint8]
+
+_SETTINGS = struct.Struct("=6fQ8i")  # in the order of `Column`
+
+
+class _Packed:
+    """What stays the same for all of a request's tokens, so that a step only copies it."""
+
+    __slots__ = ("allowed", "bias", "params", "penalised", "seed", "seeded", "settings")
+
+    def __init__(self, one: SamplingInput, width: int) -> None:
+        self.params = params = one.params
+        self.seed, self.seeded, self.penalised = one.seed, one.seeded, is_penalised(params)
+        drawn = not params.greedy
+        self.settings = _SETTINGS.pack(
+            min(params.temperature, LARGEST) if drawn else 0,
+            params.min_p,
+            params.top_p if drawn else 1,
+            min(max(params.repetition_penalty, 1 / LARGEST), LARGEST),
+            params.frequency_penalty,
+            params.presence_penalty,
+            one.seed % 2**64,
+            one.seeded and drawn,
+            params.top_k if drawn and 0 < params.top_k < width else 0,
+            bool(params.logit_bias),
+            *[NONE] * (len(Column) - Column.INDEX),
+        )
+        self.allowed = _bits(params.allowed_token_ids, width) if params.allowed_token_ids else None
+        self.bias: tuple[NDArray[np.int64], NDArray[np.float32]] | None = None
+        if bias := params.logit_bias:
+            values = np.array([*bias.values()]).clip(-LARGEST, LARGEST).astype(np.float32)
+            self.bias = np.array([*bias], np.int64).clip(max=width - 1), values
+
+
+class BatchBuilder:
+    """`sequences` is how many requests it expects at once. It grows if it is given more."""
+
+    def __init__(self, width: int, device: torch.device, sequences: int = 0) -> None:
+        self.width, self._device, self._sequences = width, device, sequences
+        self.counts = PenaltyCounts(sequences, width, device)
+        self._packed: dict[int, _Packed] = {}  # by request id
+
+    def build(
+        self, inputs: Sequence[SamplingInput], in_flight: InFlight, grammars: Mapping[int, Bits]
+    ) -> SamplingBatch:
+        """`grammars` has the masks of the constrained rows."""
+        packed = self._pack(inputs)
+        table = bytearray().join([own.settings for own in packed])
+        batch = SamplingBatch(np.frombuffer(table, np.int32).reshape(len(inputs), len(Column)))
+        batch.settings[:, Column.INDEX] = [one.index for one in inputs]
+        if rows := [row for row, own in enumerate(packed) if own.penalised]:
+            if len(rows) > len(self.counts.table):
+                self.counts = PenaltyCounts(len(rows), self.width, self._device)
+            batch.settings[rows, Column.COUNTS] = self.counts.update([inputs[row] for row in rows])
+            batch.settings[:, Column.IN_FLIGHT] = in_flight.rows
+            batch.counts, batch.in_flight = self.counts.table, in_flight.sampled.tokens
+        if biases := {row: own.bias for row, own in enumerate(packed) if own.bias}:
+            tokens, values = zip(*biases.values(), strict=True)
+            owners = np.repeat(np.array([*biases], np.int64), [*map(len, tokens)])
+            batch.biases = Biases(owners, np.concatenate(tokens), np.concatenate(values))
+        masks = self._permitted(inputs, packed, batch.settings[:, Column.PERMITTED])
+        if grammars:
+            batch.settings[[*grammars], Column.GRAMMAR] = len(masks) + np.arange(len(grammars))
+            masks += grammars.values()
+        batch.masks = np.stack(masks) if masks else None
+        return batch
+
+    def _pack(self, inputs: Sequence[SamplingInput]) -> list[_Packed]:
+        known, packed = self._packed, []
+        for one in inputs:
+            own = known.get(one.request_id)
+            same = own and own.params is one.params and own.seed == one.seed
+            if not (own and same and own.seeded == one.seeded):
+                own = known[one.request_id] = _Packed(one, self.width)
+            packed.append(own)
+        if len(known) > 2 * max(len(inputs), self._sequences):  # most have ended
+            self._packed = {one.request_id: own for one, own in zip(inputs, packed, strict=True)}
+        return packed
+
+    def _permitted(
+        self, inputs: Sequence[SamplingInput], packed: Sequence[_Packed], column: NDArray[np.int32]
+    ) -> list[Bits]:
+        """Fills in the column. Rows with the same allowed and banned tokens share a mask."""
+        masks: list[Bits] = []
+        numbers: dict[tuple[int, tuple[int, ...]], int] = {}
+        for row, (one, own) in enumerate(zip(inputs, packed, strict=True)):
+            if one.banned or own.allowed is not None:
+                key = id(one.params.allowed_token_ids), tuple(one.banned)
+                if key not in numbers:
+                    numbers[key], rest = len(masks), _all_but(key[1], self.width)
+                    masks.append(rest if own.allowed is None else rest & own.allowed)
+                column[row] = numbers[key]
+        return masks
+
+
+def _bits(tokens: Sequence[int], width: int) -> Bits:
+    chosen = np.zeros(width, np.bool_)
+    chosen[np.array(tokens, np.int64).clip(max=width - 1)] = True
+    return np.packbits(chosen, bitorder="little")
+
+
+@lru_cache(maxsize=64)
+def _all_but(tokens: tuple[int, ...], width: int) -> Bits:
+    return ~_bits(tokens, width)
