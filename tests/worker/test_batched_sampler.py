@@ -1,45 +1,81 @@
+"""The sampler of a GPU without Triton, here on a CPU, and what both GPU samplers share."""
+
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from mmcore import SamplingParams
-from mmcore.step import SamplingInput
+from mmcore.step import Chunk, Phase, SamplingInput, StepPlan
+from mmcore.worker import step_sampling
+from mmcore.worker.in_flight import InFlight, SampledTokens
+from mmcore.worker.launched import LaunchedStep
 from mmcore.worker.sampler import Sampler
+from mmcore.worker.sampling_batch import BatchBuilder
 from mmcore_kernels import select_kernels
+from support.sampling_cases import as_tensors, expected_token, random_batch, splitmix64
 
 KERNELS = select_kernels(torch.device("cpu"))
-CHOICES = {
-    "temperature": [0, 0, 0.7, 1.5, 2e-5, 1e300],
-    "top_p": [0.3, 0.9, 1e-300],
-    "top_k": [1, 5, 10**30],
-    "min_p": [0.2, 1],
-    "repetition_penalty": [0.5, 1.7, 1e300],
-    "presence_penalty": [-1, 2],
-    "frequency_penalty": [-2, 0.5],
-    "logit_bias": [{1: 5, 3: -2}, {2: -1e300}],
-    "allowed_token_ids": [[1, 4], [0, 2, 3, 5]],
-}
 
 
 @pytest.mark.parametrize("vocabulary", [7, 256, 700])
 @pytest.mark.parametrize("rows", [1, 3, 200])
-def test_a_batch_gets_the_tokens_that_its_rows_get_alone(vocabulary, rows):
-    """A GPU takes many rows at once. A row alone is held to transformers in test_sampler.py."""
-    pick, generator = random.Random(rows), torch.Generator().manual_seed(rows)
-    for _ in range(600 // rows):
-        logits, draws, pending = 2 * torch.randn(rows, vocabulary, generator=generator), [], []
-        for likely in logits.topk(4).indices.tolist():
-            params = {k: pick.choice(v) for k, v in CHOICES.items() if pick.random() < 0.35}
-            tokens = [vocabulary + 3, *pick.choices(likely, k=4)]
-            place = pick.getrandbits(70), pick.randrange(9), tokens, pick.randint(1, 5)
-            draws.append(
-                SamplingInput(0, SamplingParams(**params), *place, pick.choice([(), [4], [0, 2]]))
-            )
-            pending.append(pick.choice([None, torch.tensor(likely[0])]))
-        given = logits.clone()
+def test_a_seed_gives_the_same_token_in_a_batch_and_alone(vocabulary, rows):
+    pick, batched = random.Random(rows), Sampler(KERNELS, rows_at_once=64)
+    for _ in range(200 // rows):
+        logits, inputs, in_flight = random_batch(pick, rows, vocabulary, seeded=[True])
+        given, pending = logits.clone(), as_tensors(in_flight)
 
-        tokens, top = Sampler(KERNELS, rows_at_once=64).choose(given, draws, pending)
+        tokens, top = batched.choose(given, inputs, pending)
 
-        assert tokens.tolist() == Sampler(KERNELS).choose(logits, draws, pending)[0].tolist()
+        assert tokens.tolist() == [*map(expected_token, logits, inputs, in_flight)]
+        assert tokens.tolist() == Sampler(KERNELS).choose(logits, inputs, pending)[0].tolist()
         assert torch.equal(top, logits.amax(dim=1)) and torch.equal(given, logits)
+
+
+def test_the_reference_hash_is_splitmix64():
+    assert splitmix64(0) == 0xE220A8397B1DCDAF
+
+
+def test_rows_with_the_same_bans_share_one_mask():
+    params = SamplingParams(min_tokens=5)
+    inputs = [SamplingInput(n, params, n, 0, [0], 1, banned=(2, 9)) for n in range(50)]
+
+    batch = BatchBuilder(16, KERNELS.device).build(inputs, InFlight.of([None] * 50), {})
+
+    assert batch.masks.tolist() == [[0b11111011, 0b11111101]]
+
+
+def test_only_a_gpu_keeps_counts_and_it_says_how_large_they_are():
+    assert Sampler(KERNELS).prepare(8, 100) == 0
+    assert Sampler(KERNELS, rows_at_once=64).prepare(8, 100) == 8 * 100 * 4
+
+
+def test_tokens_in_flight_are_read_from_their_own_steps_copy():
+    """Reading the device's tensor would wait for the step that has just been queued."""
+    copy = torch.zeros(2, dtype=torch.int64)
+    arrival = SimpleNamespace(synchronize=lambda: copy.copy_(torch.tensor([7, 8])))
+
+    assert SampledTokens(torch.empty(2, device="meta"), {}, (copy, arrival)).read() == [7, 8]
+
+
+def test_rows_that_share_their_logprobs_launches_get_what_each_asked_for(monkeypatch):
+    together, wanted = step_sampling._scored_together, [3, None, 0, 25, 1]
+    monkeypatch.setattr(
+        step_sampling, "_scored_together", lambda rows, on_cpu: together(rows, on_cpu=False)
+    )
+    chunks = [Chunk(n, Phase.DECODE, 0, [0], ()) for n in range(5)]
+    for chunk, number in zip(chunks, wanted, strict=True):
+        params = SamplingParams(temperature=0, logprobs=number)
+        chunk.sampling = SamplingInput(chunk.run_id, params, 0, 0, [0], 1)
+    step, logits = LaunchedStep(StepPlan(chunks), 30), -torch.arange(30.0).repeat(5, 1)
+
+    step_sampling.sample(step, Sampler(KERNELS), logits, SampledTokens())
+
+    assert len(step.logprobs) == 2
+    for result, number in zip(step.result().chunks, wanted, strict=True):
+        ranked = [[(token, rank) for token, _, rank in own] for own in result.logprobs]
+        assert ranked == (
+            [] if number is None else [[(0, 1), *((n, n + 1) for n in range(number))]]
+        )

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import repeat
 
 import torch
 from torch import Tensor
@@ -17,14 +19,16 @@ class LogprobTensors:
     token_ids: Tensor  # [rows, 1 + alternatives]
     logprobs: Tensor
     ranks: Tensor  # [rows], of the first column
+    alternatives: Sequence[int] = ()  # for each row, if some want fewer than there are
 
     def read(self) -> list[TokenLogprobs]:
         rows = zip(
             self.token_ids.tolist(), self.logprobs.tolist(), self.ranks.tolist(), strict=True
         )
+        wanted = self.alternatives or repeat(self.token_ids.shape[1])
         return [
-            list(zip(ids, logprobs, [rank, *range(1, len(ids))], strict=True))
-            for ids, logprobs, rank in rows
+            list(zip(ids, logprobs, [rank, *range(1, 1 + number)], strict=False))
+            for (ids, logprobs, rank), number in zip(rows, wanted, strict=False)
         ]
 
 

@@ -45,12 +45,14 @@ _CPU_ENCODER_SECONDS = 3.0
 _CPU_ENCODER_SLICES = 4
 _DRIVER_BYTES_PER_GRAPH = 8 << 20  # an allowance: torch does not see what the driver holds
 _GREEDY = SamplingInput(0, SamplingParams(temperature=0), 0, 0, [0], 1)
-_COSTLIEST = replace(_GREEDY, params=SamplingParams(top_p=0.9, repetition_penalty=1.1, logprobs=5))
+_COSTLIEST = replace(
+    _GREEDY, params=SamplingParams(top_p=0.9, repetition_penalty=1.1, logit_bias={0: 1}, logprobs=5)
+)
 
 
 @dataclass(frozen=True)
 class Profile:
-    activation_bytes: int  # on a GPU, with the graphs' memory
+    activation_bytes: int  # on a GPU, with the graphs' memory and the penalties' counts
     block_bytes: int
     piece_budget: int = 0
     image_rows: int = 0  # the most encoded rows that one image has
@@ -106,11 +108,13 @@ def profile(
     blocks = -(-tokens // kernels.page_size)
     for_image = max((image_blocks(groups, [image.plan]) for image in images), default=0)
     entries = blocks + 1 + for_image  # the prefill's, one for all the decodes, and the image's
+    sampler = Sampler(kernels, family)
+    counts_bytes = sampler.prepare(sequences, model.decoder.output_vocab_size)
     runner, buffers = scratch_runner(
         family,
         model,
         layout,
-        Sampler(kernels, family),
+        sampler,
         entries=entries,
         context=tokens,
         step_tokens=tokens,
@@ -132,7 +136,8 @@ def profile(
     steps: list[LaunchedStep] = []
     if not images:
         activations = _peak_growth(kernels.device, lambda: steps.append(runner.launch(plan)))
-        return Profile(activations + graph_bytes, layout.block_bytes, finite=_are_finite(steps))
+        activations += graph_bytes + counts_bytes
+        return Profile(activations, layout.block_bytes, finite=_are_finite(steps))
 
     costliest = max((piece for image in images for piece in image.pieces), key=lambda p: p.cost)
     budget = max(costliest.cost, 0 if on_cpu else _GPU_PIECE_BUDGET)
@@ -158,7 +163,7 @@ def profile(
 
     if pooled:
         graph_bytes += _encoder_graph_bytes(family, kernels, runner, costliest, budget)
-    activations = _peak_growth(kernels.device, worst_step) + graph_bytes
+    activations = _peak_growth(kernels.device, worst_step) + graph_bytes + counts_bytes
     row_bytes = encoded[sample.key][0].nbytes
     if cheap:
         activations += 2 * costliest.rows * row_bytes  # a result and its copy, perhaps not reached

@@ -130,6 +130,7 @@ def start_worker(
     local = LocalEncoderRunner(encode, kernels.device, kernels.on_progress)
     encoder: EncoderRunner = local
     own_sampler = Sampler(kernels, family)
+    own_sampler.prepare(capacity.sequences, model.decoder.output_vocab_size)
     sampler: TokenSampler = own_sampler
     if group:
         encoder = ParallelEncoderRunner(local, group, own.piece_budget, kernels.device)

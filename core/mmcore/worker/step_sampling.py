@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, count
 
 import torch
@@ -14,6 +14,8 @@ from mmcore.worker.launched import LaunchedStep
 from mmcore.worker.logprobs import SCORED_ROWS, compute_logprobs
 from mmcore.worker.sampler import TokenSampler
 from mmcore.worker.transfers import read, take
+
+_FEW_ALTERNATIVES = 20  # on a GPU, rows that ask for up to this many share their launches
 
 
 def sample(
@@ -82,15 +84,26 @@ def _choose(
     in_flight: Sequence[Tensor | None],
 ) -> tuple[Tensor, Tensor]:
     """One token for each of `inputs`, which are by run id. Their logprobs go to `step`."""
-    run_ids = [*inputs]
     tokens, top_logits = sampler.choose(logits, [*inputs.values()], in_flight)
-    scored: dict[int, list[int]] = {}  # rows, by how many alternatives they ask for
-    for row, sampling in enumerate(inputs.values()):
-        if sampling.params.logprobs is not None:
-            scored.setdefault(sampling.params.logprobs, []).append(row)
-    for alternatives, rows in scored.items():
-        for start in range(0, len(rows), SCORED_ROWS):
-            own = rows[start : start + SCORED_ROWS]
-            logprobs = compute_logprobs(take(logits, own), take(tokens, own), alternatives)
-            step.logprobs.append(([run_ids[row] for row in own], logprobs))
+    wanted = {
+        row: one.params.logprobs
+        for row, one in enumerate(inputs.values())
+        if one.params.logprobs is not None
+    }
+    run_ids = [*inputs]
+    for rows in _scored_together(wanted, on_cpu=logits.is_cpu):
+        counts = [wanted[row] for row in rows]
+        logprobs = compute_logprobs(take(logits, rows), take(tokens, rows), max(counts))
+        logprobs.alternatives = counts
+        step.logprobs.append(([run_ids[row] for row in rows], logprobs))
     return tokens, top_logits
+
+
+def _scored_together(wanted: Mapping[int, int], *, on_cpu: bool) -> Iterator[list[int]]:
+    """`wanted` has each row's number of alternatives. On a CPU no other row may order its ties."""
+    groups: dict[int, list[int]] = {}
+    for row, number in wanted.items():
+        groups.setdefault(number if on_cpu else max(number, _FEW_ALTERNATIVES), []).append(row)
+    for rows in groups.values():
+        for start in range(0, len(rows), SCORED_ROWS):
+            yield rows[start : start + SCORED_ROWS]
