@@ -20,7 +20,16 @@ from pathlib import Path
 from time import monotonic
 from typing import NamedTuple, TypeVar
 
-from race import CAPTION_PHOTOS, WORKLOADS, Race, Result, client_for, one_line
+from race import (
+    CAPTION_PHOTOS,
+    OTHER_MODELS,
+    VIDEO_SECONDS,
+    WORKLOADS,
+    Race,
+    Result,
+    client_for,
+    one_line,
+)
 from report import FEWEST_ROUNDS, OURS, OURS_FIRST, OURS_INT8, OURS_UNDRAFTED, ROWS, Report
 from servers import Server
 
@@ -90,13 +99,15 @@ class Comparison:
                 client = await stack.enter_async_context(client_for("", self._options.timeout))
                 race = Race(client, model, self._seed)
                 race.caption_photos = self._options.caption_photos
+                race.video_seconds = self._options.video_seconds
                 if await self._start(server, race, own):
                     races[server] = race, own
             if model == self._options.model:
                 self._record_single_launches(list(races))
             await self._rounds(races)
             for server, (race, ran) in races.items():
-                if "memory" in self._options.only and server.peak_bytes and ran != ["document"]:
+                is_main_model = not OTHER_MODELS.keys() & set(ran)
+                if "memory" in self._options.only and server.peak_bytes and is_main_model:
                     self.record("memory", server.name, 0, {"gibibytes": server.peak_bytes / 2**30})
                 server.stop()
                 if server.name == OURS and race.last_screen:
@@ -191,15 +202,16 @@ class Comparison:
 def parts(text: str) -> list[str]:
     if unknown := set(text.split(",")) - set(_PARTS):
         raise argparse.ArgumentTypeError(f"{min(unknown)!r} is not one of {', '.join(_PARTS)}")
-    return text.split(",")
+    listed = text.split(",")
+    return [*listed, "video_again"] if "video" in listed and "video_again" not in listed else listed
 
 
 def peer(text: str) -> Entrant:
     if not (match := re.fullmatch(r"([^=:]+)(?::([^=]+))?=(.+)", text, re.DOTALL)):
         raise argparse.ArgumentTypeError("write a peer as NAME=COMMAND or NAME=URL")
     name, listed, target = match.groups()
-    # A target without {model} serves one model, so it cannot also read documents.
-    usual = [row for row in ROWS if row != "document" or "{model}" in target]
+    # A target without {model} serves one model, so it cannot run the others' workloads.
+    usual = [row for row in ROWS if row not in OTHER_MODELS or "{model}" in target]
     return Entrant(name, parts(listed) if listed else usual, target)
 
 
@@ -208,6 +220,7 @@ def parse_options() -> argparse.Namespace:
     add, default = parser.add_argument, "default: %(default)s"
     add("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct", help=default)
     add("--document-model", default="ibm-granite/granite-docling-258M", help=default)
+    add("--video-model", default="HuggingFaceTB/SmolVLM2-256M-Video-Instruct", help=default)
     for flag, summary in {
         "--peer": "a command that serves {model} on {port} in 16 bits, or a running server's URL",
         "--quantised-peer": "the same, to compare with int8 only",
@@ -226,6 +239,7 @@ def parse_options() -> argparse.Namespace:
     summary = f"run {', '.join(_SLOWEST)} with drafting off in the first N rounds only"
     add("--undrafted-rounds", type=int, metavar="N", help=summary)
     add("--caption-photos", type=int, default=CAPTION_PHOTOS, metavar="N", help=default)
+    add("--video-seconds", type=int, default=VIDEO_SECONDS, metavar="N", help=default)
     add(
         "--timeout", type=float, default=600, help=f"seconds that a server may be silent; {default}"
     )
@@ -237,8 +251,9 @@ def parse_options() -> argparse.Namespace:
 def entrants_in(options: argparse.Namespace, wanted: set[str]) -> list[Entrant]:
     """In an order that keeps each of ours next to the servers that it is compared with."""
     with_int8 = [name for name, row in ROWS.items() if row.int8_target]
+    may_draft = [name for name in _RACED if not name.startswith("video")]
     listed = [
-        (OURS_UNDRAFTED, _RACED, f"{SERVE} --speculative-config none"),
+        (OURS_UNDRAFTED, may_draft, f"{SERVE} --speculative-config none"),
         (OURS, _RACED, SERVE),
         *((name, ["launch"], target) for name, _, target in options.baseline),
         *options.peer,
@@ -261,8 +276,9 @@ def run_race(options: argparse.Namespace) -> bool:
             first = Entrant(OURS_FIRST, ["launch"], f"{empty_cache} {SERVE}")
             comparison.launches([first, *entrants_in(options, {"launch"})])
     # One model's servers at a time, since all together may not fit in memory.
-    asyncio.run(comparison.race(entrants_in(options, set(WORKLOADS) - {"document"}), options.model))
-    asyncio.run(comparison.race(entrants_in(options, {"document"}), options.document_model))
+    for model in ("model", *dict.fromkeys(OTHER_MODELS.values())):
+        workloads = {name for name in WORKLOADS if OTHER_MODELS.get(name, "model") == model}
+        asyncio.run(comparison.race(entrants_in(options, workloads), getattr(options, model)))
     print(f"\n{comparison.report.tables()}")
     if options.chart:
         options.chart.write_text(comparison.report.chart(), encoding="utf-8")

@@ -42,6 +42,8 @@ ROWS = {
     "same_image": Row("first token, s", "ttft_s", False, 1.25),
     "stall": Row("longest gap, s", "max_gap_s", False, 8),
     "document": Row("whole page, s", "seconds", False, 1.5),
+    "video": Row("first token, s", "ttft_s", False, 1.2),
+    "video_again": Row("first token, s", "ttft_s", False, 1.5),
     "launch": Row("first answer, s", "seconds"),
     "memory": Row("peak, GiB", "gibibytes"),
 }

@@ -120,6 +120,18 @@ def test_a_page_whose_table_is_skipped_is_not_timed(race):
     assert "ignore_eos" not in bodies[0]
 
 
+def test_a_second_question_brings_the_same_video_and_each_round_a_new_one(race, monkeypatch):
+    pytest.importorskip("av")
+    monkeypatch.setattr(race, "VIDEO_SECONDS", 1)
+    monkeypatch.setattr("clips.SIZE", (64, 36))
+
+    bodies = [body for n in (0, 1) for body in sent_by(race, "video_again", WORDS, number=n)[0]]
+
+    videos, questions = zip(*(body["messages"][0]["content"] for body in bodies), strict=True)
+    assert videos[0] == videos[1] != videos[2] == videos[3]
+    assert questions[0] != questions[1]
+
+
 def test_every_server_gets_the_same_requests_and_every_round_new_ones(race):
     first, again, later = (sent_by(race, "text_1", WORDS, number=n)[0] for n in (0, 0, 1))
 

@@ -9,11 +9,9 @@ import av
 
 from mmcore.inputs.video.base import VideoLimits
 from mmcore.inputs.video.demuxer import Demuxer, Packet
-from mmcore.machine import usable_cores
 
 MOST_REORDERED = 16  # frames that may be decoded before one and shown after it
 
-_MOST_THREADS = 4  # each holds frames of its own
 _PADDING = 1.25  # decoders count a frame's padding among its pixels
 # In these, a packet may rightly give no picture, and the last one stays on screen.
 _WITH_HIDDEN_FRAMES = ("vp8", "vp9", "mpeg4", "theora", "wmv3", "vc1")
@@ -25,7 +23,7 @@ class NotDecoded(Exception):
 
 class Codec:
     def __init__(
-        self, demuxer: Demuxer, head: Sequence[Packet], name: str, limits: VideoLimits
+        self, demuxer: Demuxer, head: Sequence[Packet], name: str, limits: VideoLimits, threads: int
     ) -> None:
         self._name, self._limits, self._has_times = name, limits, demuxer.has_times
         context = self._context = demuxer.stream.codec_context
@@ -36,7 +34,7 @@ class Codec:
             context.reorder_depth = max(context.reorder_depth, _reorder_depth(head))
         else:
             context.options["err_detect"] = "explode"
-        context.thread_type, context.thread_count = "FRAME", min(usable_cores(), _MOST_THREADS)
+        context.thread_type, context.thread_count = "FRAME", threads
         self._can_skip = self._has_times and _can_skip(context)
         self.decoded: deque[av.VideoFrame] = deque()
         self._sent: deque[int] = deque()  # the times of the packets that may still give a frame
@@ -97,8 +95,6 @@ class Codec:
         self._is_used = True
         try:
             frames = self._context.decode(packet)
-        except MemoryError:
-            raise
         except av.error.EOFError:  # it was drained already
             return
         except av.FFmpegError as error:

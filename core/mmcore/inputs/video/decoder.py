@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import islice, pairwise
+from itertools import islice, zip_longest
 
 import av
 
@@ -16,9 +16,11 @@ from mmcore.errors import InvalidRequest
 from mmcore.inputs.video.base import Damaged, VideoLimits
 from mmcore.inputs.video.codec import MOST_REORDERED, Codec, NotDecoded
 from mmcore.inputs.video.demuxer import Demuxer, Packet
+from mmcore.machine import usable_cores
 
 _HEAD_PACKETS = 48
 _MOST_QUEUED = 1 << 17  # packets; over an hour of frames
+_MOST_THREADS = 4  # each holds frames of its own
 _RUN_UP_SECONDS = 10  # how much earlier a second attempt starts
 
 
@@ -29,10 +31,12 @@ class Decoder:
         self._demuxer, self._name, self._limits = demuxer, name, limits
         self._packets = demuxer.packets()
         self.head = list(islice(self._packets, _HEAD_PACKETS))
-        self._codec = Codec(demuxer, self.head, name, limits)
+        self._threads = min(usable_cores(), _MOST_THREADS)
+        self._codec = Codec(demuxer, self.head, name, limits, self._threads)
         self._queue: deque[Packet] = deque(self.head)  # read, and not yet decoded
         self._position: int | None = None  # the time of the last packet read, if that is known
         self._key: Packet | None = None  # where the codec started; None if it must start again
+        self._has_ended = False  # every packet has been decoded
         self.first = self._first_picture()
         self.start: int = self.first.pts or 0
         # Frames that are reordered and have no times can only be counted from the beginning.
@@ -41,12 +45,12 @@ class Decoder:
     def pictures(self, times: Sequence[int]) -> Iterator[av.VideoFrame]:
         """`times` ascend."""
         self._position = None
-        for time, following in pairwise([*times, None]):
-            assert time is not None
+        for time, following in zip_longest(times, times[1:]):
             try:
                 picture = self._picture(time, following, since=time)
             except NotDecoded:  # not every frame that is marked as a key frame stands alone
-                self._position = None
+                self._threads = 1  # so that the codec can tell the size of a frame that it refused
+                self._rewind()
                 earlier = max(self.start, time - int(_RUN_UP_SECONDS / self._demuxer.tick))
                 try:
                     picture = self._picture(time, following, since=earlier)
@@ -80,8 +84,7 @@ class Decoder:
         self._approach(time, since if self._can_jump else self.start)
         queue, codec = self._queue, self._codec
         due = [(p.pts, i) for i, p in enumerate(queue) if p.pts <= time and not p.is_discard]
-        after = next((p for p in queue if p.pts > time), None)
-        self._demuxer.check_intact(self._key, after)
+        self._demuxer.check_intact(self._key, queue[-1] if queue else None)
         wanted = max([pts for pts, _ in due] + [codec.last_sent_before(time, self.start)])
         if wanted == self.start:
             return self.first
@@ -105,6 +108,7 @@ class Decoder:
                 send(packet)
             if codec.has_reached(last):
                 return codec.picture(time, wanted)
+            self._has_ended = True
         codec.drain()
         self._key = None
         return codec.picture(time, wanted)
@@ -120,8 +124,8 @@ class Decoder:
         """Queues every packet that the picture at `time` still needs."""
         if not self._is_far(since):
             self._read_ahead(time, since)
-            is_decoded = not any(p.pts <= time for p in self._queue) and self._codec.decoded
-            if self._key is not None or (is_decoded and not self._queue):
+            # At the file's end, the codec has given up all its frames.
+            if self._key is not None or (self._has_ended and self._codec.decoded):
                 return
         # An index may lead to a key frame that is shown too late.
         target, back = since, max(1, int(0.25 / self._demuxer.tick))
@@ -130,16 +134,21 @@ class Decoder:
             if self._key is not None:
                 return
             target, back = target - back, back * 4
-        self._demuxer.rewind()
-        self._codec = Codec(self._demuxer, self.head, self._name, self._limits)
+        self._rewind()
         self._read_afresh(time, since)
         if self._key is None:
             self._key = self.head[0]
             self._codec.restart(self.start)
 
+    def _rewind(self) -> None:
+        self._demuxer.rewind()
+        self._codec = Codec(self._demuxer, self.head, self._name, self._limits, self._threads)
+        self._position = None
+
     def _read_afresh(self, time: int, since: int) -> None:
         self._packets, self._key = self._demuxer.packets(), None
         self._queue.clear()
+        self._has_ended = False
         self._read_ahead(time, since)
 
     def _read_ahead(self, time: int, since: int) -> None:

@@ -73,6 +73,9 @@ class Demuxer:
         shift, last, step = 0, None, 1
         for packet in self._container.demux(self.stream):
             if not packet.size:
+                # The end. PyAV can fail beyond it, if the file brought in a new stream on the way.
+                if packet.pts is None and packet.dts is None and packet.pos is None:
+                    return
                 continue
             if not self.has_times:
                 packet.pts = packet.dts
@@ -103,14 +106,12 @@ class Demuxer:
             self._container = av.open(
                 io.BytesIO(self._data), "r", container_options=_OPTIONS, metadata_errors="replace"
             )
-        except MemoryError:
-            raise
         except (av.FFmpegError, OSError, ValueError) as error:
             raise self._why_unreadable() from error
         streams = [s for s in self._container.streams.video if not s.disposition & _COVER_ART]
         if not streams:
             what = "only sound" if self._container.streams.audio else "no video track"
-            raise InvalidRequest(f"{self._name} has no pictures: it holds {what}. Send a video.")
+            raise self._without_pictures(what)
         self.stream = max(streams, key=_preference)
         if self.stream.codec_context is None:
             raise InvalidRequest(
@@ -126,12 +127,17 @@ class Demuxer:
             return Damaged("its index is missing or unreadable, as when a file is cut short")
         if self._data.startswith(matroska.SIGNATURE):
             return Damaged("its header is unreadable")
+        if self._data.startswith((b"ID3", b"fLaC", b"\xff\xfb")) or self._data[8:12] == b"WAVE":
+            return self._without_pictures("only sound")
         start = self._data[:1024].lower()
         found = next((f" but {what}" for mark, what in _NOT_VIDEOS.items() if mark in start), "")
         return InvalidRequest(
             f"{self._name} is not a video file{found if start else ': it is empty'}. "
             f"Send the video itself, as {_FORMATS}."
         )
+
+    def _without_pictures(self, content: str) -> InvalidRequest:
+        return InvalidRequest(f"{self._name} has no pictures: it holds {content}. Send a video.")
 
     def _is_cut_short(self) -> bool:
         size = len(self._data)

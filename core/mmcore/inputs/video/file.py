@@ -51,7 +51,5 @@ class VideoFile:
 def _as_damage() -> Iterator[None]:
     try:
         yield
-    except MemoryError:
-        raise
-    except av.FFmpegError as error:
+    except av.FFmpegError as error:  # out of memory too, which is what a wrong size leads to
         raise Damaged(f"it cannot be read ({error.strerror})") from error

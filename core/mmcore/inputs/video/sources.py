@@ -155,8 +155,9 @@ def _digest(frame: Any, name: str) -> bytes:
 
 
 def _timing(metadata: Any, count: int, name: str) -> _Timing:
-    def read(key: str) -> Any:
-        return metadata.get(key) if isinstance(metadata, Mapping) else getattr(metadata, key, None)
+    read = (
+        dict(metadata) if isinstance(metadata, Mapping) else getattr(metadata, "__dict__", {})
+    ).get
 
     def positive(key: str) -> float | None:
         try:
