@@ -114,7 +114,9 @@ class Admission:
         It decodes the images, so it may take a while. With `reservations`, which the caller must
         close, it waits while too many pixels are held. Prompts may share their `stop_token_ids`.
         """
-        patches = sum(piece.cost for plan in prompt.plans for piece in plan.pieces)
+        patches = sum(piece.cost for image in prompt.images for piece in image.plan.pieces)
+        for group in (group for video in prompt.videos for group in video.groups):
+            patches += len(group.frames) * sum(piece.cost for piece in group.plan.pieces)
         if reservations and patches:
             reservations.wait_for(
                 self._pixels, int(patches * self._worker_info.pixel_bytes_per_patch)
