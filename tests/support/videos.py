@@ -7,7 +7,7 @@ import numpy as np
 
 from support.chats import encoded, picture
 
-# It takes two frames a second, in pairs. A pair of 64 x 64 has 4 tokens, beside its timestamp.
+# It takes two frames a second, in pairs. A token covers 16 x 16 pixels of a pair.
 QWEN = Path(__file__).parents[2] / "plugins/qwen3_vl/tests/data/tiny"
 CONTEXT = 1024
 

@@ -19,7 +19,7 @@ FRAMES = frames(8)
 
 def answer(llm, prompt):
     [result] = llm.generate(prompt, greedy(4, logprobs=0), use_tqdm=False)
-    return result.prompt_token_ids, pytest.approx(logprobs_of(result), abs=1e-5)
+    return result.prompt_token_ids, logprobs_of(result.outputs[0])
 
 
 def about(video, text=f"{VIDEO}What happens?", **settings):
@@ -75,8 +75,9 @@ def test_token_ids_may_hold_the_markers_or_the_whole_runs(watcher):
         (about(FRAMES, "No marker"), r"0 video marker\(s\) and 1 video"),
         (about(None), r"1 video marker\(s\) and 0 video"),
         (about("clip.mp4"), "must be given as a data:"),
+        (about(FRAMES, fps=1e-300), "--max-video-seconds"),
     ],
-    ids=["no marker", "no video", "a path"],
+    ids=["no marker", "no video", "a path", "endless"],
 )
 def test_a_prompt_that_does_not_match_its_videos_is_refused(watcher, prompt, cause):
     with pytest.raises(InvalidRequest, match=cause):

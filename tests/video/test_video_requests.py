@@ -23,7 +23,7 @@ def reply(server, *parts, **fields):
 def tokens(server, *parts, **fields):
     answer = reply(server, *parts, "What happens?", logprobs=True, **fields)
     scores = [entry["logprob"] for entry in answer["choices"][0]["logprobs"]["content"]]
-    return answer["prompt_token_ids"], pytest.approx(scores, abs=1e-5)
+    return answer["prompt_token_ids"], scores
 
 
 def refusal(server, *parts, **fields):
@@ -116,7 +116,7 @@ def test_a_number_of_frames_that_cannot_fit_is_refused(video_server):
 
 
 def test_frames_shrink_to_the_limit_on_an_images_tokens(video_server):
-    large = video_part(animation(frames(4, size=(256, 256))))
+    large = video_part(animation(frames(4, size=(128, 128))), total_pixels=2 * 128 * 128)
 
     [whole], [small] = (
         reply(video_server, large, **fields)["videos"] for fields in ({}, {"max_image_tokens": 16})

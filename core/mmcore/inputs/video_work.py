@@ -70,6 +70,7 @@ class LocalVideoWork:
         if not (timed or sample):
             # Bare frames have been sampled already, and `fps` says at what rate.
             video = replace(video, fps=options.fps or video.fps)
+            self._limits.check_length(f"Video {number}", video.duration, video.frames)
             chosen = chosen or range(video.frames)
         elif sample is False and chosen is None and not (options.fps or options.num_frames):
             chosen = range(video.frames)
