@@ -15,6 +15,7 @@ from mmcore.layers import Batch
 from mmcore.step import CacheOp, Capacity, Chunk
 from mmcore.worker.cache.base import GroupInputs, TokenRows
 from mmcore.worker.cache.cross import CrossInputs
+from mmcore.worker.cache.page_tables import TableRows
 from mmcore.worker.cache.paged import PagedInputs
 from mmcore.worker.cache.recurrent import RecurrentInputs
 from mmcore.worker.cache.storage import KVCache
@@ -42,7 +43,8 @@ class BatchBuffers:
         self._adapters = InputBuffer((1, capacity.step_rows), cache.device)
         own = self._fields, self._adapters
         self._buffers = [*own, *(b for group in self.groups for b in group.buffers)]
-        self.token_ids = self._fields.device[_TOKEN]
+        self._table_rows = TableRows(capacity.sequences)
+        self.token_ids, self.positions = self._fields.device[_TOKEN], self._fields.device[_POSITION]
         self.adapter_slots = self._adapters.device[0]
 
     @property
@@ -51,21 +53,32 @@ class BatchBuffers:
         return tuple(group.in_use for group in self.groups)
 
     def fill(
-        self, chunks: Sequence[Chunk], padded_rows: int = 0, slots: Sequence[int] | None = None
+        self,
+        chunks: Sequence[Chunk],
+        padded_rows: int = 0,
+        slots: Sequence[int] | None = None,
+        *,
+        mixed: bool = False,
     ) -> None:
-        """`slots` has that of each chunk's adapter, if adapters are enabled."""
-        columns = [(len(c.token_ids), c.start, c.shift, c.regime) for c in chunks]
-        lengths, starts, shifts, regimes = np.array(columns, np.int64).T
-        firsts, sequences = lengths.cumsum() - lengths, np.arange(len(chunks)).repeat(lengths)
+        """`slots` has that of each chunk's adapter, if any. `mixed` is for a `MixedGraphs`."""
+        token_ids = [c.token_ids for c in chunks]
+        table_rows = self._table_rows.of([c.run_id for c in chunks])
+        columns = [c.start for c in chunks], [c.shift for c in chunks], [c.regime for c in chunks]
+        by_chunk = np.array([[*map(len, token_ids)], table_rows, *columns], np.int64)
+        lengths = by_chunk[0]
+        firsts = lengths.cumsum() - lengths
+        by_chunk[2] -= firsts
+        sequences, offsets, shifts, regimes = by_chunk[1:].repeat(lengths, axis=1)
         live = len(sequences)
-        indices = np.arange(live) + (starts - firsts)[sequences]
-        rows = TokenRows(chunks, firsts, sequences, indices, max(live, padded_rows))
-        fields = self._fields.write(_FIELDS, rows.padded)
-        fields[_TOKEN, :live] = [*chain.from_iterable(chunk.token_ids for chunk in chunks)]
-        fields[_POSITION, :live] = indices + shifts[sequences]
+        indices, padded = np.arange(live) + offsets, max(live, padded_rows)
+        rows = TokenRows(chunks, firsts, lengths, table_rows, sequences, indices, padded, mixed)
+        fields = self._fields.write(_FIELDS, padded)
+        fields[_TOKEN, :live] = [*chain.from_iterable(token_ids)]
+        fields[_POSITION, :live] = indices + shifts
         fields[_SEQUENCE, :live] = sequences
-        fields[_REGIME, :live] = regimes[sequences]
+        fields[_REGIME, :live] = regimes
         fields[:, live:] = 0
+        fields[_SEQUENCE, live:] = table_rows[-1]  # so that the padding is no further run
         if slots is not None:
             [by_row] = self._adapters.write(1, rows.padded)
             by_row[:live], by_row[live:] = np.repeat(slots, lengths), NO_SLOT

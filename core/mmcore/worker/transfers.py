@@ -19,23 +19,29 @@ class InputBuffer:
     def __init__(self, shape: tuple[int, int], device: torch.device) -> None:
         self.host = np.zeros(shape, np.int32)
         self.device = torch.from_numpy(self.host).to(device)
-        self.written = self.host[:0, :0]
+        self._written = self.host[:0, :0]
 
     def write(self, rows: int, columns: int) -> NDArray[np.int32]:
         """The corner that this step uses, for the caller to fill in."""
-        self.written = self.host[:rows, :columns]
-        return self.written
+        self._written = self.host[:rows, :columns]
+        return self._written
+
+    def outgoing(self) -> NDArray[np.int32]:
+        """What the device lacks, as a table that `receive` understands."""
+        return self._written
+
+    def receive(self, values: Tensor) -> None:
+        rows, columns = values.shape
+        self.device[:rows, :columns] = values
 
 
 def upload_written(buffers: Sequence[InputBuffer], device: torch.device) -> None:
-    """One copy, of only what this step reads: a block table is as wide as the context."""
-    buffers = [buffer for buffer in buffers if buffer.written.size]
-    packed = upload(np.concatenate([buffer.written.ravel() for buffer in buffers]), device)
-    for buffer, values in zip(
-        buffers, packed.split([b.written.size for b in buffers]), strict=True
-    ):
-        rows, columns = buffer.written.shape
-        buffer.device[:rows, :columns] = values.view(rows, columns)
+    """One copy, of only what has been written for this step."""
+    parts = [(buffer, values) for buffer in buffers if (values := buffer.outgoing()).size]
+    packed, start = upload(np.concatenate([v for _, v in parts], axis=None), device), 0
+    for buffer, values in parts:
+        buffer.receive(packed[start : start + values.size].view(values.shape))
+        start += values.size
 
 
 def indices(values: ArrayLike, device: torch.device) -> Tensor:

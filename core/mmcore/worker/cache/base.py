@@ -23,9 +23,12 @@ class TokenRows:
 
     chunks: Sequence[Chunk]
     firsts: NDArray[np.int64]  # each chunk's first row
-    sequences: NDArray[np.int64]  # each row's chunk
+    lengths: NDArray[np.int64]  # each chunk's
+    table_rows: Sequence[int]  # each chunk's row in the page tables
+    sequences: NDArray[np.int64]  # the same, for each row
     indices: NDArray[np.int64]  # each row's index in its request
     padded: int  # the rows that a graph reads; those past the tokens must write and see nothing
+    mixed: bool = False  # it is for a graph that serves any chunks
 
 
 class GroupInputs(ABC):

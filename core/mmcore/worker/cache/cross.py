@@ -12,6 +12,7 @@ from torch import Tensor
 from mmcore.layers import Decoder
 from mmcore.step import UNENDING, CacheGroup, CacheOp, Capacity, CrossKeys, CrossWrite
 from mmcore.worker.cache.base import GroupInputs, TokenRows
+from mmcore.worker.cache.page_tables import PageTables
 from mmcore.worker.cache.storage import KVCache, dummy_block
 from mmcore.worker.transfers import InputBuffer
 from mmcore_kernels import Visibility
@@ -28,29 +29,24 @@ class CrossInputs(GroupInputs):
         self._offsets = np.arange(pages_per_block, dtype=np.int32) * len(group.layers)
         self._stride = cache.layout.pages_per_block(group.layer_state)
         pages = capacity.request_image_blocks * pages_per_block
-        self._table = InputBuffer((capacity.sequences, pages), cache.device)
+        shape, offsets = (capacity.sequences, pages), self._offsets.tolist()
+        self._table = PageTables(shape, cache.device, self._stride, offsets=offsets)
         self._ranges = InputBuffer((2, capacity.step_rows), cache.device)
         self.buffers = self._table, self._ranges
 
     def fill(self, rows: TokenRows) -> None:
         views: list[CrossKeys | None] = [chunk.cache[self.group.index] for chunk in rows.chunks]
         self.in_use = any(views)
-        blocks = max(len(keys.blocks) if keys else 0 for keys in views)
-        table = self._table.write(len(views), blocks * len(self._offsets))
-        ranges = self._ranges.write(2, rows.padded)
-        ranges[:] = 0
-        for chunk, keys, first, row in zip(rows.chunks, views, rows.firsts, table, strict=True):
-            if keys is None:
-                continue
-            pages = self._pages(keys.blocks)
-            row[: len(pages)] = pages
-            for span, image_rows in keys.places:
-                start, stop = max(span.start, chunk.start), min(span.stop, chunk.stop)
-                if start < stop:
-                    offset = first - chunk.start
-                    starts, stops = ranges[:, start + offset : stop + offset]
-                    starts[stops == 0] = image_rows.start  # adjacent images form one range
-                    stops[:] = image_rows.stop
+        self._table.hold(rows.table_rows, [keys.blocks if keys else [] for keys in views])
+        starts, stops = [0] * rows.padded, [0] * rows.padded
+        for chunk, keys, first in zip(rows.chunks, views, rows.firsts.tolist(), strict=True):
+            begin, end, offset = chunk.start, chunk.stop, first - chunk.start
+            for span, image_rows in keys.places if keys else ():
+                for row in range(max(span.start, begin) + offset, min(span.stop, end) + offset):
+                    if not stops[row]:  # adjacent images form one range
+                        starts[row] = image_rows.start
+                    stops[row] = image_rows.stop
+        self._ranges.write(2, rows.padded)[:] = starts, stops
 
     def batch_fields(self, sequences: Tensor, longest_run: int, runs: int) -> dict[str, Any]:
         if not self.in_use:

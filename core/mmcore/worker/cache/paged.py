@@ -13,6 +13,7 @@ from mmcore.layer_state import PagedState
 from mmcore.layers.batch import BlockTable
 from mmcore.step import CacheGroup, CacheOp, Capacity
 from mmcore.worker.cache.base import GroupInputs, TokenRows
+from mmcore.worker.cache.page_tables import PageTables
 from mmcore.worker.cache.storage import KVCache, dummy_block
 from mmcore.worker.transfers import InputBuffer
 from mmcore_kernels import Visibility
@@ -33,7 +34,7 @@ class PagedInputs(GroupInputs):
         super().__init__(group, cache, capacity)
         state, layout, size = group.layer_state, cache.layout, cache.page_size
         assert isinstance(state, PagedState)
-        self._window, self._stride = state.window or 0, layout.pages_per_block(state)
+        self._window = state.window or 0
         paged = sum(isinstance(other.layer_state, PagedState) for other in cache.groups)
         self._is_only_table = paged == group.entry_blocks == 1 and not group.two_way
         self._skips = bool(self._window) and not self._is_only_table
@@ -42,44 +43,44 @@ class PagedInputs(GroupInputs):
         if self._skips:
             tokens = min(tokens, self._window + capacity.step_rows + self._unit)
         shape = capacity.sequences, -(-tokens // size)
-        self._tables = [InputBuffer(shape, cache.device) for _ in range(group.entry_blocks)]
-        self._fields = InputBuffer((_SLOTS + group.entry_blocks, capacity.step_rows), cache.device)
-        self.buffers = *self._tables, self._fields
+        stride, parts = layout.pages_per_block(state), group.entry_blocks
+        self._tables = PageTables(shape, cache.device, stride, parts=parts)
+        self._fields = InputBuffer((_SLOTS + parts, capacity.step_rows), cache.device)
+        self.buffers = self._tables, self._fields
         self._parts = {layer: layout.page_of(group, layer)[0] for layer in group.layers}
         self._parts |= {n: self._parts[s] for n, s in layout.sources.items() if s in self._parts}
         self._has_spans = False
+        self._last_rows = self._lengths = np.zeros(0, np.int64)  # of the chunks
 
     def fill(self, rows: TokenRows) -> None:
-        size, live, parts = self.cache.page_size, len(rows.indices), len(self._tables)
-        skipped = [self._skipped(chunk.start) for chunk in rows.chunks]
-        views = [
-            chunk.cache[self.group.index][first // size * parts : -(-chunk.stop // size) * parts]
-            for chunk, first in zip(rows.chunks, skipped, strict=True)
-        ]
-        blocks = np.zeros((len(views), max(map(len, views))), np.int32)
-        for row, view in zip(blocks, views, strict=True):
-            row[: len(view)] = view
-        indices = rows.indices - np.array(skipped)[rows.sequences] if self._skips else rows.indices
+        size, live, parts = self.cache.page_size, len(rows.indices), self.group.entry_blocks
+        index, indices = self.group.index, rows.indices
+        views = [chunk.cache[index] for chunk in rows.chunks]
+        self._last_rows, self._lengths = rows.firsts + rows.lengths - 1, rows.lengths
+        if self._skips:
+            behind = np.maximum(indices[rows.firsts] + 1 - self._window, 0)
+            skipped = behind // self._unit * self._unit
+            firsts, stops = skipped // size * parts, (indices[self._last_rows] // size + 1) * parts
+            cuts = map(slice, firsts.tolist(), stops.tolist())
+            views = [view[cut] for view, cut in zip(views, cuts, strict=True)]
+            indices = indices - skipped.repeat(rows.lengths)
+        self._tables.hold(rows.table_rows, views)
         columns, offsets = np.divmod(indices, size)
         fields = self._fields.write(_SLOTS + parts, rows.padded)
-        for part, buffer in enumerate(self._tables):
-            table = buffer.write(len(views), blocks.shape[1] // parts)
-            np.multiply(blocks[:, part::parts], self._stride, out=table)
-            fields[_SLOTS + part, :live] = table[rows.sequences, columns] * size + offsets
+        fields[_SLOTS:, :live] = self._tables.by_part[:, rows.sequences, columns] * size + offsets
         fields[_STOPS, :live] = indices + 1
         fields[_SLOTS:, live:], fields[_STOPS, live:] = -1, 0
         if self.group.two_way:
-            self._open_spans(rows, fields, skipped)
+            self._open_spans(rows, fields)
 
-    def _skipped(self, start: int) -> int:
-        return max(0, start + 1 - self._window) // self._unit * self._unit if self._skips else 0
-
-    def _open_spans(self, rows: TokenRows, fields: NDArray[np.int32], skipped: list[int]) -> None:
+    def _open_spans(self, rows: TokenRows, fields: NDArray[np.int32]) -> None:
         """The kernels count a window back from a range's end, so here it is given as the start."""
-        self._has_spans = any(chunk.images for chunk in rows.chunks)
+        with_images = [pair for pair in zip(rows.chunks, rows.firsts, strict=True) if pair[0].images]
+        self._has_spans = rows.mixed or bool(with_images)
         starts, stops = fields[_STARTS], fields[_STOPS]
         starts[:] = np.maximum(stops - self._window, 0) if self._has_spans and self._window else 0
-        for chunk, first, left_out in zip(rows.chunks, rows.firsts, skipped, strict=True):
+        for chunk, first in with_images:
+            left_out = chunk.start + 1 - stops[first]
             for span in (span for image in chunk.images for span in image.unbroken_spans):
                 start, stop = max(span.start, chunk.start), min(span.stop, chunk.stop)
                 if start < stop:
@@ -90,22 +91,27 @@ class PagedInputs(GroupInputs):
     def batch_fields(self, sequences: Tensor, longest_run: int, runs: int) -> dict[str, Any]:
         starts, stops, *slots = self._fields.device[:, : len(sequences)].unbind()
         ranges, causal = (sequences, starts, stops), runs > 0 and not self._has_spans
+        host_runs = self._host_runs() if causal and longest_run > 1 else ()
         tables = [
             BlockTable(
                 own,
-                Visibility(buffer.device, *ranges, longest_run, runs, causal),
+                Visibility(pages, *ranges, longest_run, runs, causal, host_runs=host_runs),
                 two_way=self.group.two_way,
                 windowed=self._has_spans,
             )
-            for buffer, own in zip(self._tables, slots, strict=True)
+            for pages, own in zip(self._tables.on_device, slots, strict=True)
         ]
         fields = {"slots": tables[0].slots, "seen": tables[0].seen}
         if self._is_only_table:
             return fields
         return {**fields, "tables": {layer: tables[part] for layer, part in self._parts.items()}}
 
+    def _host_runs(self) -> list[tuple[int, int]]:
+        stops = self._fields.host[_STOPS, self._last_rows]
+        return [*zip(self._lengths.tolist(), stops.tolist(), strict=True)]
+
     def dummy(
         self, token_entries: Sequence[int], image_entries: Sequence[int], image_rows: int
     ) -> tuple[object, list[CacheOp]]:
         firsts = (dummy_block(self.cache.layout, entry, self.group) for entry in token_entries)
-        return [first + part for first in firsts for part in range(len(self._tables))], []
+        return [first + part for first in firsts for part in range(self.group.entry_blocks)], []
