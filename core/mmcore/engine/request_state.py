@@ -19,6 +19,8 @@ from mmcore.step import (
     SamplingInput,
 )
 
+_PREFILL, _DECODE = Phase.PREFILL, Phase.DECODE  # looking a member up costs as much as a call
+
 
 class RequestState:
     def __init__(self, request: Request, capacity: Capacity) -> None:
@@ -37,7 +39,13 @@ class RequestState:
         self.cost_left = 0  # of the pending images
         self.last_step = 0  # in which it had a chunk
         self.mask_seconds = 0.0  # that its grammar took for its last token
-        self._prefill_end = 0  # after a preemption, earlier output is prefilled too
+        self.prefill_end = 0  # after a preemption, earlier output is prefilled too
+        # A decode chunk that ends before `steady_until` has the last chunk's views, and its commit
+        # tells the caches nothing. Most are such, and they skip most of the planning.
+        self.steady_until = 0
+        self.views: list[object] = []
+        self._prompt_length = len(request.prompt)
+        self._longest = len(request.prompt) + request.max_tokens
         self._cached_tokens: int | None = None
         self._prompt_logprobs: PackedScores | None = None
         self._capacity = capacity
@@ -45,6 +53,10 @@ class RequestState:
         self._positions = RopePositions(with_offsets) if with_offsets else None
         self._prompt_hashes: dict[int, list[bytes]] = {}  # of the prompt's full blocks, by regime
         self._hashes: list[bytes] = []  # of later blocks
+        self._images_by_block: dict[int, list[PlacedImage]] = {}  # where each first has an effect
+        for image in request.images:
+            first = image.start if len(image.plan.rope_offsets) else image.span.start
+            self._images_by_block.setdefault(first // capacity.block_size, []).append(image)
         self._regime = self._regime_now()
 
     @property
@@ -53,21 +65,21 @@ class RequestState:
 
     @property
     def generated(self) -> int:
-        return len(self.tokens) - len(self.request.prompt)
+        return len(self.tokens) - self._prompt_length
 
     @property
     def generated_in_run(self) -> int:
         """Since it last started."""
-        return len(self.tokens) - self._prefill_end
+        return len(self.tokens) - self.prefill_end
 
     @property
     def phase(self) -> Phase:
         """That of its next chunk."""
-        return Phase.PREFILL if self.planned < self._prefill_end else Phase.DECODE
+        return _PREFILL if self.planned < self.prefill_end else _DECODE
 
     @property
     def prefill_left(self) -> int:
-        return max(0, self._prefill_end - self.planned)
+        return max(0, self.prefill_end - self.planned)
 
     @property
     def wants_prompt_logprobs(self) -> bool:
@@ -75,9 +87,8 @@ class RequestState:
 
     @property
     def unplanned(self) -> int:
-        if self.generated + self.in_flight >= self.request.max_tokens:
-            return 0
-        return self.length - self.planned
+        length = len(self.tokens) + self.in_flight
+        return length - self.planned if length < self._longest else 0
 
     @property
     def has_left_regime(self) -> bool:
@@ -114,10 +125,8 @@ class RequestState:
         start = index * size
         digest = sha256(before or self._first_hash())
         digest.update(array("q", self.tokens[start : start + size]))
-        for image in self.request.images:
-            first = image.start if len(image.plan.rope_offsets) else image.span.start
-            if start <= first < start + size:
-                digest.update(image.key + image.start.to_bytes(8, "little"))
+        for image in self._images_by_block.get(index, ()):
+            digest.update(image.key + image.start.to_bytes(8, "little"))
         return digest.digest()
 
     def _first_hash(self) -> bytes:
@@ -126,7 +135,7 @@ class RequestState:
 
     def begin(self, run_id: int, cached_tokens: int) -> None:
         """It has started, with that many tokens found in the prefix cache."""
-        self.run_id, self._prefill_end = run_id, len(self.tokens)
+        self.run_id, self.prefill_end = run_id, len(self.tokens)
         self.planned = self.computed = cached_tokens
         self._prompt_logprobs = PackedScores([None]) if self.wants_prompt_logprobs else None
         if self._cached_tokens is None:
@@ -144,30 +153,39 @@ class RequestState:
         """It has given up its blocks and pieces, and must start again."""
         self.pending_images = []
         self.planned = self.computed = self.in_flight = self.reserved_images = 0
+        self.steady_until = 0
         if self.has_left_regime:
             self._regime, self._hashes = self._regime_now(), []
 
+    def note_steady(self, until: int) -> None:
+        """The caches need no call for a decode chunk that ends before that position."""
+        ends = (length + 1 for length in self._capacity.regime_lengths[self._regime :])
+        is_decoding = self.computed > self.prefill_end and not self.pending_images
+        self.steady_until = min([until, *ends]) if is_decoding else 0
+
     def take_chunk(self, stop: int, cache: Sequence[object]) -> Chunk:
         """Plan the positions up to `stop`."""
-        request, start, params = self.request, self.planned, self.request.params
-        token_ids = [IN_FLIGHT] if self.in_flight else self.tokens[start:stop]
-        chunk = Chunk(self.run_id, self.phase, start, token_ids, cache, regime=self._regime)
-        chunk.adapter = request.adapter
+        request, start, tokens, in_flight = self.request, self.planned, self.tokens, self.in_flight
+        phase = _PREFILL if start < self.prefill_end else _DECODE
+        chunk = Chunk(
+            self.run_id, phase, start, [IN_FLIGHT] if in_flight else tokens[start:stop], cache
+        )
+        chunk.regime, chunk.adapter, params = self._regime, request.adapter, request.params
         if self._positions:
             self._positions.place(chunk)
         if self.pending_images:
             chunk.images = [i for i in self.pending_images if i.has_features_in(start, stop)]
-        if self.wants_prompt_logprobs:
-            chunk.targets = self.tokens[start + 1 : stop + 1]
-            chunk.alternatives = params.prompt_logprobs or 0
-        if stop == self.length:
-            index = self.generated + self.in_flight
-            banned = tuple(request.stop_token_ids) if index < params.min_tokens else ()
-            chunk.sampling = SamplingInput(
-                request.id, params, request.seed, index, self.tokens, len(request.prompt), banned
+        if params.prompt_logprobs is not None and not self.generated:
+            chunk.targets, chunk.alternatives = tokens[start + 1 : stop + 1], params.prompt_logprobs
+        if stop == len(tokens) + in_flight:
+            index = stop - self._prompt_length
+            chunk.sampling = sampling = SamplingInput(
+                request.id, params, request.seed, index, tokens, self._prompt_length
             )
-            chunk.sampling.stop_token_ids = request.stop_token_ids
-            self.in_flight += 1
+            sampling.stop_token_ids, sampling.seeded = request.stop_token_ids, request.seeded
+            if index < params.min_tokens:
+                sampling.banned = tuple(request.stop_token_ids)
+            self.in_flight = in_flight + 1
         self.planned = stop
         return chunk
 
@@ -177,22 +195,24 @@ class RequestState:
             self._prompt_logprobs.extend(result.prompt_logprobs)
         if not result.token_ids:
             return None
-        request, output = self.request, EngineOutput(self.request.id)
-        if not self.generated:
+        request, tokens = self.request, self.tokens
+        output = EngineOutput(request.id, [])
+        if len(tokens) == self._prompt_length:
             output.cached_tokens = self._cached_tokens
             output.prompt_logprobs, self._prompt_logprobs = self._prompt_logprobs, None
         self.in_flight -= 1
         self.mask_seconds = result.mask_seconds
         for token_id in result.token_ids:
-            self.tokens.append(token_id)
+            tokens.append(token_id)
             output.token_ids.append(token_id)
             if token_id in request.stop_token_ids:
                 output.finish_reason = "stop"
                 break
-            if self.generated >= request.max_tokens:
+            if len(tokens) >= self._longest:
                 output.finish_reason = "length"
                 break
-        output.logprobs = result.logprobs[: len(output.token_ids)]
+        if result.logprobs:
+            output.logprobs = result.logprobs[: len(output.token_ids)]
         return output
 
 

@@ -128,22 +128,30 @@ class Scheduler:
         return plan
 
     def _add_chunks(self, states: list[RequestState], plan: StepPlan) -> None:
-        prefilling = [state for state in states if state.phase is Phase.PREFILL]
-        decoding = [s for s in states if s.phase is Phase.DECODE and s.unplanned]
-        groups, budget = self.callers.group(decoding), self.step_budget
-        if plan.paced:
-            extra = budget.extra_rows(len(groups), beside_prefill=bool(prefilling))
-            decoding = decode_rows(groups, extra)
-        plan.extra_rows = len(decoding) - len(groups)
+        prefilling = [s for s in states if s.planned < s.prefill_end]
+        decoding = [s for s in states if s.planned >= s.prefill_end and s.unplanned]
+        budget, running = self.step_budget, self._running
+        if len(running) > len(self.callers.with_running):  # some caller has several
+            groups = self.callers.group(decoding)
+            if plan.paced:
+                extra = budget.extra_rows(len(groups), beside_prefill=bool(prefilling))
+                decoding = decode_rows(groups, extra)
+            plan.extra_rows = len(decoding) - len(groups)
         tokens = budget.tokens_beside(len(decoding), paced=plan.paced)
         # All grow before any is planned, since one that grows may preempt any other.
         for state in prefilling:
             self._slots.grow(state)
-        for state in [state for state in decoding[:tokens] if self._make_room(state)]:
-            if state.run_id in self._running:
+        ready = [
+            s for s in decoding[:tokens] if s.planned + 1 < s.steady_until or self._make_room(s)
+        ]
+        for state in ready:
+            if tokens and state.planned + 1 < state.steady_until:  # so it has not been preempted
+                plan.chunks.append(state.take_chunk(state.planned + 1, state.views))
+                state.last_step, tokens = self._steps, tokens - 1
+            elif state.run_id in running:
                 stop = state.planned + min(state.unplanned, tokens)
                 tokens -= self._add_chunk(state, stop, plan)
-        if prefilling := [s for s in prefilling if s.run_id in self._running]:  # not preempted
+        if prefilling := [s for s in prefilling if s.run_id in running]:  # not preempted
             reach = partial(self._encoder.encoded_until, alone=plan.finish_job)
             stops = prefill_stops(self.callers.group(prefilling), tokens, self._steps, reach)
             self._add_prefills(stops, plan)
@@ -212,7 +220,12 @@ class Scheduler:
                 outputs.append(self.fail(state.request.id, chunk_result.error))
                 continue
             output = state.take_result(chunk_result)
-            self._advance(state, chunk, chunk_result, output)
+            if (
+                stop := chunk.start + len(chunk.token_ids)
+            ) < state.steady_until and not chunk_result.drafted:
+                state.computed = stop
+            else:
+                self._advance(state, chunk, chunk_result, output)
             if output:
                 outputs.append(output)
                 if output.finish_reason:
@@ -245,7 +258,7 @@ class Scheduler:
         run_ids: set[int] = set()
         keys: set[bytes] = set()
         for plan in plans:
-            run_ids.update(chunk.run_id for chunk in plan.chunks)
+            run_ids.update([chunk.run_id for chunk in plan.chunks])
             run_ids.update(op.run_id for op in plan.cache_ops)
             keys.update(piece.key for piece in (plan.job.pieces if plan.job else ()))
         return [

@@ -98,6 +98,13 @@ class GroupCache(ABC):
     def commit(self) -> None:  # noqa: B027
         """A chunk has succeeded, and `state.computed` has advanced."""
 
+    def steady_until(self) -> int:
+        """A decode chunk that ends before this position needs no call, and keeps the last view.
+
+        It is asked after `commit`.
+        """
+        return 0
+
     def roll_back(self) -> None:  # noqa: B027
         """Forget every chunk and op that has been planned and not committed."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from mmcore.engine.cache.base import GroupCache
-from mmcore.step import CacheOp, CrossKeys, CrossWrite, PlacedImage
+from mmcore.step import UNENDING, CacheOp, CrossKeys, CrossWrite, PlacedImage
 
 
 class CrossCache(GroupCache):
@@ -49,6 +49,9 @@ class CrossCache(GroupCache):
 
     def commit_op(self, op: CacheOp) -> None:
         self._written += 1
+
+    def steady_until(self) -> int:
+        return UNENDING
 
     def roll_back(self) -> None:
         self._planned = self._written

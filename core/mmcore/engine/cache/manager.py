@@ -96,14 +96,17 @@ class CacheManager:
         return stop
 
     def views(self, state: RequestState, start: int, stop: int) -> list[object]:
-        return [cache.view(start, stop) for cache in self._caches[state]]
+        state.views = [cache.view(start, stop) for cache in self._caches[state]]
+        return state.views
 
     def commit_op(self, state: RequestState, op: CacheOp) -> None:
         self._caches[state][op.group].commit_op(op)
 
     def commit(self, state: RequestState) -> None:
-        for cache in self._caches[state]:
+        caches = self._caches[state]
+        for cache in caches:
             cache.commit()
+        state.note_steady(min([cache.steady_until() for cache in caches], default=0))
 
     def roll_back(self, state: RequestState) -> None:
         for cache in self._caches[state]:

@@ -81,6 +81,13 @@ class PagedCache(GroupCache):
             self._freed = first
             self._extend_to(self._wanted_entries(first))  # before a newcomer takes the room
 
+    def steady_until(self) -> int:
+        """Until a block is full, or the window leaves one behind."""
+        end = (self.state.computed // self._size + 1) * self._size
+        if self._window:
+            end = min(end, (self._freed + 1) * self._size + self._window - 1)
+        return min(end, len(self._table) // self._parts * self._size)
+
     def free(self) -> None:
         self.pool.release(self._table[self._freed * self._parts :])
         # The blocks that were freed first begin the prefix, so they are the last to be evicted.
