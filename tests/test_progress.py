@@ -6,7 +6,7 @@ import pytest
 
 from mmcore import LLM, EngineArgs, progress
 from mmcore.api.client import EngineClient
-from mmcore.worker import startup
+from mmcore.worker import step_size
 from support.serving import wait_until
 
 
@@ -19,13 +19,13 @@ def said(caplog, monkeypatch):
 
 
 def test_a_slow_stage_of_llm_is_named_again_and_again(said, text_model, monkeypatch):
-    profile = startup.profile
+    profile = step_size.profile
 
     def slow_profile(*arguments, **named):
         wait_until(lambda: said().count("memory profiling") >= 2)
         return profile(*arguments, **named)
 
-    monkeypatch.setattr(startup, "profile", slow_profile)
+    monkeypatch.setattr(step_size, "profile", slow_profile)
 
     LLM(text_model, enforce_eager=True)
 

@@ -297,6 +297,8 @@ class Capacity:
     # Two-way attention cannot be cut, so one chunk of this many tokens may pass a step's budget.
     longest_span: int = 0
     steps_in_flight: int = 2
+    # On a GPU, rows are cheap. Only a paced step's prefill is cut, to `tokens_per_slice`.
+    wide_steps: bool = False
     adapter_slots: int = 0  # the different adapters that running requests may have
     most_drafts: int = 0  # for one chunk
 

@@ -91,10 +91,12 @@ def capture_few_shapes(monkeypatch):
     monkeypatch.setattr(Family, "graphs", graphs)
 
 
-def expected_graphs(family):
-    """The other families' pieces have no fixed size."""
+def expected_graphs(family, mixed=None):
+    """The other families' pieces have no fixed size. By default only a GPU has mixed graphs."""
+    mixed = torch.cuda.is_available() if mixed is None else mixed
     fixed = family in ("smolvlm", "llava_next", "mllama", "phi3v", "gemma3")
-    return {"decode": "captured", "encoder": "captured" if fixed else "eager"}
+    stages = {"decode": "captured", "encoder": "captured" if fixed else "eager"}
+    return stages | ({"mixed": "captured"} if mixed else {})
 
 
 def assert_answers(llm, cases):

@@ -166,7 +166,10 @@ def install():
     torch.Tensor.pin_memory = _pinned
     torch.Tensor.is_pinned = lambda tensor: hasattr(tensor, "pinned")
     event = SimpleNamespace(
-        record=lambda stream: None, synchronize=lambda: counts.update(["waits"])
+        record=lambda stream: None,
+        synchronize=lambda: counts.update(["waits"]),
+        query=lambda: True,
+        elapsed_time=lambda later: 1.0,
     )
     answers = {
         "_lazy_init": None,

@@ -41,7 +41,7 @@ def test_every_declared_stage_is_captured_and_replays_the_goldens(
     capture_few_shapes(monkeypatch)
     llm = recorded(folder)
 
-    assert llm._frontend.worker_info.graphs == expected_graphs(family), caplog.text
+    assert llm._frontend.worker_info.graphs == expected_graphs(family, mixed=False), caplog.text
     encoder = llm.llm_engine._steps.core._runner.encoder._encoder
     if isinstance(encoder, EncoderGraphs):
         encoder._encoder = None  # every piece must have a graph

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from mmcore import LLM
-from mmcore.worker import startup
+from mmcore.worker import step_size
 from mmcore.worker.profile import Profile, rehearse
 from mmcore_kernels import select_kernels
 from mmcore_kernels.cpu.recording import Recording
@@ -47,7 +47,7 @@ def test_a_rehearsal_takes_the_same_activations_as_a_true_run(vision_model, monk
         return {size: len(free) for size, free in pool._free_lists.items()}
 
     rehearsed = blocks()
-    monkeypatch.setattr(startup, "rehearse", in_full)
+    monkeypatch.setattr(step_size, "rehearse", in_full)
 
     assert rehearsed == blocks() != {}
 

@@ -17,7 +17,7 @@ import mmcore_text
 from mmcore import LLM, StartupError
 from mmcore.checkpoint.sources import StoredTensors
 from mmcore.machine import MAPPED_WEIGHTS
-from mmcore.worker import graphs, loading, startup
+from mmcore.worker import graphs, loading, step_size
 from mmcore.worker.drafting import setup
 from mmcore.worker.drafting.coarse_copy import CoarseCopy
 from mmcore.worker.weight_cache import folders, keys, store
@@ -365,8 +365,8 @@ def test_where_it_lies(monkeypatch, variables, expected):
 
 
 def test_the_profile_is_reused_until_a_setting_changes(model, start, monkeypatch):
-    runs, profile = [], startup.profile
-    monkeypatch.setattr(startup, "profile", lambda *a, **k: runs.append(1) or profile(*a, **k))
+    runs, profile = [], step_size.profile
+    monkeypatch.setattr(step_size, "profile", lambda *a, **k: runs.append(1) or profile(*a, **k))
 
     first, again = (start(model)[0]._frontend.worker_info.capacity for _ in range(2))
     assert len(runs) == 1 and first == again
@@ -377,11 +377,11 @@ def test_the_profile_is_reused_until_a_setting_changes(model, start, monkeypatch
 def test_graphs_that_passed_before_are_still_checked_but_on_fewer_rows(model, start, monkeypatch):
     rows, broken, check = [], False, graphs.check_replay
 
-    def counted(replayed, eager, what):
+    def counted(replayed, *others):
         rows.append(len(replayed))
         if broken:
             raise CaptureError("they differ")
-        check(replayed, eager, what)
+        check(replayed, *others)
 
     def checked():
         rows.clear()
@@ -405,8 +405,8 @@ def as_if_large(monkeypatch):
 def test_a_large_unquantised_model_keeps_its_profile_and_no_weights(
     model, cache, as_if_large, monkeypatch
 ):
-    runs, profile = [], startup.profile
-    monkeypatch.setattr(startup, "profile", lambda *a, **k: runs.append(1) or profile(*a, **k))
+    runs, profile = [], step_size.profile
+    monkeypatch.setattr(step_size, "profile", lambda *a, **k: runs.append(1) or profile(*a, **k))
 
     first, again = (LLM(model, max_num_seqs=8) for _ in range(2))
 

@@ -9,7 +9,7 @@ import torch
 
 from mmcore import LLM, StartupError
 from mmcore.checkpoint.quantization import QUANTIZATIONS
-from mmcore.worker import startup
+from mmcore.worker import startup, step_size
 from mmcore.worker.device import Device
 from mmcore.worker.profile import Profile
 from mmcore.worker.weight_sizes import WeightSizes
@@ -84,7 +84,7 @@ def test_the_estimate_is_close_to_what_is_packed(tmp_path, monkeypatch, flag, ti
 
 def test_the_advice_is_also_given_if_the_weights_fit_but_a_step_does_not(text_model, monkeypatch):
     monkeypatch.setattr(Device, "usable_memory", lambda self, share: GIB if share == 1 else 10_000)
-    monkeypatch.setattr(startup, "profile", lambda *a, **k: Profile(10_000, 1000))
+    monkeypatch.setattr(step_size, "profile", lambda *a, **k: Profile(10_000, 1000))
 
     with pytest.raises(StartupError, match=r"No memory is left.*use --quantization int8"):
         LLM(text_model)

@@ -20,12 +20,16 @@ class StepBudget:
 
     def tokens_beside(self, rows: int, *, paced: bool) -> int:
         """The budget of a step with that many decoding requests."""
+        if self._capacity.wide_steps:
+            return min(self.tokens, rows + self._tokens_per_slice) if paced else self.tokens
         if paced:
             return min(self.tokens, max(self._tokens_per_slice, rows + _LEAST_TOKENS))
         return min(self.tokens, rows + max(_MOST_SLICES * self._tokens_per_slice, _LEAST_UNPACED))
 
     def extra_rows(self, callers: int, *, beside_prefill: bool) -> int:
         """The decoding requests that a paced step has time for, after one for each caller."""
+        if self._capacity.wide_steps:
+            return self._capacity.sequences
         rows = max(self._tokens_per_slice - callers, _LEAST_EXTRA_ROWS)
         return rows // 2 if beside_prefill else rows
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,7 +19,9 @@ from mmcore.worker.drafting.coarse_copy import CoarseCopy
 from mmcore.worker.drafting.head import HeadDrafter
 from mmcore.worker.encoder_graphs import EncoderGraphs
 from mmcore.worker.faults import raise_if_device_is_lost
-from mmcore.worker.graphs import DecodeGraphs, batch_sizes
+from mmcore.worker.graphs import DecodeGraphs, batch_sizes, decode_sizes
+from mmcore.worker.mixed_graphs import MixedGraphs, mixed_sizes
+from mmcore.worker.mixed_proof import capture_mixed
 from mmcore.worker.weight_cache.trials import Trials
 from mmcore_kernels import CaptureError, Kernels
 
@@ -33,10 +36,13 @@ class CapturedGraphs:
     encoder: Encoder | None = None  # stands in for the model's
     verify: DecodeGraphs | None = None  # for decode steps with drafts; often the same as `decode`
     draft: DecodeGraphs | None = None  # of the model in fewer bits, or of its multi-token head
+    mixed: MixedGraphs | None = None  # for the steps that `decode` does not serve
+    wants_mixed: bool = False  # on this kind of device
 
     @property
     def statuses(self) -> dict[str, str]:
-        stages = {"decode": self.decode, "encoder": self.encoder}
+        stages: dict[str, object] = {"decode": self.decode, "encoder": self.encoder}
+        stages |= {"mixed": self.mixed} if self.wants_mixed else {}
         return {name: "captured" if graphs else "eager" for name, graphs in stages.items()}
 
 
@@ -54,11 +60,11 @@ def capture_graphs(
     head: HeadDrafter | None = None,
 ) -> CapturedGraphs:
     """`agree` is given each attempted stage's success, and says whether to use its graphs."""
-    captured = CapturedGraphs()
+    captured = CapturedGraphs(wants_mixed=_is_wanted("MMCORE_CPU_MIXED_GRAPHS", kernels))
     if eager or not kernels.can_capture:
         return captured
 
-    def attempt(stage: str, capture: Callable[[], T]) -> T | None:
+    def attempt(stage: str, capture: Callable[[], T], level: int = logging.WARNING) -> T | None:
         graphs, cause = None, "it failed on another rank"
         try:
             graphs = capture()
@@ -67,13 +73,14 @@ def capture_graphs(
             cause = str(error) if isinstance(error, CaptureError) else repr(error)
         if agree(graphs is not None) and graphs is not None:
             return graphs
-        logger.warning("The %s runs eagerly, because its capture failed: %s", stage, cause)
+        logger.log(level, "The %s runs eagerly, because its capture failed: %s", stage, cause)
         return None
 
     declared, encoder = family.graphs(), model.encoder
     longest_run = 1 + capacity.most_drafts
     most_rows = max(capacity.sequences, longest_run)
-    if declared.decode and (sizes := batch_sizes(declared.decode_batch_sizes, most_rows)):
+    sizes_up_to = partial(decode_sizes, declared.decode_batch_sizes, device=kernels.device)
+    if declared.decode and (sizes := sizes_up_to(most_rows)):
         # The ranks run the check together, so all must shorten it or none.
         passed = trials is not None and agree(bool(trials.recall("graphs", sizes)))
 
@@ -87,7 +94,7 @@ def capture_graphs(
             return attempt(stage, capture)
 
         if buffers.is_sequential:  # then a graph for lone rows does not serve longer runs
-            lone = batch_sizes(declared.decode_batch_sizes, capacity.sequences)
+            lone = sizes_up_to(capacity.sequences)
             captured.decode = decode("decode step", lone, 1) if lone else None
         else:
             captured.decode = captured.verify = decode("decode step", sizes, longest_run)
@@ -109,17 +116,26 @@ def capture_graphs(
         captured.encoder = attempt(
             "encoder", lambda: EncoderGraphs(kernels, encoder, declared.encoder_pieces, counts)
         )
+    if captured.decode and captured.wants_mixed:
+        buckets = mixed_sizes(model.decoder.width, capacity.step_rows)
+        parts = kernels, model.decoder, family.claim.decoder, buffers, buckets, capacity
+        # The plugin has promised nothing about prefills, so a failure is no cause for a warning.
+        captured.mixed = attempt("mixed step", partial(capture_mixed, *parts), logging.INFO)
     if kernels.device.type == "cuda":
         kernels.release_scratch()
     return captured
+
+
+def _is_wanted(variable: str, kernels: Kernels) -> bool:
+    """A graph cannot give way, and on a CPU one tile or prefill lasts for many decode steps."""
+    return kernels.device.type != "cpu" or os.environ.get(variable) == "1"
 
 
 def encoder_batch_sizes(
     family: Family, declared: Graphs, kernels: Kernels, budget: int
 ) -> list[int]:
     """Those to capture: none beyond the job that was profiled."""
-    # A graph cannot yield to decoding, and on a CPU one tile takes as long as many decode steps.
-    wanted = kernels.device.type != "cpu" or os.environ.get("MMCORE_CPU_ENCODER_GRAPHS") == "1"
+    wanted = _is_wanted("MMCORE_CPU_ENCODER_GRAPHS", kernels)
     if not (wanted and family.takes_images and len(declared.encoder_pieces)):
         return []
     options = family.dummy_options

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Generic, Protocol, TypeVar
 
 import torch
@@ -43,10 +44,21 @@ class Jobs(Generic[T]):
         self._begun = {kind: (number, None) for kind, (number, _) in self._begun.items()}
 
 
+@dataclass
+class EncoderUsage:
+    """What this rank's encoder has done so far."""
+
+    seconds: float = 0.0  # a GPU's are added once the device has measured them
+    work: int = 0  # each stage counts its job's cost
+
+
 class EncoderRunner(Protocol):
     """On one device, or with each job split among the ranks."""
 
     encoded: dict[bytes, Tensor]
+
+    @property
+    def usage(self) -> EncoderUsage: ...
 
     @property
     def seconds(self) -> float: ...
@@ -69,12 +81,16 @@ class LocalEncoderRunner:
         self, encoder: Encoder | None, device: torch.device, on_progress: Callable[[], None]
     ) -> None:
         self.encoded: dict[bytes, Tensor] = {}
-        self.seconds = 0.0  # spent in the encoder; on a GPU, only in queueing its work
+        self.usage = EncoderUsage()
         self._encoder = encoder
         self._device = device
         self._on_progress = on_progress
         self._row_format: tuple[torch.Size, torch.dtype] | None = None  # of the first piece stored
         self._jobs: Jobs[Stages[Sequence[Tensor]]] = Jobs()
+
+    @property
+    def seconds(self) -> float:
+        return self.usage.seconds
 
     def drop(self, keys: Iterable[bytes]) -> None:
         for key in keys:
@@ -92,19 +108,21 @@ class LocalEncoderRunner:
         )
         if stages is None:
             return False
-        began = time.perf_counter()
+        began, cost = time.perf_counter(), job.cost
         try:
-            next(stages)
-            while time.perf_counter() < began + seconds and not give_way():
-                self._on_progress()
+            while True:
+                self.usage.work += cost
                 next(stages)
+                if time.perf_counter() >= began + seconds or give_way():
+                    return False
+                self._on_progress()
         except StopIteration as finished:
             self._jobs.finish(job)
             self._store(job, finished.value)
             return True
         finally:
-            self.seconds += time.perf_counter() - began
-        return False
+            if self._device.type == "cpu":
+                self.usage.seconds += time.perf_counter() - began
 
     def _store(self, job: EncoderJob, outputs: Sequence[Tensor]) -> None:
         produced, planned = [len(rows) for rows in outputs], [piece.rows for piece in job.pieces]

@@ -87,4 +87,5 @@ class EncoderGraphs:
         others = self._noise(batch.inputs.shape, batch.inputs.dtype)
         replayed = torch.cat([*batch.encode([*others.unbind()])])
         what = f"for pieces of shape {tuple(others.shape)}, replayed rows"
-        check_replay(replayed, torch.cat(self._eager(others)), what)
+        rounding = torch.float32 if replayed.is_cpu else replayed.dtype
+        check_replay(replayed, torch.cat(self._eager(others)), what, rounding)

@@ -29,7 +29,7 @@ class ParallelEncoderRunner:
     def __init__(
         self, local: LocalEncoderRunner, group: RankGroup, budget: int, device: torch.device
     ) -> None:
-        self.encoded = local.encoded
+        self.encoded, self.usage = local.encoded, local.usage
         self._local, self._group, self._budget, self._device = local, group, budget, device
         # For each job: its pieces' ranks, and the batches that this rank has yet to encode.
         self._jobs: Jobs[tuple[dict[bytes, int], list[EncoderJob]]] = Jobs()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 from bisect import bisect_left
 from collections.abc import Sequence
 from functools import partial
@@ -10,14 +9,16 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from mmcore.checkpoint.adaptable import NO_SLOT
 from mmcore.layers import Decoder
-from mmcore.step import Capacity, Chunk, Phase
+from mmcore.step import Capacity, Phase
 from mmcore.worker.adapters import AdapterSlots
 from mmcore.worker.batch import BatchBuffers
+from mmcore.worker.dummy_chunks import DummyChunks
 from mmcore_kernels import CaptureError, Graph, Kernels
 
 _FEW_ROWS = 5  # enough for chunks of several lengths, and as quick as one
+# A row's error, as a share of the spread of its values. Unrelated rows differ by about 1.4.
+_ROUNDING_STEPS, _GROSS_ERROR = 16, 0.5
 
 
 def batch_sizes(declared: Sequence[int] | None, most: int) -> list[int]:
@@ -26,11 +27,43 @@ def batch_sizes(declared: Sequence[int] | None, most: int) -> list[int]:
     return sorted({size for size in declared if 0 < size <= most})
 
 
-def check_replay(replayed: Tensor, eager: Tensor, what: str) -> None:
-    if not torch.allclose(replayed, eager, rtol=1e-3, atol=1e-3, equal_nan=True):
+def decode_sizes(declared: Sequence[int] | None, most: int, device: torch.device) -> list[int]:
+    """A GPU computes its padding, so beyond 32 rows that is kept under an eighth of them."""
+    if declared is None and device.type != "cpu":
+        doublings = (2**power for power in range(5, most.bit_length()))
+        eighths = (size for low in doublings for size in range(low, 2 * low, low // 8))
+        declared = [1, 2, 4, 8, 16, 24, *eighths, most]
+    return batch_sizes(declared, most)
+
+
+def rounding_of(buffers: BatchBuffers) -> torch.dtype:
+    """The dtype in whose last bits a replay may differ. A CPU's bits never depend on the order."""
+    cache = buffers.cache
+    return torch.float32 if cache.device.type == "cpu" else cache.layout.dtype
+
+
+def check_replay(replayed: Tensor, eager: Tensor, what: str, dtype: torch.dtype) -> None:
+    """`dtype` is the one that the model rounds to, whatever that of the results."""
+    if torch.allclose(replayed, eager, rtol=1e-3, atol=1e-3, equal_nan=True):
+        return
+    if dtype.itemsize > 2 or not _differ_by_rounding(replayed, eager, dtype):
         raise CaptureError(
             f"{what} differ from eager by {float((replayed - eager).abs().max()):.3g}"
         )
+
+
+def _differ_by_rounding(replayed: Tensor, eager: Tensor, dtype: torch.dtype) -> bool:
+    """NCCL may sum in another order in a graph, and each later layer then rounds in its own way.
+
+    A few rows may move further, as when a close vote goes to another expert. A stale input moves
+    most rows, or makes one unrelated.
+    """
+    if not torch.equal(replayed.isfinite(), eager.isfinite()):
+        return False
+    replayed, eager = (x.flatten(1).float().nan_to_num(0, 0, 0) for x in (replayed, eager))
+    errors = replayed.sub_(eager).square_().mean(1).sqrt_() / eager.std(1).clamp_(min=1e-6)
+    moved = int((errors > _ROUNDING_STEPS * torch.finfo(dtype).eps).sum())
+    return moved <= max(1, len(errors) // 4) and float(errors.max()) <= _GROSS_ERROR
 
 
 class DecodeGraphs:
@@ -54,11 +87,10 @@ class DecodeGraphs:
         longest_run: int = 1,
     ) -> None:
         self._decoder, self._buffers, self._longest_run = decoder, buffers, longest_run
-        self._sizes, self._capacity = sizes, capacity
-        self._random, self._adapters = random.Random(0), AdapterSlots(decoder)
+        self._sizes, self._adapters = sizes, AdapterSlots(decoder)
         self._graphs: dict[tuple[int, tuple[bool, ...]], Graph] = {}
         self._most_chunks = min(max(sizes), capacity.sequences)
-        buffers.cache.clear(self._most_chunks + 1)
+        self._dummies = DummyChunks(decoder, buffers, capacity, self._most_chunks)
         for images in (False, True) if capacity.request_image_blocks else (False,):
             self._fill(1, 1, images)
             self._eager(1)  # so that what a layer sets up at its first call is not recorded
@@ -92,33 +124,22 @@ class DecodeGraphs:
             return decoder.logits(decoder.forward(decoder.embed(token_ids), batch))
 
     def _fill(self, live: int, size: int, images: bool) -> None:
-        chunks, slots = self._dummy_chunks(live, images), None
-        if layers := self._adapters.layers:
-            slots = [self._random.randrange(NO_SLOT, layers.slots) for _ in chunks]
-        self._buffers.fill(chunks, size, slots)
-
-    def _dummy_chunks(self, rows: int, images: bool) -> list[Chunk]:
-        """With `images`, every other chunk has one, in a block that no chunk writes to."""
-        pick, capacity, buffers = self._random.randrange, self._capacity, self._buffers
-        image = ([self._most_chunks], capacity.block_size) if images else ([], 0)
-        for op in buffers.dummy_views([0], *image)[1]:
-            noise = torch.Generator().manual_seed(self._random.getrandbits(32))
-            features = torch.randn(capacity.block_size, self._decoder.width, generator=noise)
-            buffers.groups[op.group].run(op, self._decoder, features.to(buffers.cache.device))
-        count = min(self._most_chunks, rows if self._longest_run == 1 else -(-rows // 2))
-        chunks = []
-        for run in range(count):
-            views, _ = buffers.dummy_views([run]) if run % 2 else buffers.dummy_views([run], *image)
-            tokens = [pick(self._decoder.output_vocab_size) for _ in range(run, rows, count)]
-            position = pick(min(capacity.context, capacity.block_size) + 1 - len(tokens))
-            chunk = Chunk(run, Phase.DECODE, position, tokens, views)
-            chunk.regime, chunk.shift = pick(len(capacity.regime_lengths) + 1), -pick(position + 1)
-            chunks.append(chunk)
-        return chunks
+        """With `images`, every other chunk has one."""
+        dummies = self._dummies
+        if images:
+            dummies.write_image()
+        count = min(self._most_chunks, live if self._longest_run == 1 else -(-live // 2))
+        lengths = (len(range(run, live, count)) for run in range(count))
+        chunks = [
+            dummies.chunk(run, Phase.DECODE, length, [run], image=images and not run % 2)
+            for run, length in enumerate(lengths)
+        ]
+        self._buffers.fill(chunks, size, dummies.slots(chunks))
 
     def _verify(self, size: int, live: int, images: bool) -> None:
         self._fill(live, size, images)
         replayed = self.replay(size, live).clone()
         # A GPU picks its kernels by the number of rows, and each rounds in its own way.
         eager = self._eager(live if replayed.is_cpu else size)[:live]
-        check_replay(replayed, eager, f"at batch size {size}, replayed logits")
+        what = f"at batch size {size}, replayed logits"
+        check_replay(replayed, eager, what, rounding_of(self._buffers))

@@ -30,8 +30,9 @@ from mmcore.worker.cache.layout import CacheLayout
 from mmcore.worker.capture import encoder_batch_sizes
 from mmcore.worker.device import Device
 from mmcore.worker.dummies import cheap_piece, dummy_images
-from mmcore.worker.graphs import batch_sizes
+from mmcore.worker.graphs import decode_sizes
 from mmcore.worker.launched import LaunchedStep
+from mmcore.worker.mixed_graphs import mixed_sizes
 from mmcore.worker.model_runner import ModelRunner
 from mmcore.worker.sampler import Sampler
 from mmcore.worker.scratch import scratch_runner
@@ -109,7 +110,7 @@ def profile(
     for_image = max((image_blocks(groups, [image.plan]) for image in images), default=0)
     entries = blocks + 1 + for_image  # the prefill's, one for all the decodes, and the image's
     sampler = Sampler(kernels, family)
-    counts_bytes = sampler.prepare(sequences, model.decoder.output_vocab_size)
+    kept = sampler.prepare(sequences, model.decoder.output_vocab_size)
     runner, buffers = scratch_runner(
         family,
         model,
@@ -132,15 +133,16 @@ def profile(
     plan = StepPlan([prefill, *decodes[1:]])
     # Graphs have a pool of their own, which eager steps cannot borrow from.
     pooled = kernels.can_capture and not (eager or on_cpu)
-    graph_bytes = _decode_graph_bytes(family, model, kernels, runner, decodes) if pooled else 0
+    if pooled and family.graphs().decode:
+        kept += _decode_graph_bytes(family, model, kernels, runner, decodes)
+        kept += _mixed_graph_bytes(family, model, kernels, runner, plan)
     steps: list[LaunchedStep] = []
     if not images:
         activations = _peak_growth(kernels.device, lambda: steps.append(runner.launch(plan)))
-        activations += graph_bytes + counts_bytes
-        return Profile(activations, layout.block_bytes, finite=_are_finite(steps))
+        return Profile(activations + kept, layout.block_bytes, finite=_are_finite(steps))
 
     costliest = max((piece for image in images for piece in image.pieces), key=lambda p: p.cost)
-    budget = max(costliest.cost, 0 if on_cpu else _GPU_PIECE_BUDGET)
+    budget = max(costliest.cost, 0 if on_cpu else min(_GPU_PIECE_BUDGET, 2 * tokens))
     largest = max(images, key=_rows)
     encoded, cheap = runner.encoder.encoded, cheap_piece(family, costliest) if on_cpu else None
     sample = cheap or costliest
@@ -162,8 +164,8 @@ def profile(
         steps.append(runner.launch(plan))
 
     if pooled:
-        graph_bytes += _encoder_graph_bytes(family, kernels, runner, costliest, budget)
-    activations = _peak_growth(kernels.device, worst_step) + graph_bytes + counts_bytes
+        kept += _encoder_graph_bytes(family, kernels, runner, costliest, budget)
+    activations = _peak_growth(kernels.device, worst_step) + kept
     row_bytes = encoded[sample.key][0].nbytes
     if cheap:
         activations += 2 * costliest.rows * row_bytes  # a result and its copy, perhaps not reached
@@ -192,28 +194,45 @@ def _encode_for_a_while(runner: ModelRunner, job: EncoderJob) -> None:
 def _decode_graph_bytes(
     family: Family, model: Model, kernels: Kernels, runner: ModelRunner, decodes: list[Chunk]
 ) -> int:
-    """The largest graph's activations, and the logits that each graph keeps."""
-    declared, decoder = family.graphs(), model.decoder
-    sizes = batch_sizes(declared.decode_batch_sizes, len(decodes))
-    if not (declared.decode and sizes):
+    """The largest graph's activations, and the logits that all share."""
+    declared = family.graphs().decode_batch_sizes
+    if not (sizes := decode_sizes(declared, len(decodes), kernels.device)):
         return 0
     plan = StepPlan([replace(chunk, sampling=_GREEDY) for chunk in decodes[: sizes[-1]]])
-    kept = sum(size * decoder.output_vocab_size * 4 + _DRIVER_BYTES_PER_GRAPH for size in sizes)
-    variants = 2 if any(state.holds_images for state in decoder.layer_states) else 1
-    return _peak_growth(kernels.device, lambda: runner.launch(plan)) + variants * kept
+    kept = sizes[-1] * model.decoder.output_vocab_size * 4 + _driver_bytes(model, sizes)
+    return _peak_growth(kernels.device, lambda: runner.launch(plan)) + kept
+
+
+def _mixed_graph_bytes(
+    family: Family, model: Model, kernels: Kernels, runner: ModelRunner, largest: StepPlan
+) -> int:
+    """The largest graph's activations, and the inputs and the result that all share."""
+    (prefill, *decodes), width = largest.chunks, model.decoder.width
+    sizes = mixed_sizes(width, len(prefill.token_ids) + len(decodes))
+    decodes = decodes[: sizes[-1] - 1]
+    prefill = replace(prefill, token_ids=prefill.token_ids[: sizes[-1] - len(decodes)], targets=())
+    plan = StepPlan([replace(chunk, sampling=None) for chunk in (prefill, *decodes)])
+    tables = 2 + len(family.claim.decoder.inner_feature_layers)
+    kept = tables * sizes[-1] * width * 4 + _driver_bytes(model, sizes)
+    return _peak_growth(kernels.device, lambda: runner.launch(plan)) + kept
+
+
+def _driver_bytes(model: Model, sizes: list[int]) -> int:
+    variants = 2 if any(state.holds_images for state in model.decoder.layer_states) else 1
+    return variants * len(sizes) * _DRIVER_BYTES_PER_GRAPH
 
 
 def _encoder_graph_bytes(
     family: Family, kernels: Kernels, runner: ModelRunner, piece: Piece, budget: int
 ) -> int:
-    """The largest graph's activations, and the pixels and rows that each graph keeps."""
+    """The largest graph's activations, and the pixels and rows that are kept for each shape."""
     declared = family.graphs()
     if not (sizes := encoder_batch_sizes(family, declared, kernels, budget)):
         return 0
     plan = StepPlan(job=EncoderJob(1, [piece] * sizes[-1]), finish_job=True)
     activations = _peak_growth(kernels.device, lambda: runner.launch(plan))
     rows = runner.encoder.encoded[piece.key].nbytes
-    kept = sum(size * rows + _DRIVER_BYTES_PER_GRAPH for size in sizes)
+    kept = sizes[-1] * rows + len(sizes) * _DRIVER_BYTES_PER_GRAPH
     return activations + sum(kept + sizes[-1] * one.nbytes for one in declared.encoder_pieces)
 
 

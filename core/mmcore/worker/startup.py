@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 
 import torch
 
@@ -36,13 +35,11 @@ from mmcore.worker.lockstep import SharedSampler
 from mmcore.worker.memory import more_memory, plan_memory, readable, wanted_context
 from mmcore.worker.model_runner import ModelRunner
 from mmcore.worker.probes import check_probes
-from mmcore.worker.profile import Profile, profile, recall_or_measure, rehearse
+from mmcore.worker.profile import Profile
 from mmcore.worker.rank_info import CAPTURE, LOADING, PROFILING, Heartbeat, RankInfo
 from mmcore.worker.sampler import Sampler, TokenSampler
+from mmcore.worker.step_size import largest_step
 
-# A CPU reaches its peak speed on short chunks, which hold running streams up for less time.
-_STEP_TOKENS = {"cpu": 512, "cuda": 8192}
-_SEQUENCES = {"cpu": 64, "cuda": 256}
 _CPU_CACHED_TOKENS = 1 << 16  # cached prefixes would otherwise come to touch the whole KV cache
 
 
@@ -143,7 +140,8 @@ def start_worker(
             *(graphs, copy, own_sampler, sampler, head),
         )
     runner = ModelRunner(
-        family, model, kernels, buffers, encoder, sampler, graphs.decode, adapters, rounds, head
+        *(family, model, kernels, buffers, encoder, sampler),
+        *(graphs.decode, adapters, rounds, head, graphs.mixed),
     )
     info = WorkerInfo(
         capacity=capacity,
@@ -172,32 +170,10 @@ def _measure_capacity(
     context: int,
 ) -> tuple[Capacity, Profile]:
     model, kind, page = loaded.model, device.kind, device.kernels.page_size
-    sequences = args.max_num_seqs or _SEQUENCES[kind]
-    tokens = min(
-        args.max_num_batched_tokens or max(_STEP_TOKENS[kind], sequences), sequences * context
-    )
     usable = device.usable_memory(args.gpu_memory_utilization)
-    # Only the true values show whether a damaged tensor is used, or whether float16 overflows.
-    values_matter = any(device.all_gather(bool(loaded.faults))) or device.dtype == torch.float16
-    while True:
-        sequences = min(sequences, tokens)
-        run = partial(profile, family, model, layout, tokens, sequences, eager=args.enforce_eager)
-        if kind == "cpu" and not values_matter:
-            run = partial(rehearse, device.kernels, run)
-        try:
-            # Only a step that is really run shows which layers adapters can change.
-            anew = args.enable_lora or family.source.adapters
-            measured = run() if anew else recall_or_measure(loaded.trials, device, tokens, run)
-            break
-        except MemoryError as error:
-            if tokens == 1:
-                raise StartupError(
-                    f"Even the smallest step runs out of memory ({error}). {more_memory()}, or "
-                    f"choose smaller images with --mm-processor-kwargs."
-                ) from None
-            tokens //= 2
-            logger.warning("The largest step ran out of memory; trying %d tokens a step.", tokens)
-    measured = max(device.all_gather(measured), key=lambda one: one.activation_bytes)
+    tokens, sequences, measured = largest_step(
+        args, family, loaded, device, layout, context, usable
+    )
     mappable = min(device.all_gather(min(room_under_ulimits().values(), default=math.inf)))
     wanted = Capacity(
         context=context,
@@ -212,6 +188,7 @@ def _measure_capacity(
         request_image_blocks=args.image_limit * measured.image_blocks,
         longest_span=measured.longest_span,
         steps_in_flight=1 if kind == "cpu" else 2,
+        wide_steps=kind != "cpu",
     )
     if kind == "cpu":
         wanted = replace(wanted, max_idle_blocks=_CPU_CACHED_TOKENS // page * wanted.token_blocks)
@@ -240,6 +217,8 @@ def _table(
         "decode step": info.graphs["decode"],
         "drafts": ", ".join(info.draft_sources) or "none",
     }
+    if "mixed" in info.graphs:
+        rows["mixed step"] = info.graphs["mixed"]
     if adaptable:
         size, slots, rank = readable(adaptable.nbytes), adaptable.slots, adaptable.rank
         rows["adapters"] = f"{size}, for {slots} at once of rank up to {rank}"

@@ -5,18 +5,27 @@ from __future__ import annotations
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import torch
 
 from mmcore.machine import seconds_waited_for_cores
 from mmcore.step import Interrupted, Phase, StepPlan
 from mmcore.worker.encoder import never
+from mmcore.worker.launched import LaunchedStep
 from mmcore.worker.thread_count import ThreadCount
 from mmcore_kernels import Kernels
 
 # Prefill and the encoder yield to decoding this often, but keep most of the time where it is slow.
 _SLICE_SECONDS = 0.1
-_SLICE_DECODE_STEPS = 4
+SLICE_DECODE_STEPS = 4
+
+
+class EncoderSlice(NamedTuple):
+    """The encoder stops after a stage, once the host's `seconds` are up or it must `give_way`."""
+
+    seconds: float
+    give_way: Callable[[], bool]
 
 
 class TimeSlices:
@@ -25,6 +34,7 @@ class TimeSlices:
         self._kernels = kernels
         self._decode_seconds = 0.0  # of the last decode step
         self._lean_seconds = 0.0  # of one with a single row for each caller
+        self._began = 0.0
 
     def share_cores(self) -> None:
         """From now on, use fewer threads while the cores are busy. It sets torch's own number."""
@@ -38,9 +48,21 @@ class TimeSlices:
 
             self._kernels.on_progress = on_progress
 
+    def begin(self) -> None:
+        self._began = time.perf_counter()
+
+    def after_decoder(self, step: LaunchedStep) -> EncoderSlice:
+        plan, spent = step.plan, time.perf_counter() - self._began - step.draft_seconds
+        step.tokens_per_slice = self.tokens_per_slice(plan, spent)
+        shares = has_long_prefill(plan) or (plan.paced and plan.extra_rows > 0)
+        return EncoderSlice(self.seconds(paced=plan.paced) - spent * shares, self.newcomer_waits)
+
+    def after_encoder(self, plan: StepPlan) -> None:
+        """The encoder has kept to its slice by the clock."""
+
     def seconds(self, *, paced: bool) -> float:
         decode = self._lean_seconds if paced else self._decode_seconds
-        return max(_SLICE_SECONDS, _SLICE_DECODE_STEPS * decode)
+        return max(_SLICE_SECONDS, SLICE_DECODE_STEPS * decode)
 
     def note_decode(self, plan: StepPlan, seconds: float) -> None:
         self._decode_seconds = seconds

@@ -16,8 +16,10 @@ from mmcore_kernels.interface import CaptureError, Graph
 
 
 class _Captured:
-    def __init__(self, graph: torch.cuda.CUDAGraph, output: Tensor, pool: Any) -> None:
-        self._graph, self._output, self.pool = graph, output, pool
+    def __init__(
+        self, graph: torch.cuda.CUDAGraph, output: Tensor, store: Tensor, pool: Any
+    ) -> None:
+        self._graph, self._output, self.store, self.pool = graph, output, store, pool
 
     def replay(self, rows: int) -> Tensor:
         self._graph.replay()
@@ -25,7 +27,10 @@ class _Captured:
 
 
 class CudaGraphs:
-    """One device's graphs. They never run at the same time, so they share a memory pool."""
+    """One device's graphs. They never run at the same time, so they share a memory pool.
+
+    They also copy their results to one place. The logits of every batch size would take gigabytes.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -44,17 +49,24 @@ class CudaGraphs:
                 with torch.cuda.stream(side):
                     function()  # compiles kernels, and makes the constants that later runs reuse
                     with ReplaySafety(self._device):
-                        function()
+                        result = function()
+                    shape, dtype, size = result.shape, result.dtype, result.nbytes
+                    del result
                     side.synchronize()
                     # Newer torch frees a stream's cuBLAS workspace when any of its graphs goes.
                     # So each graph takes its own from the pool, and leaves it to no eager call.
                     torch._C._cuda_clearCublasWorkspaces()
                     torch.cuda.empty_cache()  # no other stream could use what the warm-up freed
-                    return self._record(function)
+                    store = self._store_for(size)
+                    return self._record(function, store[:size].view(dtype).view(shape), store)
             finally:
                 main.wait_stream(side)
 
-    def _record(self, function: Callable[[], Tensor]) -> _Captured:
+    def _store_for(self, size: int) -> Tensor:
+        stores = [graph.store for graph in self._sharing if len(graph.store) >= size]
+        return stores[0] if stores else torch.empty(size, dtype=torch.uint8, device=self._device)
+
+    def _record(self, function: Callable[[], Tensor], output: Tensor, store: Tensor) -> _Captured:
         # torch refuses a pool whose graphs are all gone, so one of them is held meanwhile.
         sibling = next(iter(self._sharing), None)
         pool = sibling.pool if sibling else torch.cuda.graph_pool_handle()
@@ -64,7 +76,7 @@ class CudaGraphs:
             # Other threads, such as NCCL's watchdog, go on calling CUDA.
             graph.capture_begin(pool=pool, capture_error_mode="thread_local")
             try:
-                output = function()
+                output.copy_(function())
             except BaseException:
                 with suppress(RuntimeError):
                     graph.capture_end()
@@ -77,7 +89,7 @@ class CudaGraphs:
             torch._C._cuda_clearCublasWorkspaces()
             if collecting:
                 gc.enable()
-        captured = _Captured(graph, output, pool)
+        captured = _Captured(graph, output, store, pool)
         self._sharing.add(captured)
         return captured
 

@@ -73,7 +73,7 @@ def test_goldens_pass_with_no_mix_up_no_wait_and_one_read_a_step(
     llm = device(folder, speculative_config="none")
 
     assert llm._frontend.worker_info.asynchronous
-    assert llm._frontend.worker_info.graphs == expected_graphs(family), caplog.text
+    assert llm._frontend.worker_info.graphs == expected_graphs(family, mixed=True), caplog.text
     assert_answers(llm, cases)
     assert "failed" not in caplog.text
 
@@ -110,7 +110,7 @@ def test_adapters_run_on_a_quantised_model_with_no_wait(device, tmp_path, caplog
     llm = device(folder, enable_lora=True)
 
     check_cases(llm, cases, tolerance=0.002)
-    assert llm._frontend.worker_info.graphs == expected_graphs("smolvlm"), caplog.text
+    assert llm._frontend.worker_info.graphs == expected_graphs("smolvlm", mixed=True), caplog.text
     assert "failed" not in caplog.text
 
 

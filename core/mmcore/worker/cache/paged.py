@@ -75,7 +75,9 @@ class PagedInputs(GroupInputs):
 
     def _open_spans(self, rows: TokenRows, fields: NDArray[np.int32]) -> None:
         """The kernels count a window back from a range's end, so here it is given as the start."""
-        with_images = [pair for pair in zip(rows.chunks, rows.firsts, strict=True) if pair[0].images]
+        with_images = [
+            pair for pair in zip(rows.chunks, rows.firsts, strict=True) if pair[0].images
+        ]
         self._has_spans = rows.mixed or bool(with_images)
         starts, stops = fields[_STARTS], fields[_STOPS]
         starts[:] = np.maximum(stops - self._window, 0) if self._has_spans and self._window else 0
