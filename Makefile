@@ -1,7 +1,8 @@
-# Every target but gpu-check sets up what it needs in .venv.
+# Every target but gpu-check sets up what it needs: gpu-rehearsal in .venv-cuda, the rest in .venv.
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+CUDA_VENV := .venv-cuda
 PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 NATIVE := setup.py $(wildcard kernels/mmcore_kernels/cpu/src/* core/mmcore/plugin/*.cpp)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
@@ -9,7 +10,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 WORKERS ?= 2
 PYTEST := $(if $(filter 0,$(WORKERS)),,OMP_NUM_THREADS=1 )$(BIN)/pytest -n $(WORKERS) --dist loadfile
 
-.PHONY: serve test test-all lint format bench gpu-check clean
+.PHONY: serve test test-all lint format bench gpu-check gpu-rehearsal clean
 
 # make serve MODEL=HuggingFaceTB/SmolVLM-256M-Instruct ARGS="--port 8001"
 serve: $(VENV)/.product
@@ -20,6 +21,7 @@ test: $(VENV)/.tools
 
 test-all: $(VENV)/.tools
 	$(PYTEST) -m "" $(ARGS)
+	$(MAKE) gpu-rehearsal ARGS=
 
 lint: $(VENV)/.tools
 	$(BIN)/ruff check .
@@ -35,12 +37,17 @@ format: $(VENV)/.tools
 bench: $(VENV)/.openvino
 	$(BIN)/python benchmarks/compare.py $(ARGS)
 
-# Installs nothing; ARGS=--dry-run rehearses on the CPU. See docs/gpu.md.
+# Installs nothing; ARGS=--dry-run tries it on the CPU. See docs/gpu-check.md.
 gpu-check:
 	$(PYTHON) tests/worker/gpu/check.py $(ARGS)
 
+# Needs no GPU. ARGS="pixtral t4" picks scenarios. See docs/gpu-rehearsal.md.
+gpu-rehearsal: $(CUDA_VENV)/.tools
+	$(CUDA_VENV)/bin/python tests/rehearsal/rehearse.py $(ARGS)
+
 clean:
-	rm -rf $(VENV) build dist plugins/*/build kernels/mmcore_kernels/cpu/*.so core/mmcore/plugin/*.so
+	rm -rf $(VENV) $(CUDA_VENV)
+	rm -rf build dist plugins/*/build kernels/mmcore_kernels/cpu/*.so core/mmcore/plugin/*.so
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -57,4 +64,10 @@ $(VENV)/.tools: requirements-dev.txt $(VENV)/.product
 # Without its dependencies, which are NumPy and a telemetry client.
 $(VENV)/.openvino: $(VENV)/.tools
 	$(INSTALL) --no-deps openvino
+	touch $@
+
+$(CUDA_VENV)/.tools: tests/rehearsal/requirements.txt
+	@echo "Installing a CUDA build of torch into $(CUDA_VENV), which takes 5 GB."
+	$(PYTHON) -m venv $(CUDA_VENV)
+	$(CUDA_VENV)/bin/python -m pip install --quiet --no-compile -r $<
 	touch $@

@@ -12,11 +12,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 aten = torch.ops.aten
-_LARGE = 1 << 16  # elements; tables of indices have one axis, and are always computed
+_LARGE = 1 << 16  # elements
+_LARGE_AND_FLAT = 1 << 21  # tables of indices, whose values matter, are shorter
 
 
 def _is_weight(value: object) -> bool:
-    return isinstance(value, Tensor) and value.is_cpu and value.dim() > 1 and value.numel() > _LARGE
+    if not (isinstance(value, Tensor) and value.is_cpu):
+        return False
+    return value.numel() > (_LARGE if value.dim() > 1 else _LARGE_AND_FLAT)
 
 
 def _blank(like: Tensor) -> Tensor:

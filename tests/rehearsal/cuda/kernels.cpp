@@ -65,7 +65,8 @@ API cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* how, const void*, 
 
 API cudaError_t cudaFuncGetAttributes(cudaFuncAttributes* found, const void*) {
     *found = {};
-    found->ptxVersion = found->binaryVersion = card().major * 10 + card().minor;
+    int sm = card().major * 10 + card().minor;
+    found->ptxVersion = found->binaryVersion = sm == 89 ? 86 : sm;  // torch has no code of Ada's own
     found->maxThreadsPerBlock = 1024;
     found->numRegs = 32;
     return cudaSuccess;
