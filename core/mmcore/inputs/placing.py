@@ -70,6 +70,8 @@ def find_runs(
     """For ids that a processor has already expanded: each planned run, exactly and in order."""
     plans = Prompt([], None, images, videos=videos).plans
     placeholders = [plan.token_ids[min(plan.feature_positions, default=0)] for plan in plans]
+    if len(given) != len(marked.token_ids):  # a marker of several tokens is still unexpanded
+        return None
     # A processor writes an image's run with the tokenizer's id, which need not be the plan's.
     ids = [
         placeholders[0] if images and video_slot(0) < slot < 0 else token

@@ -12,7 +12,7 @@ from typing import Any
 from mmcore.args import EngineArgs
 from mmcore.testing.bound_plugin import BoundPlugin
 from mmcore.testing.goldens import check_golden, read_golden
-from mmcore.testing.requests import greedy, logprobs_of, message, random_image
+from mmcore.testing.requests import greedy, logprobs_of, message, random_image, random_video
 from mmcore.testing.supervisor import run_checks
 from mmcore.testing.torch_models import randomise, transformers_answer
 from mmcore.testing.transformers_reference import TransformersReference
@@ -26,6 +26,7 @@ __all__ = [
     "logprobs_of",
     "message",
     "random_image",
+    "random_video",
     "randomise",
     "read_golden",
     "transformers_answer",

@@ -15,8 +15,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from mmcore.family.video_options import with_settings
 from mmcore.inputs.prompts import Prompt
 from mmcore.testing.boundaries import Boundaries
+from mmcore.testing.clips import Clip
 from mmcore.testing.comparisons import TOLERANCE, compare_prompts, unread
 from mmcore.testing.engines import Reply, fresh_engine
 from mmcore.testing.harness import SLOW, Harness
@@ -33,6 +35,11 @@ _SPREAD = 200  # positions of the long text that are compared, beside those arou
 _AROUND = range(-4, 40)
 # Rounding may tip a close choice of experts at a position or two, which is no fault.
 _LEAST_WRONG = 3
+_SAMPLED = [
+    Clip(frames=frames, rate=rate, fps=fps, num_frames=count)
+    for frames, rate in ((50, 10.0), (1001, 29.97), (18_000, 30.0))
+    for fps, count in ((None, None), (0.7, None), (None, 4))
+]
 
 
 def against_transformers(harness: Harness, class_name: str) -> str:
@@ -79,12 +86,16 @@ class _Comparison:
             missed = dict.fromkeys(self._reach.passed, "the reference failed")
             self._reach = Reach(0, (), {**missed, **self._reach.missed})
             aside = f"\nThe longest text was not compared, because {error}"
+        count, videos = len(self._replies), [probe for probe in self._replies if probe.clips]
         for probe in self._replies:
-            self._compare(probe)
-        count, whose = (
-            len(self._replies),
-            f"those of transformers' {class_name}{self._reach}{aside}",
-        )
+            if not probe.clips:
+                self._compare(probe)
+        try:
+            self._compare_videos(videos)
+        except CannotRun as error:
+            count -= len(videos)
+            aside += f"\nVideos were not compared, because {error}"
+        whose = f"those of transformers' {class_name}{self._reach}{aside}"
         if self._no_processor:
             why = f"The prompts' ids were not compared, because {self._no_processor}"
             return f"{count} answers equal {whose}\n{why}"
@@ -169,6 +180,29 @@ class _Comparison:
         if hook.endswith((ENCODER, DECODER, "mmcore_merge")):  # the parts that have weights
             what += self._unread
         raise Failure(hook, what, case)
+
+    def _compare_videos(self, probes: Sequence[Probe]) -> None:
+        for clip in _SAMPLED if probes else ():
+            ours, theirs = [*self._harness.sample(clip)], self._sampled(clip)
+            if theirs is not None and ours != theirs:
+                what = f"takes the frames {ours!s:.80}, and the reference {theirs!s:.80}"
+                raise Failure("mmcore_sample_frames", what, str(clip))
+        for probe in probes:
+            with self._in_reference(f"{probe}, in its processor"):
+                inputs = self._model.inputs(probe.messages)
+            compare_prompts(self._prompts[probe], inputs["input_ids"][0].tolist(), str(probe))
+            if gap := self._answer_difference(probe, inputs):
+                hook = f"mmcore_plan_video (its positions), mmcore_cut_frames or {ENCODER}"
+                what = f"{gap}, compared with the reference, though images are right"
+                raise Failure(hook, what, str(probe))
+
+    def _sampled(self, clip: Clip) -> list[int] | None:
+        """None if the reference would take every frame, which a plugin need not."""
+        with self._in_reference(f"{clip}, in its video processor"):
+            from mmcore.testing.transformers_video import sampled_frames
+
+            settings = with_settings(self._harness.args.mm_processor_kwargs or {}, clip.settings)
+            return sampled_frames(self._model.video_processor, clip.info, settings)
 
     def _answer_difference(self, probe: Probe, inputs: Mapping[str, Any]) -> str | None:
         reply, length = self._replies[probe], inputs["input_ids"].shape[1]

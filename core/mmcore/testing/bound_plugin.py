@@ -9,7 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 from mmcore.args import EngineArgs
 from mmcore.family import Family, Source
-from mmcore.plugin import Checkpoint, Claim, ImageOptions, ImagePlan, Pixels, Tokenizer
+from mmcore.plugin import (
+    Checkpoint,
+    Claim,
+    ImageOptions,
+    ImagePlan,
+    Pixels,
+    Tokenizer,
+    VideoInfo,
+    VideoOptions,
+    VideoPlan,
+)
 
 if TYPE_CHECKING:
     from PIL.Image import Image
@@ -53,6 +63,22 @@ class BoundPlugin:
 
     def cut_image(self, image: Image, plan: ImagePlan) -> Sequence[Pixels]:
         return self._family.cut_image(image, plan)
+
+    def sample_frames(self, video: VideoInfo, options: VideoOptions | None = None) -> Sequence[int]:
+        return self._family.sample_frames(video, self._video_options(options))
+
+    def plan_video(
+        self, video: VideoInfo, frames: Sequence[int], options: VideoOptions | None = None
+    ) -> VideoPlan:
+        return self._family.plan_video(video, frames, self._video_options(options))
+
+    def cut_frames(self, frames: Sequence[Image], plan: ImagePlan) -> Sequence[Pixels]:
+        return self._family.cut_frames(frames, plan)
+
+    def _video_options(self, options: VideoOptions | None) -> VideoOptions:
+        options = options or VideoOptions()
+        asked = {**options.settings, "fps": options.fps, "num_frames": options.num_frames}
+        return replace(self._family.video_options(options.low_detail, asked), scale=options.scale)
 
     def dummy_images(self) -> Sequence[Image]:
         return self._family.dummy_images()

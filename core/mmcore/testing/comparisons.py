@@ -29,6 +29,8 @@ def compare_prompts(prompt: Prompt, theirs: Sequence[int], case: str) -> None:
     hook = "mmcore_plan_image" if at_an_image else TOKENIZING
     if prompt.images and not at_an_image:  # such as line breaks that belong around an image
         hook = f"mmcore_plan_image, {TOKENIZING}"
+    if prompt.videos:  # which come last, once images are known to be right
+        hook = f"mmcore_plan_video, {TOKENIZING}"
     raise Failure(hook, what, case)
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from mmcore.errors import InvalidRequest
 from mmcore.plugin import ImagePlan
+from mmcore.testing import video_hooks
 from mmcore.testing.harness import Harness
 from mmcore.testing.pictures import Picture, landmarks, shrink, smallest_first, sweep
 from mmcore.testing.verdicts import ENCODER, Failure, failure_of
@@ -183,7 +184,7 @@ def rows(harness: Harness) -> str:
         raise Failure("mmcore_plan_image", "refuses every image", str(landmarks()[0]))
     return (
         f"{planned} sizes planned, {merged} merged and {cut} cut; {encoded} "
-        f"{'shape' if encoded == 1 else 'shapes'} of piece encoded"
+        f"{'shape' if encoded == 1 else 'shapes'} of piece encoded{video_hooks.rows(harness)}"
     )
 
 
@@ -213,7 +214,8 @@ def profile(harness: Harness) -> str:
             raise shrink(picture, failure, excess)
     _check_costs_are_honest(harness, survey.dummies)
     bounds = " or ".join(f"{size} {name}" for name, size in most.items() if size)
-    return f"none of {len(survey.measures)} sizes has over {bounds}"
+    videos = video_hooks.profile(harness, most["patches in its costliest piece"])
+    return f"none of {len(survey.measures)} sizes has over {bounds}{videos}"
 
 
 def _around(dummies: Iterable[Picture]) -> Iterator[Picture]:

@@ -17,7 +17,8 @@ from mmcore.errors import InvalidRequest
 from mmcore.family import Family, Source
 from mmcore.layers import Encoder, Model, Weights
 from mmcore.layers.model import run_to_end
-from mmcore.plugin import ImagePlan, Pixels
+from mmcore.plugin import ImagePlan, Pixels, VideoOptions, VideoPlan
+from mmcore.testing.clips import Clip
 from mmcore.testing.pictures import Picture
 from mmcore.testing.tracing import WeightTrace
 from mmcore.testing.verdicts import ENCODER, MODEL, Failure, HookTracker, Skipped
@@ -98,6 +99,7 @@ class Harness:
         with self.track("mmcore_thinking_format", "the checkpoint's tokenizer"):
             family.thinking_format  # noqa: B018
         kind = "images and text" if family.takes_images else "text only"
+        kind = "images, video and text" if family.takes_videos else kind
         ignored = [
             f"--{name.replace('_', '-')}"
             for name in ("dtype", "quantization", "max_image_tokens", "data_parallel_size")
@@ -170,6 +172,23 @@ class Harness:
         plan, image = self.plan(picture), picture.draw()
         with self.track("mmcore_cut_image", str(picture), may_refuse=True):
             return [np.ascontiguousarray(piece) for piece in self.family.cut_image(image, plan)]
+
+    def sample(self, clip: Clip) -> Sequence[int]:
+        with self.track("mmcore_sample_frames", str(clip), may_refuse=True):
+            return self.family.sample_frames(clip.info, self._video_options(clip))
+
+    def plan_video(self, clip: Clip) -> VideoPlan:
+        frames = self.sample(clip)
+        with self.track("mmcore_plan_video", str(clip), may_refuse=True):
+            return self.family.plan_video(clip.info, frames, self._video_options(clip))
+
+    def cut_frames(self, clip: Clip, frames: Sequence[int], plan: ImagePlan) -> list[Pixels]:
+        images = [clip.draw(frame) for frame in frames]
+        with self.track("mmcore_cut_frames", str(clip), may_refuse=True):
+            return [np.ascontiguousarray(piece) for piece in self.family.cut_frames(images, plan)]
+
+    def _video_options(self, clip: Clip) -> VideoOptions:
+        return replace(self.family.video_options(clip.low_detail, clip.settings), scale=clip.scale)
 
     def encode(
         self, pieces: Sequence[Pixels], case: str, encoder: Encoder | None = None

@@ -51,7 +51,7 @@ def compare(
 
 def _blame(harness: Harness, probe: Probe, reply: Reply) -> str:
     """An image is no reason to blame what made its rows, if they are the same as before."""
-    if not probe.pictures:
+    if not (probe.pictures or probe.clips):
         return DECODER
     known = [rows for other in expected(harness).values() for rows in other.merged]
     if all(any(same_channel(rows, other) for other in known) for rows in reply.merged):
@@ -129,7 +129,7 @@ def chunked(harness: Harness) -> str:
 def cached(harness: Harness) -> str:
     probes, reused = list(expected(harness)), 0
     for prefix_caching, cache_name in ((False, "piece cache"), (True, "prefix cache")):
-        asked = [probe for probe in probes if prefix_caching or probe.pictures]
+        asked = [probe for probe in probes if prefix_caching or probe.pictures or probe.clips]
         engine = fresh_engine(harness, prefix_caching=prefix_caching)
         for index, probe in enumerate(asked):
             after = f"after {index} other request(s), with the {cache_name}"
@@ -154,7 +154,8 @@ def sharded(harness: Harness) -> str:
     room = min(context, engine.frontend.worker_info.capacity.context) - TOKENS
     for probe in replies:
         if len(engine.prompt(probe).token_ids) <= room:
-            compare(harness, engine, [probe], how, MODEL if probe.pictures else DECODER)
+            hook = MODEL if probe.pictures or probe.clips else DECODER
+            compare(harness, engine, [probe], how, hook)
     where = ", on the CPU for lack of GPUs" if args.device != harness.args.device else ""
     return f"the answers are the same on {ranks} ranks{where}"
 

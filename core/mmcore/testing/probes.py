@@ -9,6 +9,7 @@ from typing import Any
 from mmcore.api.frontend import Frontend
 from mmcore.errors import InvalidRequest
 from mmcore.inputs.prompts import Prompt
+from mmcore.testing.clips import Clip
 from mmcore.testing.golden_chats import STORY, Chat
 from mmcore.testing.harness import Harness
 from mmcore.testing.pictures import Picture, smallest_first
@@ -33,13 +34,13 @@ _QUESTION = "What is in this picture? Say what you see, and then say why."
 class Probe:
     """One user's message, or else a prompt of token ids."""
 
-    parts: tuple[str | Picture, ...] = ()
+    parts: tuple[str | Picture | Clip, ...] = ()
     ids: tuple[int, ...] = ()
 
     def __str__(self) -> str:
         if self.ids:
             return f"a prompt of {len(self.ids)} token(s) of text"
-        words = (p if isinstance(p, Picture) else f"{len(p.split())} word(s)" for p in self.parts)
+        words = (f"{len(p.split())} word(s)" if isinstance(p, str) else p for p in self.parts)
         return f"a message of {', '.join(map(str, words))}"
 
     @property
@@ -47,29 +48,40 @@ class Probe:
         return [part for part in self.parts if isinstance(part, Picture)]
 
     @property
-    def messages(self) -> Chat:
-        content = [
-            {"type": "text", "text": part} if isinstance(part, str) else _image_part(part)
-            for part in self.parts
-        ]
-        return [{"role": "user", "content": content}]
+    def clips(self) -> list[Clip]:
+        return [part for part in self.parts if isinstance(part, Clip)]
 
-    def text(self, marker: str) -> str:
-        return "".join(part if isinstance(part, str) else marker for part in self.parts)
+    @property
+    def messages(self) -> Chat:
+        return [{"role": "user", "content": [_written(part) for part in self.parts]}]
+
+    def text(self, marker: str, video_marker: str = "") -> str:
+        markers = {Picture: marker, Clip: video_marker}
+        return "".join(p if isinstance(p, str) else markers[type(p)] for p in self.parts)
 
     def prompt(self, frontend: Frontend, *, chat: bool) -> Prompt:
         if self.ids:
             return Prompt(list(self.ids), None)
         if chat:
             return frontend.prompts.from_messages(self.messages, ChatOptions())
-        text = self.text(frontend.family.claim.image_marker or "")
-        images = [picture.draw() for picture in self.pictures]
-        return frontend.prompts.from_input({"prompt": text, "multi_modal_data": {"image": images}})
+        claim, images = frontend.family.claim, [picture.draw() for picture in self.pictures]
+        videos = [clip.part["video"] for clip in self.clips]
+        return frontend.prompts.from_input(
+            {
+                "prompt": self.text(claim.image_marker or "", claim.video_marker or ""),
+                "multi_modal_data": {"image": images, "video": videos or None},
+                "mm_processor_kwargs": self.clips[0].settings if videos else None,
+            }
+        )
 
 
-def _image_part(picture: Picture) -> dict[str, Any]:
-    detail = "low" if picture.low_detail else "auto"
-    return {"type": "image_pil", "image_pil": picture.draw(), "detail": detail}
+def _written(part: str | Picture | Clip) -> dict[str, Any]:
+    if isinstance(part, str):
+        return {"type": "text", "text": part}
+    if isinstance(part, Clip):
+        return part.part
+    detail = "low" if part.low_detail else "auto"
+    return {"type": "image_pil", "image_pil": part.draw(), "detail": detail}
 
 
 def has_chat_template(frontend: Frontend) -> bool:
@@ -118,4 +130,17 @@ def _messages(harness: Harness) -> list[Probe]:
     twin = replace(first, seed=len(others) + 1)
     pairs = [Probe(("Compare", twin, "with", first, "briefly."))] * (harness.args.image_limit > 1)
     singles = [Probe((picture, _QUESTION)) for picture in (first, twin, *others)]
-    return [*texts, *singles, Probe((replace(first, low_detail=True), STORY)), *pairs]
+    low = Probe((replace(first, low_detail=True), STORY))
+    return [*texts, *singles, low, *pairs, *_with_videos(harness, first)]
+
+
+def _with_videos(harness: Harness, picture: Picture) -> list[Probe]:
+    """The second has an odd number of frames, and an image whose positions follow the video's."""
+    clip = Clip(num_frames=4)
+    if not harness.family.takes_videos:
+        return []
+    tokens = sum(len(group.plan.token_ids) for group in harness.plan_video(clip).groups)
+    if 2 * tokens > harness.worker.info.capacity.context:
+        return []
+    odd = replace(clip, num_frames=3)
+    return [Probe((clip, _QUESTION)), Probe(("Compare", odd, "with", picture))]

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from mmcore.errors import InvalidRequest
 from mmcore.plugin import ImagePlan, Pixels
+from mmcore.testing import video_hooks
 from mmcore.testing.harness import SLOW, Harness
 from mmcore.testing.pictures import Picture, landmarks, shrink, smallest_first
 from mmcore.testing.probes import sample_pictures
@@ -69,7 +70,8 @@ def cut(harness: Harness) -> str:
         together = list(pool.map(cut_again, pictures * 3))
     if not all(map(_same, together, [*first.values()] * 3)):
         raise Failure("mmcore_cut_image", "its pieces depend on calls in other threads", case)
-    return f"the pieces of {len(pictures)} images follow from the image and its plan alone"
+    videos = video_hooks.cut(harness)
+    return f"the pieces of {len(pictures)} images follow from the image and its plan alone{videos}"
 
 
 def _check_pieces_are_enough(harness: Harness, picture: Picture, *others: Picture) -> None:

@@ -19,10 +19,27 @@ def random_image(seed: int = 0, size: tuple[int, int] = (90, 60)) -> Image.Image
     return Image.fromarray(coarse).resize(size, Image.Resampling.BICUBIC)
 
 
-def message(role: str, *parts: str | Image.Image, detail: str | None = None) -> dict[str, Any]:
+def random_video(
+    seed: int = 0,
+    size: tuple[int, int] = (90, 60),
+    frames: int = 8,
+    rate: float = 2.0,
+    **settings: Any,
+) -> dict[str, Any]:
+    """A message's part with that many frames, `rate` to a second. `settings` are such as `fps`."""
+    pixels = np.stack([random_image(seed * frames + number, size) for number in range(frames)])
+    metadata = {"total_num_frames": frames, "fps": rate, "duration": frames / rate}
+    return {"type": "video", "video": (pixels, metadata), **settings}
+
+
+def message(
+    role: str, *parts: str | Image.Image | dict[str, Any], detail: str | None = None
+) -> dict[str, Any]:
     """A chat message in OpenAI's format. `detail` applies to each of its images."""
 
-    def written(part: str | Image.Image) -> dict[str, Any]:
+    def written(part: str | Image.Image | dict[str, Any]) -> dict[str, Any]:
+        if isinstance(part, dict):
+            return part
         if isinstance(part, str):
             return {"type": "text", "text": part}
         part.save(png := io.BytesIO(), "PNG")

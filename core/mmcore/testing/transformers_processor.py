@@ -6,6 +6,7 @@ import inspect
 import sys
 from importlib import import_module
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import transformers
@@ -50,6 +51,10 @@ def load_processor(folder: Path, model: Any, tokenizer: Any) -> Any:
         "chat_template": stored.get("chat_template") or tokenizer.chat_template,
     }
     lenient = type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})
+    if "video_processor" in settings and "apply_chat_template" in vars(kind):
+        settings["video_processor"] = SimpleNamespace(
+            fps=None, num_frames=None
+        )  # read for any chat
     return lenient(**settings)
 
 

@@ -79,6 +79,13 @@ class TransformersReference:
             return tokenizer
         return load_processor(self._folder, self.model, tokenizer)
 
+    @cached_property
+    def video_processor(self) -> Any:
+        """transformers' processor of videos."""
+        from mmcore.testing.transformers_video import load_video_processor
+
+        return load_video_processor(self._folder, self.processor)
+
     @property
     def _takes_images(self) -> bool:
         return self.model.config.get_text_config() is not self.model.config
@@ -95,11 +102,12 @@ class TransformersReference:
     ) -> dict[str, Any]:
         """The model's inputs for a chat, or for a raw prompt and the `images` that it marks.
 
-        `settings` go over `mm_processor_kwargs`.
+        `settings` go over `mm_processor_kwargs`. A chat's videos are parts from `random_video`.
         """
         text = prompt
+        videos: list[Mapping[str, Any]] = []
         if not isinstance(text, str):
-            messages, images = _split(text, as_parts=self._takes_images)
+            messages, images, videos = _split(text, as_parts=self._takes_images)
             text = self.processor.apply_chat_template(
                 messages, add_generation_prompt=True, tokenize=False
             )
@@ -109,14 +117,49 @@ class TransformersReference:
             special = not (bos and text.startswith(bos))
         # Not as one sample's list, which some processors tile differently from images alone.
         given = {"images": list(images), **self._settings, **settings} if images else {}
-        if images and self._accepts("mm_token_type_ids"):
+        if videos:
+            given |= self._video_arguments(text, videos, self._settings | settings)
+        if given and self._accepts("mm_token_type_ids"):
             given["return_mm_token_type_ids"] = True
         inputs = dict(
             self.processor(text=text, add_special_tokens=special, return_tensors="pt", **given)
         )
         if not self._takes_images:
             inputs.pop("token_type_ids", None)
+        inputs.pop("video_metadata", None)
+        if videos and images and "pixel_values" in self.video_processor.model_input_names:
+            assert not isinstance(prompt, str)
+            inputs |= self._pixels_in_order(prompt, settings)
         return inputs
+
+    def _video_arguments(
+        self, text: str, parts: Sequence[Mapping[str, Any]], settings: Mapping[str, Any]
+    ) -> dict[str, Any]:
+        from mmcore.testing.transformers_video import RATES, as_asked
+
+        if getattr(self.processor, "video_token", "") not in text:
+            raise LookupError("the chat template has no place for a video")
+        own, *others = ({k: part[k] for k in part.keys() - {"type", "video"}} for part in parts)
+        if any(other != own for other in others):
+            raise ValueError("transformers takes the same settings for all of a prompt's videos.")
+        videos, metadata = zip(*(part["video"] for part in parts), strict=True)
+        numbered = [
+            {"frames_indices": [*range(one["total_num_frames"])], **one} for one in metadata
+        ]
+        asked = {**settings, **own}
+        self.processor.video_processor = as_asked(self.video_processor, asked)
+        rest = {key: value for key, value in asked.items() if key not in RATES}
+        return {**rest, "videos": [*videos], "video_metadata": numbered}
+
+    def _pixels_in_order(self, chat: Chat, settings: Mapping[str, Any]) -> dict[str, Tensor]:
+        """A processor that gives frames under its images' names keeps only one or the other."""
+        import torch
+
+        lists = (message["content"] for message in chat if isinstance(message["content"], list))
+        parts = [part for content in lists for part in content if part["type"] != "text"]
+        each = [self.inputs([{"role": "user", "content": [part]}], **settings) for part in parts]
+        names = self.video_processor.model_input_names
+        return {name: torch.cat([inputs[name] for inputs in each], 1) for name in names}
 
     def image_inputs(self, images: Sequence[Image.Image], **settings: Any) -> dict[str, Any]:
         """What the image processor alone gives."""
@@ -222,20 +265,29 @@ class TransformersReference:
         return story(words_for(wanted, lambda text: len(self._tokenizer.encode(text))))
 
 
-def _split(messages: Chat, *, as_parts: bool) -> tuple[Chat, list[Image.Image]]:
-    """The chat as transformers' templates take it, and its images."""
-    written, images = [], []
+def _split(
+    messages: Chat, *, as_parts: bool
+) -> tuple[Chat, list[Image.Image], list[Mapping[str, Any]]]:
+    """The chat as transformers' templates take it, its images, and its videos' parts."""
+    written, images, videos = [], [], []
     for message in messages:
         content = message.get("content")
         if isinstance(content, list):
-            images += [_image(part) for part in content if part["type"] != "text"]
-            content = [part if part["type"] == "text" else {"type": "image"} for part in content]
+            videos += [part for part in content if part["type"] == "video"]
+            images += [_image(part) for part in content if part["type"] not in ("text", "video")]
+            content = [_bare(part) for part in content]
             if not as_parts:
                 content = "\n".join(part["text"] for part in content)
         elif as_parts and isinstance(content, str):
             content = [{"type": "text", "text": content}]
         written.append({**message, "content": content})
-    return written, images
+    return written, images, videos
+
+
+def _bare(part: Mapping[str, Any]) -> Mapping[str, Any]:
+    if part["type"] == "text":
+        return part
+    return {"type": "video" if part["type"] == "video" else "image"}
 
 
 def _image(part: Mapping[str, Any]) -> Image.Image:

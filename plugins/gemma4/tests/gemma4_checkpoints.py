@@ -149,6 +149,9 @@ def write_checkpoint(folder, variant, text=(), vision=(), unified=False, **chang
         **{key: vision[key] for key in ("patch_size", "pooling_kernel_size")},
     }
     processor = {"processor_class": "Gemma4Processor", "image_processor": images}
+    processor["video_processor"] = {
+        key: images[key] for key in ("patch_size", "pooling_kernel_size")
+    }
     write_json(folder / "processor_config.json", processor)
     return folder
 

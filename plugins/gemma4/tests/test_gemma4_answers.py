@@ -29,6 +29,7 @@ from mmcore.testing import (
     logprobs_of,
     message,
     random_image,
+    random_video,
     read_golden,
 )
 from mmcore_gemma4 import decoder
@@ -204,9 +205,11 @@ def test_12b_embeds_pixels_without_a_tower(tmp_path):
     folder = write_checkpoint(tmp_path, "dense", unified=True)
     assert "model.vision_embedder.pos_embedding" in load_file(folder / "model.safetensors")
 
-    assert_equal(
-        LLM(folder, dtype="float32"), [UnifiedReference(folder).case("two", TWO_IMAGES, 4)]
-    )
+    reference, video = UnifiedReference(folder), [message("user", random_video(num_frames=2), "?")]
+
+    cases = [reference.case("two", TWO_IMAGES, 4), reference.case("video", video, 2)]
+
+    assert_equal(LLM(folder, dtype="float32"), cases)
 
 
 def test_12b_takes_an_adapter_with_transformers_names(tmp_path):

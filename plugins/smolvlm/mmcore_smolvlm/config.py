@@ -32,6 +32,7 @@ class Config:
     resample: int
     mean: Sequence[float]
     std: Sequence[float]
+    takes_videos: bool
     video: VideoConfig
 
     @property
@@ -60,6 +61,7 @@ def read_config(checkpoint: Checkpoint) -> Config:
         resample=images.get("resample", 1),
         mean=mean,
         std=std,
+        takes_videos=config["model_type"] == "smolvlm",
         video=_read_video(checkpoint.video_config),
     )
 

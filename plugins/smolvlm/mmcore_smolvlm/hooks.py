@@ -21,6 +21,7 @@ from mmcore.plugin import (
 )
 from mmcore_smolvlm import images, videos
 from mmcore_smolvlm.config import IMAGE_DEFAULTS, Config, read_config
+from mmcore_smolvlm.tokenizer import VideoTokenizer
 
 if TYPE_CHECKING:
     from mmcore.layers import Model, Weights
@@ -41,10 +42,15 @@ def mmcore_claim(checkpoint: Checkpoint) -> Claim | None:
         decoder=config.text,
         image_marker=images.MARKER,
         image_settings=tuple(IMAGE_DEFAULTS),
-        video_marker=videos.MARKER if checkpoint.config["model_type"] == "smolvlm" else None,
+        video_marker=videos.MARKER if config.takes_videos else None,
         video_settings=("size",),
         reference=f"{name}ForConditionalGeneration",
     )
+
+
+@hookimpl
+def mmcore_load_tokenizer(config: Config, checkpoint: Checkpoint) -> Tokenizer | None:
+    return VideoTokenizer(checkpoint, images.MARKER, videos.MARKER) if config.takes_videos else None
 
 
 @hookimpl

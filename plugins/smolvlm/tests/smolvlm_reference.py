@@ -1,6 +1,7 @@
 """Checkpoints, photos, and transformers' view of them."""
 
 import copy
+import json
 from importlib.resources import files
 from pathlib import Path
 
@@ -15,6 +16,7 @@ from mmcore.testing import (
 )
 
 SMALL, DEFAULT = "HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolVLM-500M-Instruct"
+VIDEO = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 TOKENIZER = Path(__file__).parent / "data"
 
 
@@ -56,6 +58,22 @@ def write_checkpoint(folder, **tower_changes):
     tokens = (tile // tower["patch_size"] // 2) ** 2
     processor = transformers.Idefics3Processor(images, tokenizer, tokens, tokenizer.chat_template)
     processor.save_pretrained(folder)
+    return str(folder)
+
+
+def write_video_checkpoint(folder):
+    """SmolVLM2 differs only in its classes' names. A video is up to 6 frames."""
+    write_checkpoint(folder)
+    saved = json.loads((folder / "processor_config.json").read_text())
+    sampling = {"fps": 1, "max_frames": 6, "video_size": {"longest_edge": 32}}
+    files = {  # as published
+        "preprocessor_config.json": saved.pop("image_processor") | {"video_sampling": sampling},
+        "processor_config.json": saved,
+        "config.json": json.loads((folder / "config.json").read_text()),
+    }
+    for name, content in files.items():
+        text = json.dumps(content).replace("Idefics3", "SmolVLM").replace("idefics3", "smolvlm")
+        (folder / name).write_text(text)
     return str(folder)
 
 
