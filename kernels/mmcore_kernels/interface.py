@@ -131,6 +131,7 @@ class Kernels(ABC):
     device: torch.device
     page_size: int  # tokens in a KV page
     can_capture: bool = False
+    quantised_speed: str = ""  # a warning for whoever is advised to quantise, if there is one
     # Called for every matrix packed or multiplied, so that a watchdog can tell slow from stuck.
     on_progress: Callable[[], None] = staticmethod(lambda: None)
     _store: PackedStore | None = None

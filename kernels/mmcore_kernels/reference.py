@@ -49,6 +49,26 @@ def _quantise_int8(plain: Matrix) -> Int8Matrix:
     return Int8Matrix(values, plain.bias, plain.inputs, plain.outputs, plain.gated, scales)
 
 
+def in_packed_layout(matrix: Matrix) -> Matrix:
+    """An `Int8Matrix` as published 8-bit weights are kept, so that their GPU kernels serve it.
+
+    The codes are changed in place.
+    """
+    if not isinstance(matrix, Int8Matrix):
+        return matrix
+    codes = matrix.data.view(torch.uint8).flatten(1).bitwise_xor_(128)  # from two's complement
+    return packed.QuantisedMatrix(
+        *(codes, matrix.bias, matrix.inputs, matrix.outputs, matrix.gated),
+        encoding="uint8",
+        group=INT8_GROUP,
+        scales=matrix.scales.T.contiguous(),
+        zeros=128,
+        table=None,
+        factors=None,
+        columns=None,
+    )
+
+
 class ReferenceKernels(Kernels):
     name = "reference"
     page_size = 32
@@ -107,14 +127,7 @@ class ReferenceKernels(Kernels):
             return split_linear(self, x, matrix, activation, as_float, add_to)
         if self._substitute:
             matrix = self._substitute(matrix, x)
-        weight = matrix.data
-        if isinstance(matrix, Int8Matrix):
-            weight = (weight * matrix.scales[..., None].float()).flatten(1)[:, : matrix.inputs]
-            weight = weight.to(x.dtype)
-        if isinstance(matrix, packed.QuantisedMatrix):
-            y = packed.product(x, matrix)
-        else:
-            y = functional.linear(x, weight, matrix.bias)
+        y = self._product(x, matrix)
         if matrix.gated:
             gate, up = y.chunk(2, dim=-1)
             y = ACTIVATIONS[activation](gate) * up
@@ -123,6 +136,18 @@ class ReferenceKernels(Kernels):
         if add_to is not None:
             return add_to.add_(y)
         return y.float() if as_float else y
+
+    def _product(self, x: Tensor, matrix: Matrix) -> Tensor:
+        """x @ weight.T + bias."""
+        if isinstance(matrix, packed.QuantisedMatrix):
+            return packed.product(x, matrix)
+        weight = matrix.data
+        if isinstance(matrix, Int8Matrix):
+            # With `out`, a GPU rounds each float32 product as it stores it, in one pass.
+            restored = x.new_empty(weight.shape)
+            torch.mul(weight, matrix.scales[..., None].float(), out=restored)
+            weight = restored.flatten(1)[:, : matrix.inputs]
+        return functional.linear(x, weight, matrix.bias)
 
     def embed(self, ids: Tensor, matrix: Matrix) -> Tensor:
         if isinstance(matrix, packed.QuantisedMatrix):

@@ -60,6 +60,7 @@ def interpreted(*arguments, stdin="", **environment):
     ("files", "bfloat16"),
     [
         pytest.param(["kernels"], False, id="dense"),
+        pytest.param(["torch_attention"], False, id="torch-and-tma"),
         pytest.param(QUANTISED, False, id="quantised"),
         pytest.param(QUANTISED, True, id="quantised-bfloat16", marks=pytest.mark.slow),
     ],

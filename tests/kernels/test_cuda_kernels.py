@@ -1,7 +1,6 @@
 """The GPU back ends against the float32 reference, on a GPU or else in Triton's interpreter."""
 
 from dataclasses import replace
-from itertools import accumulate, pairwise
 
 import pytest
 import torch
@@ -10,71 +9,27 @@ from mmcore_kernels import Visibility, select_kernels
 from mmcore_kernels.capture_safety import CaptureSafety
 from mmcore_kernels.cuda.fallback import TorchKernels
 from mmcore_kernels.packing import plan_packing
-from mmcore_kernels.reference import ReferenceKernels
 from support import kernel_cases
+from support.attention_cases import (
+    REFERENCE,
+    FlashStandIn,
+    Paged,
+    assert_close,
+    check_packed,
+    exact,
+    ints,
+    noise,
+)
 from support.gpu_device import TOLERANCES, device_and_dtypes, seeded, triton_kernels
 from support.kernel_cases import ConvolutionCase, DeltaRuleCase, ExpertsCase, States
 
 DEVICE, DTYPES = device_and_dtypes()
-REFERENCE = ReferenceKernels(torch.device("cpu"))
 HEAD_SIZES = [64, 80, 96, 104, 128, 256, 20, 7, 160, 512]
 HEADS_AND_DTYPES = [  # the interpreter is slow, so there each head size gets one dtype
     (size, dtype)
     for index, size in enumerate(HEAD_SIZES)
     for dtype in (DTYPES if DEVICE.type == "cuda" else [DTYPES[index % 2]])
 ]
-
-
-class FlashStandIn:
-    """`flash_attn_varlen_func` of flash-attn 2.8 in torch, with the checks of its C++ entry."""
-
-    calls = 0
-
-    def __call__(
-        self,
-        q,
-        k,
-        v,
-        cu_seqlens_q,
-        cu_seqlens_k,
-        max_seqlen_q,
-        max_seqlen_k,
-        dropout_p=0.0,
-        softmax_scale=None,
-        causal=False,
-        window_size=(-1, -1),
-        block_table=None,
-    ):
-        self.calls += 1
-        assert q.dtype == k.dtype == v.dtype != torch.float32
-        assert q.stride(-1) == k.stride(-1) == v.stride(-1) == 1
-        assert q.shape[-1] % 8 == 0 and q.shape[-1] <= 256 and q.shape[1] % k.shape[-2] == 0
-        assert cu_seqlens_q.shape == cu_seqlens_k.shape and len(cu_seqlens_q) > 1
-        assert all(
-            x.dtype == torch.int32 and x.is_contiguous() for x in (cu_seqlens_q, cu_seqlens_k)
-        )
-        if block_table is not None:
-            assert k.shape[1] % 256 == 0 and len(block_table) == len(cu_seqlens_q) - 1
-            assert block_table.dtype == torch.int32 and block_table.stride(-1) == 1
-        left, right = window_size[0], 0 if causal else window_size[1]
-        out = torch.full_like(q, torch.nan)
-        bounds = zip(pairwise(cu_seqlens_q.tolist()), pairwise(cu_seqlens_k.tolist()), strict=True)
-        for index, ((first, end), (low, high)) in enumerate(bounds):
-            assert end - first <= max_seqlen_q and high - low <= max_seqlen_k
-            if block_table is None:
-                stored = k[low:high], v[low:high]
-            else:
-                stored = (x[block_table[index]].flatten(0, 1)[: high - low] for x in (k, v))
-            keys, values = (
-                x.float().repeat_interleave(q.shape[1] // x.shape[1], 1) for x in stored
-            )
-            own = torch.arange(high - low - (end - first), high - low, device=q.device)
-            ahead = torch.arange(high - low, device=q.device) - own[:, None]
-            hidden = (ahead > right) & (right >= 0) | (ahead < -left) & (left >= 0)
-            scores = torch.einsum("qhd,khd->hqk", q[first:end].float(), keys) * softmax_scale
-            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
-            out[first:end] = torch.einsum("hqk,khd->qhd", weights, values)
-        return out
 
 
 @pytest.fixture
@@ -93,23 +48,6 @@ def attending(request):
 @pytest.fixture(params=DTYPES, ids=str)
 def dtype(request):
     return request.param
-
-
-def noise(*shape, dtype=torch.float32):
-    return torch.randn(shape).to(DEVICE, dtype)
-
-
-def ints(values):
-    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
-
-
-def exact(x):
-    return None if x is None else x.to("cpu", torch.float32, copy=True)
-
-
-def assert_close(actual, expected, dtype):
-    tolerance = TOLERANCES[dtype]
-    torch.testing.assert_close(exact(actual), expected, atol=tolerance, rtol=tolerance)
 
 
 @pytest.mark.parametrize("activation", [None, "silu", "gelu", "gelu_tanh", "quick_gelu"])
@@ -139,11 +77,11 @@ def test_linear(kernels, dtype, activation, gated):
         assert_close(residual if result == "add" else actual, expected, dtype)
 
 
-@pytest.mark.parametrize("rows", [0, 1, 17, 64, 65])
+@pytest.mark.parametrize("rows", [0, 1, 65, 193, 769])
 def test_linear_on_int8_weights(kernels, dtype, rows):
     for seed, gated in enumerate([False, True]):
         draw = seeded(rows + seed)
-        inputs, outputs = draw.choice([7, 128, 200]), draw.choice([3, 300])
+        inputs, outputs = draw.choice([7, 128, 200]), draw.choice([3, 300 if rows < 99 else 35])
         x, residual = noise(rows, inputs + 3, dtype=dtype)[:, :inputs], noise(rows, outputs)
         weight = noise(outputs * (1 + gated), inputs, dtype=dtype) / inputs**0.5
         bias = noise(len(weight), dtype=dtype) if gated else None
@@ -209,60 +147,6 @@ def test_write_kv_changes_only_live_slots(attending, dtype, slots, heads, head_d
     assert torch.equal(exact(whole), expected)
 
 
-class Paged:
-    """Sequences scattered over a cache, in which every slot that no query sees holds NaN."""
-
-    def __init__(self, draw, kind, head_dim, dtype, shapes=None, heads=None):
-        self.kv_heads, group = heads or draw.choice([(2, 1), (2, 3), (1, 4)])
-        shapes = shapes or [  # the keys and the queries of each sequence
-            (length, 1 if kind == "decode" else min(length, queries))
-            for length, queries in [
-                (draw.randint(130, 400), 1),
-                (draw.randint(70, 300), draw.randint(2, 70)),
-                (draw.randint(1, 40), draw.choice([1, 40])),
-            ]
-        ]
-        self.lengths, self.kind, self.ranges = [length for length, _ in shapes], kind, []
-        for sequence in draw.sample(range(len(shapes)), len(shapes)):
-            length, queries = shapes[sequence]
-            a, b, c = sorted(draw.randint(0, length) for _ in range(3))
-            images = [(0, 0), (0, a), (b, length), (b, c), (c, b)]
-            self.ranges += [
-                (sequence, *(draw.choice(images) if kind == "cross" else (0, position + 1)))
-                for position in range(length - queries, length)
-            ]
-        if kind == "decode":
-            self.ranges += [(0, 0, 0)]  # as a graph's padding
-        self.longest = max(queries for _, queries in shapes)
-        self.window = 0 if kind == "cross" else draw.choice([0, 0, 1, draw.randint(2, 200)])
-        self.keys, self.values = noise(2, sum(self.lengths), self.kv_heads, head_dim, dtype=dtype)
-        heads = self.kv_heads * group
-        self.queries = noise(len(self.ranges), heads + 2, head_dim, dtype=dtype)[:, :heads]
-
-    def inputs(self, kernels, hints=True):
-        size, count = kernels.page_size, len(self.lengths) + 1
-        table = torch.randperm(count * -(-max(self.lengths) // size)).view(count, -1).int()
-        slots = torch.full((sum(self.lengths),), -1, dtype=torch.int32)
-        origins = [0, *accumulate(self.lengths)]
-        for sequence, start, stop in self.ranges:
-            at = torch.arange(start, max(start, stop))
-            slots[origins[sequence] + at] = table[sequence, at // size] * size + at.int() % size
-        queries, keys, values = (
-            exact(x) if kernels is REFERENCE else x for x in (self.queries, self.keys, self.values)
-        )
-        cache = kernels.new_cache(table.numel(), *keys.shape[1:], keys.dtype).fill_(torch.nan)
-        REFERENCE.write_kv(cache, keys, values, slots.to(kernels.device))
-        ranges = ints(self.ranges).T.contiguous().to(kernels.device)
-        seen = Visibility(table.to(kernels.device), *ranges, self.longest)
-        if hints and self.kind != "decode":
-            seen = replace(seen, runs=len(self.lengths), causal=self.kind == "prefill")
-        return queries, cache, seen, queries.shape[-1] ** -0.5, self.window
-
-    def check(self, kernels, hints=True):
-        expected = REFERENCE.attention(*self.inputs(REFERENCE))
-        assert_close(kernels.attention(*self.inputs(kernels, hints)), expected, self.keys.dtype)
-
-
 @pytest.mark.parametrize("kind", ["prefill", "decode", "cross"])
 @pytest.mark.parametrize(("head_dim", "dtype"), HEADS_AND_DTYPES, ids=str)
 def test_paged_attention(attending, dtype, kind, head_dim):
@@ -309,6 +193,15 @@ def test_a_mixed_step_padded_to_a_bucket(kernels, given_bounds):
     assert_close(actual, REFERENCE.attention(*case.inputs(REFERENCE)), torch.float16)
 
 
+def test_ranges_with_gaps_between_them(kernels):
+    """The gaps hold NaN, and fall inside blocks of keys and at their edges."""
+    case = Paged(seeded(6), "cross", 64, torch.float16, [(300, 6)], heads=(1, 1))
+    ranges = (3, 10), (12, 64), (65, 66), (128, 260), (140, 150), (299, 300)
+    case.ranges = [(0, *own) for own in ranges]
+
+    case.check(kernels)
+
+
 def test_a_group_of_heads_too_large_for_one_program(attending):
     Paged(seeded(3), "prefill", 16, torch.float32, [(30, 1), (20, 14)], (1, 20)).check(attending)
 
@@ -328,7 +221,7 @@ def test_slots_beyond_two_to_the_31_elements(kernels, tmp_path):
         size = pages * 32 * 2 * 128
         cache = torch.from_file(str(tmp_path / "cache"), True, size, dtype=torch.float16)
     else:
-        cache = kernels.new_cache(pages, 1, 128, torch.float16)
+        cache = torch.empty(pages, *shape, dtype=torch.float16, device=DEVICE)
     cache, values = cache.view(pages, *shape), noise(2, 1, 128, dtype=torch.float16)
     keys, first = torch.zeros_like(values), (pages - 1) * 32
     expected = torch.stack([exact(values)[0, 0], exact(values).mean(0)[0]])
@@ -339,25 +232,6 @@ def test_slots_beyond_two_to_the_31_elements(kernels, tmp_path):
     for longest in 1, 2:
         seen = Visibility(ints([[pages - 1]]), ints([0, 0]), ints([0, 0]), ints([1, 2]), longest)
         assert_close(kernels.attention(values, cache, seen, 1.0), expected, torch.float16)
-
-
-def check_packed(kernels, draw, head_dim, dtype, masked):
-    lengths = draw.choice([[draw.randint(70, 150), 0, 1, draw.randint(2, 40)], [67, 67]])
-    heads = noise(sum(lengths), 6, head_dim, dtype=dtype)
-    counts = torch.tensor(
-        [n if not masked or i < n // 2 else n // 3 for n in lengths for i in range(n)]
-    )
-    expected = []
-    for rows, seen in zip(exact(heads).split(lengths), counts.split(lengths), strict=True):
-        queries, keys, values = rows.transpose(0, 1).chunk(3)
-        hidden = torch.arange(len(rows)) >= seen[:, None]
-        weights = (queries @ keys.mT * 0.1).masked_fill(hidden, -torch.inf).softmax(-1)
-        expected.append((weights.nan_to_num() @ values).transpose(0, 1).flatten(1))
-
-    packing = plan_packing(kernels, lengths, counts if masked else None)
-    actual = kernels.packed_attention(*heads.chunk(3, dim=1), packing, 0.1)
-
-    assert_close(actual, torch.cat(expected), dtype)
 
 
 @pytest.mark.parametrize(("head_dim", "dtype"), HEADS_AND_DTYPES, ids=str)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from mmcore_kernels.capture_safety import CaptureSafety
+from mmcore_kernels.cuda.card import Card
 from mmcore_kernels.cuda.fallback import TorchKernels
 from mmcore_kernels.interface import SplitMatrix
 from mmcore_kernels.packed import QuantisedMatrix
@@ -58,7 +59,7 @@ def test_scales_in_the_models_dtype(kernels, dtype, zeros, monkeypatch):
     check_linear(kernels, seeded(0), dtype, TOLERANCES[dtype], ["own"], 2, 20, 256)
 
 
-@pytest.mark.parametrize("rows", [70, 257], ids=["tall_tiles", "restored"])
+@pytest.mark.parametrize("rows", [70, 769], ids=["tall_tiles", "restored"])
 @pytest.mark.parametrize(("name", "dtype"), FORMATS_AND_DTYPES, ids=str)
 def test_many_rows(kernels, dtype, name, rows):
     draw = seeded(rows + len(name))
@@ -67,6 +68,38 @@ def test_many_rows(kernels, dtype, name, rows):
     check_linear(
         kernels, draw, dtype, 2 * TOLERANCES[dtype], [name] * draw.randint(1, 2), rows, 35, 150
     )
+
+
+@pytest.mark.parametrize(("name", "dtype"), FORMATS_AND_DTYPES[::3], ids=str)
+def test_wide_tiles(kernels, dtype, name):
+    check_linear(kernels, seeded(len(name)), dtype, TOLERANCES[dtype], [name], 200, 35, 150)
+
+
+@pytest.fixture
+def turing():
+    from mmcore_kernels.cuda.turing import TuringKernels
+
+    return TuringKernels(DEVICE, "a test", Card((7, 5), 6) if DEVICE.type == "cpu" else None)
+
+
+@pytest.mark.parametrize("rows", [0, 2, 9], ids=["none", "vectors", "restored"])
+@pytest.mark.parametrize("name", FORMATS)
+def test_turing(turing, name, rows):
+    half = torch.float16
+
+    check_linear(turing, seeded(rows + len(name)), half, 2 * TOLERANCES[half], [name], rows, 9, 300)
+
+
+def test_turing_passes_its_probe_on_int8_unless_a_product_is_wrong(turing, monkeypatch):
+    from mmcore_kernels.cuda.dequantise import arguments
+
+    assert turing.works()
+
+    monkeypatch.setattr(
+        "mmcore_kernels.cuda.dequantise.arguments", lambda *given: arguments(*given) | {"ZERO": 120}
+    )
+
+    assert not turing.works()
 
 
 @pytest.mark.parametrize("rows", [0, 2, 300])

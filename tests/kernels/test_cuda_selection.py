@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from mmcore_kernels import CaptureError, select_kernels
+from mmcore_kernels.cuda import probes
 from mmcore_kernels.cuda.card import Card
 
 triton = pytest.importorskip("triton")
@@ -68,7 +69,7 @@ def test_the_choice_is_described(machine, card, wanted, dtype, description, page
 @pytest.mark.parametrize(
     ("card", "wanted", "dtype", "remedy"),
     [
-        ((HOPPER, None), "flash", torch.float16, "`flash` extra"),
+        ((HOPPER, None), "flash", torch.float16, "`flash` extra, .* --no-build-isolation"),
         ((HOPPER, fails), "flash", torch.float16, "no kernel image"),
         ((HOPPER, works), "flash", torch.float32, "--dtype float16"),
         ((TURING, works), "flash", torch.float16, "Use --attention-backend auto"),
@@ -83,6 +84,85 @@ def test_a_choice_that_cannot_work_is_refused(machine, card, wanted, dtype, reme
 
     with pytest.raises(ValueError, match=remedy):
         select_kernels(GPU, wanted, dtype)
+
+
+PYPI = ["sm_75", "sm_80", "sm_86", "sm_90a", "sm_100", "sm_120"]
+
+
+@pytest.mark.parametrize(
+    ("capability", "builds", "remedy"),
+    [
+        (VOLTA, PYPI, "sm_70: it was built for sm_75, .* an older CUDA"),
+        ((12, 0), PYPI[:4], "sm_120: it was built for .* a newer CUDA"),
+        ((8, 9), PYPI, None),
+        (VOLTA, ["sm_70", *PYPI], None),
+        ((12, 0), ["sm_90", "compute_90"], None),
+        (HOPPER, ["gfx942"], None),
+    ],
+)
+def test_a_card_that_torch_has_no_kernels_for_is_refused(
+    machine, monkeypatch, capability, builds, remedy
+):
+    machine(capability)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: builds)
+
+    if remedy:
+        with pytest.raises(ValueError, match=remedy):
+            select_kernels(GPU, "torch", torch.float16)
+    else:
+        assert select_kernels(GPU, "torch", torch.float16).name == "torch"
+
+
+@pytest.fixture
+def probed(monkeypatch):
+    monkeypatch.setattr(probes, "outcome", lambda device, probe: probes.ON)
+    for name in "MMCORE_TMA", "MMCORE_TORCH_ATTENTION":
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "variables", "paths"),
+    [
+        (HOPPER, torch.bfloat16, {}, {"cudnn", "flash", "tma"}),
+        (HOPPER, torch.float32, {}, set()),
+        (AMPERE, torch.float16, {}, {"flash"}),
+        ((12, 0), torch.float16, {}, {"flash", "tma"}),
+        (HOPPER, torch.float16, {"MMCORE_TORCH_ATTENTION": "0"}, {"tma"}),
+        (HOPPER, torch.float16, {"MMCORE_TORCH_ATTENTION": "cudnn", "MMCORE_TMA": "0"}, {"cudnn"}),
+    ],
+)
+def test_attention_paths_that_pass_their_probes_are_named(
+    machine, probed, monkeypatch, capability, dtype, variables, paths
+):
+    machine(capability)
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+
+    kernels = select_kernels(GPU, "auto", dtype)
+
+    assert {path for path, state in kernels.attention_paths.items() if state == "on"} == paths
+    assert {p for p in ("cudnn", "flash", "tma") if p in kernels.description.lower()} == paths
+    assert kernels.page_size == (64 if "tma" in paths else 32)
+
+
+def test_an_unknown_attention_path_is_refused(machine, monkeypatch):
+    machine(HOPPER)
+    monkeypatch.setenv("MMCORE_TORCH_ATTENTION", "fast")
+
+    with pytest.raises(ValueError, match="must be 0, 1, flash or cudnn"):
+        select_kernels(GPU, "auto", torch.float16)
+
+
+@pytest.mark.parametrize(
+    ("driver", "description", "speed"),
+    [(works, "with Triton for quantised", "above 8 tokens"), (fails, "a C compiler", "several")],
+)
+def test_turing_says_what_quantised_weights_cost(machine, probed, driver, description, speed):
+    machine(TURING, None, driver)
+
+    kernels = select_kernels(GPU, "auto", torch.float16)
+
+    assert description in kernels.description and speed in kernels.quantised_speed
 
 
 def test_a_cpu_runs_triton_only_in_the_interpreter(machine, monkeypatch):

@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -50,6 +51,18 @@ def refusal(gibibytes, flag=None, dtype=torch.bfloat16, on_cpu=False, shapes=PIX
 )
 def test_the_most_exact_setting_that_fits_is_named(free, options, advice):
     assert re.search(advice, refusal(free, **options))
+
+
+def test_the_advice_suits_a_card_with_no_bfloat16_and_slow_quantised_weights():
+    sizes = WeightSizes.of(PIXTRAL, {}, TEXT, 1, False)
+    sizes = replace(sizes, half="float16", quantised_speed="they are slow")
+
+    roomy, tight = (sizes.advice(torch.float32, QUANTIZATIONS[None], n * GIB) for n in (40, 22))
+
+    assert re.fullmatch(r"use --dtype float16 \(about .* of weights\)", roomy)
+    assert re.fullmatch(
+        r"use --dtype float16 --quantization int8 .*back end they are slow\)", tight
+    )
 
 
 def test_a_published_format_counts_at_its_stored_size_and_is_not_quantised_again():

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 
 import torch
@@ -60,6 +60,9 @@ def load_model(
     sizes = WeightSizes.of(
         floats, published, family.claim.decoder, ranks.size, device.kind == "cpu"
     )
+    no_bfloat16 = device.kind == "cuda" and torch.cuda.get_device_capability()[0] < 8
+    half = "float16" if no_bfloat16 else "bfloat16"
+    sizes = replace(sizes, half=half, quantised_speed=kernels.quantised_speed)
     sizes.check_fit(dtype, quantization, device.usable_memory(1.0))
 
     def build(adaptable: AdaptableLayers | None = None, *, head: bool = False) -> Model:

@@ -36,6 +36,8 @@ class WeightSizes:
     packed_bytes: int  # that the checkpoint stores quantised, and that stay so
     ranks: int
     on_cpu: bool
+    half: str = "bfloat16"  # the 16-bit dtype that the device has
+    quantised_speed: str = ""  # as in `Kernels`
 
     @staticmethod
     def of(
@@ -79,7 +81,7 @@ class WeightSizes:
         now, half = self.bytes_in(dtype, quantization), torch.bfloat16
         options = [("", dtype, quantization)]
         if dtype.itemsize > half.itemsize:
-            options = [("--dtype bfloat16 ", half, quantization)]
+            options = [(f"--dtype {self.half} ", half, quantization)]
         if not self.packed_bytes:
             first, dtype, _ = options[0]
             options += [
@@ -91,7 +93,9 @@ class WeightSizes:
         for room in (free * (1 - _WORKING_SHARE), free):
             for flags, size in sizes.items():
                 if size <= room:
-                    return f"use {flags}(about {readable(size)} of weights)"
+                    slower = self.quantised_speed if "--quantization" in flags else ""
+                    cost = slower and f"; on this back end {slower}"
+                    return f"use {flags}(about {readable(size)} of weights{cost})"
         if not sizes:
             return f"use {smaller}"
         flags, size = min(sizes.items(), key=lambda option: option[1])

@@ -11,15 +11,70 @@ import triton.language as tl
 
 
 @triton.jit
-def _load_channels(rows, live, FIRST: tl.constexpr, COUNT: tl.constexpr, HEAD: tl.constexpr):
+def _load_channels(rows, live, FIRST: tl.constexpr, COUNT: tl.constexpr, head):
     channels = FIRST + tl.arange(0, COUNT)[None, :]
-    return tl.load(rows[:, None] + channels, live[:, None] & (channels < HEAD), other=0.0)
+    return tl.load(rows[:, None] + channels, live[:, None] & (channels < head), other=0.0)
 
 
 @triton.jit
-def _store_channels(rows, live, x, FIRST: tl.constexpr, COUNT: tl.constexpr, HEAD: tl.constexpr):
+def _store_channels(rows, live, x, FIRST: tl.constexpr, COUNT: tl.constexpr, head):
     channels = FIRST + tl.arange(0, COUNT)[None, :]
-    tl.store(rows[:, None] + channels, x, live[:, None] & (channels < HEAD))
+    tl.store(rows[:, None] + channels, x, live[:, None] & (channels < head))
+
+
+@triton.jit
+def _load_heads(rows, live, MAIN: tl.constexpr, TAIL: tl.constexpr, head):
+    """A head's two parts. Without a tail, the second is never used."""
+    main = _load_channels(rows, live, 0, MAIN, head)
+    tail = main
+    if TAIL > 0:
+        tail = _load_channels(rows, live, MAIN, TAIL, head)
+    return main, tail
+
+
+@triton.jit
+def _load_block(blocks, tails, head, slot, first, MAIN: tl.constexpr, TAIL: tl.constexpr):
+    """`_load_heads` of adjacent slots through TMA, which gives zeros past the last channel."""
+    main = blocks.load([head, slot, first])
+    main = tl.reshape(main, (main.shape[1], MAIN))
+    tail = main
+    if TAIL > 0:
+        tail = tl.reshape(tails.load([head, slot, MAIN]), (main.shape[0], TAIL))
+    return main, tail
+
+
+@triton.jit
+def _slots(place, positions, wanted, PAGE: tl.constexpr):
+    """`place` is the sequence's row of the page table or, without pages, its first slot."""
+    if PAGE > 0:
+        page = tl.load(place + positions // PAGE, wanted, other=0)
+        slots = page.to(tl.int64) * PAGE + positions % PAGE
+    else:
+        slots = (place + positions).to(tl.int64)
+    return slots
+
+
+@triton.jit
+def _add_block(sums, query, key, value, visible, scale, TAIL: tl.constexpr):
+    """One step of the online softmax. `visible` is None if every query sees every key."""
+    total, total_tail, row_max, weight_sum = sums
+    scores = tl.dot(query[0], tl.trans(key[0]), input_precision="ieee")
+    if TAIL > 0:
+        scores = tl.dot(query[1], tl.trans(key[1]), scores, input_precision="ieee")
+    if visible is None:  # scaling and subtracting are then one instruction
+        new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
+        weights = tl.exp2(scores * scale - new_max[:, None])
+    else:
+        scores = tl.where(visible, scores * scale, float("-inf"))
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        weights = tl.exp2(scores - new_max[:, None])
+    decay = tl.exp2(row_max - new_max)
+    weight_sum = weight_sum * decay + tl.sum(weights, 1)
+    rounded = weights.to(value[0].dtype)
+    total = tl.dot(rounded, value[0], total * decay[:, None], input_precision="ieee")
+    if TAIL > 0:
+        total_tail = tl.dot(rounded, value[1], total_tail * decay[:, None], input_precision="ieee")
+    return total, total_tail, new_max, weight_sum
 
 
 @triton.jit
@@ -48,6 +103,10 @@ def attend(
     sequences,
     key_starts,
     key_stops,
+    key_blocks,  # TMA descriptors of [heads, slots, channels], or None
+    value_blocks,
+    key_tails,
+    value_tails,
     table_stride,
     window,
     mixed,  # 1 if the batch also has sequences with several queries
@@ -61,6 +120,7 @@ def attend(
     HEAD: tl.constexpr,
     MAIN: tl.constexpr,  # a head is covered by two powers of two, as 80 = 64 + 16
     TAIL: tl.constexpr,
+    OWN: tl.constexpr,  # MAIN or, where the sums would not fit in registers, a program's share
     PAGE: tl.constexpr,  # 0 if keys lie in the same rows as their queries
     SPLIT: tl.constexpr,  # one query, and one share of its keys; `merge_splits` finishes
     BLOCK_M: tl.constexpr,
@@ -97,85 +157,74 @@ def attend(
         if low >= high:
             tl.store(log_sums + parts, float("-inf"), live)
             return
-    else:
-        # The whole blocks that every query sees need no mask.
-        common = low + tl.cdiv(tl.max(tl.where(sees, starts, low)) - low, BLOCK_N) * BLOCK_N
-        common_keys = tl.maximum(tl.min(tl.where(sees, stops, high)) - common, 0)
-        common_keys = common_keys // BLOCK_N * BLOCK_N
 
     query_rows = queries + rows.to(tl.int64) * QUERY_STRIDE + heads * HEAD
-    query = _load_channels(query_rows, live, 0, MAIN, HEAD)
-    total = tl.zeros((BLOCK_M, MAIN), tl.float32)
-    if TAIL > 0:
-        query_tail = _load_channels(query_rows, live, MAIN, TAIL, HEAD)
-        total_tail = tl.zeros((BLOCK_M, TAIL), tl.float32)
-    if PAGE > 0:
-        pages = table + tl.load(sequences + first).to(tl.int64) * table_stride
-    kv_head = tl.program_id(1) * PACK // GROUP * HEAD
-    # Finite, so that a query which has seen nothing yet gets weights of 0 rather than NaN.
-    row_max = tl.full((BLOCK_M,), -1e30, tl.float32)
-    weight_sum = tl.zeros((BLOCK_M,), tl.float32)
+    query = _load_heads(query_rows, live, MAIN, TAIL, HEAD)
+    place = table + tl.load(sequences + first).to(tl.int64) * table_stride if PAGE > 0 else origin
+    kv_head = tl.program_id(1) * PACK // GROUP
+    keys += kv_head * HEAD
+    skipped = tl.program_id(2) * OWN if OWN < MAIN else 0
+    left = HEAD - skipped
+    values += kv_head * HEAD + skipped
+    sums = (
+        tl.zeros((BLOCK_M, OWN), tl.float32),
+        tl.zeros((BLOCK_M, max(TAIL, 1)), tl.float32),
+        # Finite, so that a query which has seen nothing yet gets weights of 0 rather than NaN.
+        tl.full((BLOCK_M,), -1e30, tl.float32),
+        tl.zeros((BLOCK_M,), tl.float32),
+    )
 
-    for edges in tl.static_range(1 if SPLIT else 2):
-        if SPLIT:
-            count = high - low
-        elif edges:
-            count = high - low - common_keys
-        else:
-            count = common_keys
-        for offset in range(0, count, BLOCK_N):
-            # A slot that no query sees is never loaded: it may hold NaN, and 0 * NaN is NaN.
-            if SPLIT:
-                positions = low + offset + tl.arange(0, BLOCK_N)
-                wanted = positions < high
-                visible = wanted[None, :]
-            elif edges:
-                skipped = tl.where(low + offset >= common, common_keys, 0)
-                positions = low + offset + skipped + tl.arange(0, BLOCK_N)
-                visible = positions[None, :] >= starts[:, None]
-                visible &= positions[None, :] < stops[:, None]
-                wanted = tl.max(visible.to(tl.int32), 0) > 0
+    # A slot that no query sees is never loaded: it may hold NaN, and 0 * NaN is NaN.
+    if SPLIT:
+        for at in range(low, high, BLOCK_N):
+            positions = at + tl.arange(0, BLOCK_N)
+            wanted = positions < high
+            slots = _slots(place, positions, wanted, PAGE)
+            key = _load_heads(keys + slots * KEY_STRIDE, wanted, MAIN, TAIL, HEAD)
+            value = _load_heads(values + slots * VALUE_STRIDE, wanted, OWN, TAIL, left)
+            sums = _add_block(sums, query, key, value, wanted[None, :], scale, TAIL)
+    else:
+        # The whole blocks that every query sees need no mask. Aligned, each lies in one page.
+        common = tl.cdiv(tl.max(tl.where(sees, starts, 0)), BLOCK_N) * BLOCK_N
+        common_end = tl.min(tl.where(sees, stops, high)) // BLOCK_N * BLOCK_N
+        for at in range(common, common_end, BLOCK_N):
+            if key_blocks is not None:
+                slot = _slots(place, at, True, PAGE).to(tl.int32)
+                key = _load_block(key_blocks, key_tails, kv_head, slot, 0, MAIN, TAIL)
+                value = _load_block(value_blocks, value_tails, kv_head, slot, skipped, OWN, TAIL)
             else:
-                positions = common + offset + tl.arange(0, BLOCK_N)
-                wanted = tl.full((BLOCK_N,), 1, tl.int1)
-            if PAGE > 0:
-                page = tl.load(pages + positions // PAGE, wanted, other=0)
-                slots = page.to(tl.int64) * PAGE + positions % PAGE
-            else:
-                slots = (origin + positions).to(tl.int64)
+                every = tl.full((BLOCK_N,), 1, tl.int1)
+                slots = _slots(place, at + tl.arange(0, BLOCK_N), every, PAGE)
+                key = _load_heads(keys + slots * KEY_STRIDE, every, MAIN, TAIL, HEAD)
+                value = _load_heads(values + slots * VALUE_STRIDE, every, OWN, TAIL, left)
+            sums = _add_block(sums, query, key, value, None, scale, TAIL)
 
-            key_rows = keys + slots * KEY_STRIDE + kv_head
-            key = _load_channels(key_rows, wanted, 0, MAIN, HEAD)
-            scores = tl.dot(query, tl.trans(key), input_precision="ieee")
-            if TAIL > 0:
-                key_tail = _load_channels(key_rows, wanted, MAIN, TAIL, HEAD)
-                scores = tl.dot(query_tail, tl.trans(key_tail), scores, input_precision="ieee")
-            scores *= scale
-            if SPLIT or edges:
-                scores = tl.where(visible, scores, float("-inf"))
+        # The rest is usually a block or two. Each step begins at the next key that a query sees,
+        # and ends with that query's range, so it never crosses a gap between ranges.
+        has_common = common < common_end
+        edge = tl.where(has_common & (low == common), common_end, low)
+        while edge < high:
+            edge = tl.min(tl.where(sees & (stops > edge), tl.maximum(starts, edge), high))
+            reach = tl.minimum(tl.max(tl.where(starts <= edge, stops, 0)), edge + BLOCK_N)
+            reach = tl.where(has_common & (edge < common), tl.minimum(reach, common), reach)
+            positions = edge + tl.arange(0, BLOCK_N)
+            wanted = positions < reach
+            slots = _slots(place, positions, wanted, PAGE)
+            key = _load_heads(keys + slots * KEY_STRIDE, wanted, MAIN, TAIL, HEAD)
+            value = _load_heads(values + slots * VALUE_STRIDE, wanted, OWN, TAIL, left)
+            visible = positions[None, :] >= starts[:, None]
+            visible &= positions[None, :] < tl.minimum(stops, reach)[:, None]
+            sums = _add_block(sums, query, key, value, visible, scale, TAIL)
+            edge = tl.where(has_common & (reach == common), common_end, reach)
 
-            new_max = tl.maximum(row_max, tl.max(scores, 1))
-            decay = tl.exp2(row_max - new_max)
-            weights = tl.exp2(scores - new_max[:, None])
-            weight_sum = weight_sum * decay + tl.sum(weights, 1)
-            row_max = new_max
-
-            value_rows = values + slots * VALUE_STRIDE + kv_head
-            value = _load_channels(value_rows, wanted, 0, MAIN, HEAD)
-            rounded = weights.to(value.dtype)
-            total = tl.dot(rounded, value, total * decay[:, None], input_precision="ieee")
-            if TAIL > 0:
-                value_tail = _load_channels(value_rows, wanted, MAIN, TAIL, HEAD)
-                total_tail *= decay[:, None]
-                total_tail = tl.dot(rounded, value_tail, total_tail, input_precision="ieee")
-
+    total, total_tail, row_max, weight_sum = sums
     if SPLIT:
         tl.store(log_sums + parts, row_max + tl.log2(weight_sum), live)
         out_rows = out + parts * HEAD
     else:
-        out_rows = out + (rows.to(tl.int64) * HEADS + heads) * HEAD
+        out_rows = out + (rows.to(tl.int64) * HEADS + heads) * HEAD + skipped
     inverse = 1.0 / tl.where(sees, weight_sum, 1.0)[:, None]
-    _store_channels(out_rows, live, tl.where(sees[:, None], total * inverse, 0.0), 0, MAIN, HEAD)
+    _store_channels(out_rows, live, tl.where(sees[:, None], total * inverse, 0.0), 0, OWN, left)
     if TAIL > 0:
         total_tail = tl.where(sees[:, None], total_tail * inverse, 0.0)
         _store_channels(out_rows, live, total_tail, MAIN, TAIL, HEAD)

@@ -6,6 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 _SORTED_AT_ONCE = 1024
+_SHORT_TILE = 16
 
 
 @triton.jit(do_not_specialize=["pairs"])
@@ -30,6 +31,10 @@ def sort_pairs(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     order, sizes = ids.new_empty(ids.numel()), ids.new_empty(experts)
     _sort_pairs[(experts,)](ids, order, sizes, len(order), _SORTED_AT_ONCE, enable_fp_fusion=True)
     return order, sizes
+
+
+def tile_for(pairs: int, experts: int) -> str:
+    return "tall" if pairs > experts * _SHORT_TILE else "short"
 
 
 def most_tiles(pairs: int, experts: int, tile: int) -> int:

@@ -12,14 +12,11 @@ from torch import Tensor
 
 from mmcore_kernels.cuda import quantised_experts
 from mmcore_kernels.cuda.card import Card
-from mmcore_kernels.cuda.expert_tiles import find_tile, most_tiles, sort_pairs
-from mmcore_kernels.cuda.int8 import load_weights
+from mmcore_kernels.cuda.expert_tiles import find_tile, most_tiles, sort_pairs, tile_for
+from mmcore_kernels.cuda.launches import launch_for
 from mmcore_kernels.cuda.rowwise import activated, block, dense_rows, power_of_two, tiling
 from mmcore_kernels.interface import Activation, ExpertMatrices, Routing
 from mmcore_kernels.packed import QuantisedMatrix
-from mmcore_kernels.reference import INT8_GROUP, Int8Matrix
-
-_SHORT_TILE, _TALL_TILE = 16, 64
 
 
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["source"])
@@ -80,35 +77,9 @@ def route(
 
 
 @triton.jit
-def _expert_weights(
-    values,
-    scales,
-    outputs,
-    first,
-    END: tl.constexpr,
-    INPUTS: tl.constexpr,
-    GROUP: tl.constexpr,
-    BLOCK_N: tl.constexpr,
-    BLOCK_K: tl.constexpr,
-):
-    """[BLOCK_N, BLOCK_K], with zeros for the outputs from END on."""
-    if scales is not None:
-        GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
-        weights = load_weights(
-            values, scales, outputs, first // GROUP, END, GROUPS, GROUP, BLOCK_N, BLOCK_K // GROUP
-        )
-    else:
-        inputs = first + tl.arange(0, BLOCK_K)[None, :]
-        live = (outputs[:, None] < END) & (inputs < INPUTS)
-        weights = tl.load(values + outputs[:, None] * INPUTS + inputs, live, other=0.0)
-    return weights
-
-
-@triton.jit
 def _multiply_pairs(
     source,
     values,
-    scales,
     order,
     sizes,
     out,
@@ -120,7 +91,6 @@ def _multiply_pairs(
     OUTPUTS: tl.constexpr,
     GATED: tl.constexpr,
     ACTIVATION: tl.constexpr,
-    GROUP: tl.constexpr,
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_K: tl.constexpr,
@@ -134,35 +104,19 @@ def _multiply_pairs(
     rows = source + (pairs // PAIRS_PER_ROW)[:, None] * STRIDE
     outputs = tl.program_id(0) % COLUMN_BLOCKS * BLOCK_N + tl.arange(0, BLOCK_N)
 
-    stored_rows = expert.to(tl.int64) * (2 * OUTPUTS if GATED else OUTPUTS)
-    if scales is not None:
-        GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
-        values += stored_rows * (GROUPS * GROUP)
-        scales += stored_rows * GROUPS
-    else:
-        values += stored_rows * INPUTS
+    values += expert.to(tl.int64) * ((2 * OUTPUTS if GATED else OUTPUTS) * INPUTS)
+    weight_rows = values + outputs[:, None] * INPUTS
     sums = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     ups = tl.zeros((BLOCK_M, BLOCK_N), tl.float32)
     for first in range(0, INPUTS, BLOCK_K):
         inputs = first + tl.arange(0, BLOCK_K)[None, :]
         x = tl.load(rows + inputs, live[:, None] & (inputs < INPUTS), other=0.0)
-        weights = _expert_weights(
-            values, scales, outputs, first, OUTPUTS, INPUTS, GROUP, BLOCK_N, BLOCK_K
-        )
-        sums = tl.dot(x, tl.trans(weights.to(x.dtype)), sums, input_precision="ieee")
+        stored = (outputs[:, None] < OUTPUTS) & (inputs < INPUTS)
+        weights = tl.load(weight_rows + inputs, stored, other=0.0)
+        sums = tl.dot(x, tl.trans(weights), sums, input_precision="ieee")
         if GATED:
-            weights = _expert_weights(
-                values,
-                scales,
-                OUTPUTS + outputs,
-                first,
-                2 * OUTPUTS,
-                INPUTS,
-                GROUP,
-                BLOCK_N,
-                BLOCK_K,
-            )
-            ups = tl.dot(x, tl.trans(weights.to(x.dtype)), ups, input_precision="ieee")
+            weights = tl.load(weight_rows + OUTPUTS * INPUTS + inputs, stored, other=0.0)
+            ups = tl.dot(x, tl.trans(weights), ups, input_precision="ieee")
     if GATED:
         sums = activated(sums, ACTIVATION) * ups
     inside = live[:, None] & (outputs[None, :] < OUTPUTS)
@@ -205,31 +159,26 @@ def _product(
 ) -> Tensor:
     """A row for each pair. x has one for each pair too, or else one for each row of the batch."""
     [matrix], pairs, count = layer.matrices, len(order), layer.count
-    scales = matrix.scales if isinstance(matrix, Int8Matrix) else None
-    stored_right = isinstance(matrix, Int8Matrix | QuantisedMatrix) or matrix.data.dtype == x.dtype
+    stored_right = isinstance(matrix, QuantisedMatrix) or matrix.data.dtype == x.dtype
     if (x.shape[1], len(sizes)) != (matrix.inputs, count) or not stored_right:
         raise ValueError(
             f"These are not {len(sizes)} experts packed for {x.shape[1]} inputs of {x.dtype}."
         )
     if isinstance(matrix, QuantisedMatrix):
         return quantised_experts.product(card, x, matrix, activation, ids, order, sizes)
-    # Few pairs for each expert are bound by memory, and want many small programs.
-    tall = pairs > count * _SHORT_TILE and x.itemsize == 2
-    block_m, block_n, block_k = (
-        (_TALL_TILE, 64, 64) if tall else (_SHORT_TILE, 32, 256 // x.itemsize)
-    )
+    case = "float32/experts" if x.itemsize == 4 else f"experts/{tile_for(pairs, count)}"
+    launch = launch_for(card, case)
+    # When gated, half of a program's rows of weights are gates.
+    block_m, block_n, block_k = launch.rows, launch.columns // (1 + matrix.gated), launch.depth
     if card.interpreted:
         block_n = block_k = 256
-    elif tall and not matrix.gated:
-        block_n *= 2
     tiles = most_tiles(pairs, count, block_m)
     out = x.new_empty(pairs, matrix.outputs)
     _multiply_pairs[(tiles * -(-matrix.outputs // block_n),)](
-        *(x, matrix.data, scales, order, sizes, out, x.stride(0), pairs // len(x)),
+        *(x, matrix.data, order, sizes, out, x.stride(0), pairs // len(x)),
         *(count, power_of_two(count), matrix.inputs, matrix.outputs),
-        *(matrix.gated, activation or "none", INT8_GROUP, block_m, block_n, block_k),
-        num_stages=3,
-        enable_fp_fusion=True,
+        *(matrix.gated, activation or "none", block_m, block_n, block_k),
+        **launch.options,
     )
     return out
 

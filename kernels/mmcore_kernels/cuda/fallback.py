@@ -78,6 +78,7 @@ class TorchKernels(ReferenceKernels):
     """Reads the key ranges on the host, once a step, so it cannot be captured."""
 
     name = "torch"
+    quantised_speed = "quantised weights are several times slower"
 
     def __init__(self, device: torch.device, reason: str) -> None:
         self.device = device

@@ -16,19 +16,22 @@ PAGE_SIZE = 256  # flash-attn refuses pages that are not a multiple of this
 Varlen = Callable[..., Tensor]
 
 
-def supports(*tensors: Tensor) -> bool:
-    """Whether flash-attn can read these tensors as they lie.
+def is_aligned(*tensors: Tensor) -> bool:
+    """Whether these hold 16-bit floats, and every head begins and ends at a multiple of 16 bytes.
 
-    It loads 16 bytes at a time without checking alignment, and it would copy the whole cache to
-    pad a head size that is no multiple of 8.
+    Flash attention, cuDNN and TMA all need that, and not all of them check it.
     """
     return all(
         x.dtype in (torch.float16, torch.bfloat16)
-        and x.shape[-1] <= 256
         and x.stride(-1) == 1
         and not any(n % 8 for n in (x.shape[-1], x.storage_offset(), *x.stride()[:-1]))
         for x in tensors
     )
+
+
+def supports(*tensors: Tensor) -> bool:
+    """Whether flash attention can read these tensors as they lie."""
+    return tensors[0].shape[-1] <= 256 and is_aligned(*tensors)
 
 
 @once_for_all_layers

@@ -1,8 +1,9 @@
-"""The GPU operations: cuBLAS for products, Triton for the rest, and flash-attn if it is given."""
+"""The GPU operations: cuBLAS for products, the fastest attention that works, and else Triton."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -13,15 +14,17 @@ from mmcore_kernels.cuda import (
     experts,
     flash,
     fp8,
-    int8,
     low_rank,
     probes,
     quantised,
     recurrent,
     rowwise,
     stacking,
+    tuned,
 )
+from mmcore_kernels.cuda.attention_paths import NAMES, TMA_PAGE_SIZE, find_paths
 from mmcore_kernels.cuda.card import Card
+from mmcore_kernels.cuda.torch_attention import TorchAttention
 from mmcore_kernels.interface import (
     Activation,
     ExpertMatrices,
@@ -40,7 +43,7 @@ from mmcore_kernels.interface import (
 )
 from mmcore_kernels.packed import QuantisedMatrix
 from mmcore_kernels.quantised import QuantisedData
-from mmcore_kernels.reference import Int8Matrix, ReferenceKernels
+from mmcore_kernels.reference import ReferenceKernels, in_packed_layout
 from mmcore_kernels.splitting import split_linear
 from mmcore_kernels.state import StateArray
 from mmcore_kernels.stored import StoredMatrix
@@ -74,13 +77,26 @@ class CudaKernels(ReferenceKernels):
         device: torch.device,
         flash_varlen: flash.Varlen | None = None,
         card: Card | None = None,
+        dtype: torch.dtype | None = None,
     ) -> None:
-        self.device, self._flash, self._card = device, flash_varlen, card or Card.of(device)
+        card = card or Card.of(device)
+        tuned_cases = tuned.load(card)
+        self.attention_paths = find_paths(card, device, dtype)
+        working = [path for path, state in self.attention_paths.items() if state == probes.ON]
+        self._torch = TorchAttention(flash="flash" in working, cudnn="cudnn" in working)
+        self._card = replace(card, tma=True) if "tma" in working else card
+        self.device, self._flash = device, flash_varlen
+        if self._card.tma:
+            self.page_size = TMA_PAGE_SIZE
         self.can_capture = device.type == "cuda"
         self.description = f"cuda (Triton{', interpreted' if self._card.interpreted else ''})"
         if flash_varlen:
             self.page_size = flash.PAGE_SIZE
             self.description = "cuda (flash-attn for prefill and vision, Triton for the rest)"
+        if working:
+            self.description += f", with {', '.join(NAMES[path] for path in working)}"
+        if tuned_cases:
+            self.description += f", and {tuned_cases} tuned launch settings"
         dtypes = torch.float16, torch.bfloat16, torch.float32
         self._accumulating = {dtype for dtype in dtypes if _can_accumulate(device, dtype)}
         self._fp8 = fp8.TensorCores(self._card, device)
@@ -93,7 +109,13 @@ class CudaKernels(ReferenceKernels):
             from mmcore_kernels.cuda.graphs import CudaGraphs
 
             self._capture = CudaGraphs(self.device).capture
-        return self._capture(function, rows)
+        with self._torch.planning():
+            return self._capture(function, rows)
+
+    def _pack_dense(
+        self, weight: Tensor, bias: Tensor | None, gated: bool, *, scheme: QuantScheme | None
+    ) -> Matrix:
+        return in_packed_layout(super()._pack_dense(weight, bias, gated, scheme=scheme))
 
     def _pack_quantised(
         self, data: QuantisedData, bias: Tensor | None, gated: bool, *, dtype: torch.dtype
@@ -121,7 +143,7 @@ class CudaKernels(ReferenceKernels):
             if isinstance(matrix, fp8.Fp8Matrix) and fp8.is_faster(x):
                 y = fp8.product(self._card, x, matrix.data, matrix.product_scales)
                 return quantised.finish(self._card, y[None], matrix, activation, dtype, add_to)
-            if quantised.is_fused(len(x), matrix):
+            if quantised.is_fused(self._card, len(x), matrix):
                 parts = quantised.partial_products(self._card, x, matrix)
                 return quantised.finish(self._card, parts, matrix, activation, dtype, add_to)
             matrix = quantised.restored(self._card, x, matrix)
@@ -131,13 +153,8 @@ class CudaKernels(ReferenceKernels):
             if as_float:
                 out = x.new_empty((len(x), matrix.outputs), dtype=torch.float32)
                 return _accumulate(out, x, matrix.data, beta=0)
-        activated = activation is not None or matrix.gated
-        if isinstance(matrix, Int8Matrix):
-            wide = (as_float or add_to is not None) and not activated
-            y = int8.product(self._card, x, matrix, as_float=wide)
-        else:
-            y = functional.linear(x, matrix.data, matrix.bias)
-        if activated:
+        y = functional.linear(x, matrix.data, matrix.bias)
+        if activation is not None or matrix.gated:
             y = rowwise.activate(self._card, y, activation, matrix.gated, None)
         if add_to is not None:
             return add_to.add_(y)
@@ -265,7 +282,11 @@ class CudaKernels(ReferenceKernels):
         prefill = seen.causal and seen.runs and seen.longest_run > 1
         if self._flash and prefill and flash.supports(queries, cache):
             return flash.causal_attention(self._flash, queries, cache, seen, scale, window)
-        return attention.paged_attention(self._card, queries, cache, seen, scale, window)
+        long_runs = None
+        if prefill and seen.host_runs:
+            wanted = attention.launch_of(self._card, "flash_prefill", queries).flash
+            long_runs = self._torch.prefill(queries, cache, seen, scale, window, flash=wanted)
+        return attention.paged_attention(self._card, queries, cache, seen, scale, window, long_runs)
 
     def packed_attention(
         self, queries: Tensor, keys: Tensor, values: Tensor, packing: Packing, scale: float
@@ -273,6 +294,13 @@ class CudaKernels(ReferenceKernels):
         self.on_progress()
         if not len(queries):
             return queries.flatten(1)
-        if self._flash and packing.unmasked and flash.supports(queries, keys, values):
-            return flash.two_way_attention(self._flash, queries, keys, values, packing.seen, scale)
-        return attention.packed_attention(self._card, queries, keys, values, packing.seen, scale)
+        inputs = queries, keys, values, packing.seen, scale
+        if packing.unmasked:
+            wanted = (
+                not self._flash and attention.launch_of(self._card, "flash_vision", queries).flash
+            )
+            if (out := self._torch.two_way(*inputs, flash=wanted)) is not None:
+                return out
+            if self._flash and flash.supports(queries, keys, values):
+                return flash.two_way_attention(self._flash, *inputs)
+        return attention.packed_attention(self._card, *inputs)

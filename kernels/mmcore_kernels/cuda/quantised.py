@@ -15,13 +15,15 @@ from mmcore_kernels.cuda.dequantise import (
     multiply,
     weights_of,
 )
+from mmcore_kernels.cuda.launches import launch_for
 from mmcore_kernels.cuda.rowwise import activated, block, dense_rows, tiling
 from mmcore_kernels.interface import Activation, Matrix
 from mmcore_kernels.packed import QuantisedMatrix
 
-SHORT_TILE, TALL_TILE = 16, 64
-# Each tile of rows decodes the weights again. With more than four, once for cuBLAS is cheaper.
-_MOST_FUSED_ROWS = 4 * TALL_TILE
+_MOST_SHORT_ROWS, _MOST_TALL_ROWS = 32, 192
+# Restoring a matrix moves 3 more bytes for each weight, but cuBLAS then multiplies faster than the
+# fused kernel. By generation, the rows up to which those bytes are estimated to cost more.
+_MOST_FUSED_ROWS = {80: 384, 89: 768, 90: 512, 100: 256, 120: 768}
 _MOST_RESTORED_WEIGHTS = 1 << 29  # bounds the copy, which for a vocabulary would take gigabytes
 _WARPS_PER_SM = 16  # enough loads in flight to hide the memory's latency
 _FEWEST_STEPS = 4  # that fill a program's pipeline
@@ -72,22 +74,15 @@ def in_stored_order(
     return out
 
 
-def blocks_for(card: Card, x: Tensor, matrix: QuantisedMatrix, tall: bool) -> dict[str, int]:
-    """A program's rows of x, its rows of the matrix, and the bytes of those at each step.
-
-    At least two programs fit in any card's shared memory.
-    """
-    warps, stages = 4, 4
-    if x.dtype == torch.float32:  # with no tensor cores, each thread holds whole rows
-        rows, outputs, size = SHORT_TILE, 32, 32 // matrix.codes_per_byte
-    elif tall:
-        rows, outputs, size, warps, stages = TALL_TILE, 128, 64, 8, 3
-    else:
-        rows, outputs, size = SHORT_TILE, 64, 128 // matrix.codes_per_byte
+def blocks_for(card: Card, x: Tensor, matrix: QuantisedMatrix, tile: str) -> dict[str, int]:
+    """A program's rows of x, its rows of the matrix, and the bytes of those at each step."""
+    launch = launch_for(card, "float32/quantised" if x.itemsize == 4 else f"quantised/{tile}")
+    # A step has as many columns whatever the codes, but a tall tile's keeps its bytes.
+    keeps_bytes = tile == "tall" and x.itemsize == 2
+    outputs, size = launch.columns, launch.depth // (1 if keeps_bytes else matrix.codes_per_byte)
     if card.interpreted:
         outputs, size = 256, 128
-    blocks = {"BLOCK_M": rows, "BLOCK_N": outputs, "BLOCK_B": size}
-    return blocks | {"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True}
+    return launch.options | {"BLOCK_M": launch.rows, "BLOCK_N": outputs, "BLOCK_B": size}
 
 
 @triton.jit(do_not_specialize=["count", "steps"])
@@ -204,8 +199,12 @@ def finish(
     return out if add_to is None or out is add_to else add_to.copy_(out)
 
 
-def is_fused(rows: int, matrix: QuantisedMatrix) -> bool:
-    return rows <= _MOST_FUSED_ROWS or len(matrix.data) * matrix.inputs > _MOST_RESTORED_WEIGHTS
+def can_restore(matrix: QuantisedMatrix) -> bool:
+    return len(matrix.data) * matrix.inputs <= _MOST_RESTORED_WEIGHTS
+
+
+def is_fused(card: Card, rows: int, matrix: QuantisedMatrix) -> bool:
+    return rows <= _MOST_FUSED_ROWS[card.generation] or not can_restore(matrix)
 
 
 def partial_products(card: Card, x: Tensor, matrix: QuantisedMatrix) -> Tensor:
@@ -214,7 +213,8 @@ def partial_products(card: Card, x: Tensor, matrix: QuantisedMatrix) -> Tensor:
     A decode step has too few blocks of outputs to fill a card, so its inputs are split too.
     """
     (rows, inputs), (height, size) = x.shape, matrix.data.shape
-    blocks = blocks_for(card, x, matrix, tall=rows > 2 * SHORT_TILE)
+    tile = "short" if rows <= _MOST_SHORT_ROWS else "tall" if rows <= _MOST_TALL_ROWS else "wide"
+    blocks = blocks_for(card, x, matrix, tile)
     programs = -(-rows // blocks["BLOCK_M"]) * -(-height // blocks["BLOCK_N"])
     all_steps = -(-size // blocks["BLOCK_B"])
     wanted = -(-_WARPS_PER_SM * card.sm_count // max(programs * blocks["num_warps"], 1))

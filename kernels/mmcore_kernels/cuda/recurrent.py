@@ -7,13 +7,12 @@ from torch import Tensor
 
 from mmcore_kernels.cuda import recurrent_kernels
 from mmcore_kernels.cuda.card import Card
+from mmcore_kernels.cuda.launches import Launch, launch_for
 from mmcore_kernels.cuda.rowwise import dense_rows, power_of_two
 from mmcore_kernels.interface import Activation
 from mmcore_kernels.state import StateArray
 
 _CONVOLVED_ROWS, _CONVOLVED_CHANNELS = 16, 512
-_CHUNK = 32
-_STRIP = 32
 _SMALLEST_DOT = 16
 _LARGEST_KEY = 256
 
@@ -74,39 +73,39 @@ def delta_rule(
         dense_rows, (queries, keys, values, strengths, steps)
     )
     per_head = strengths, steps, rates.contiguous(), step_bias.contiguous()
-    common = {
-        "HEADS": heads,
-        "GROUP": heads // key_heads,
-        "KEY_DIM": key_dim,
-        "BLOCK_K": max(power_of_two(key_dim), _SMALLEST_DOT),
-        "enable_fp_fusion": True,
-    }
+    common = {"HEADS": heads, "GROUP": heads // key_heads, "KEY_DIM": key_dim}
     of_steps = {"STRENGTH_STRIDE": strengths.stride(0), "STEP_STRIDE": steps.stride(0)}
-    strip = max(power_of_two(value_dim), _SMALLEST_DOT) if card.interpreted else _STRIP
-    of_values = {"VALUE_DIM": value_dim, "BLOCK_V": strip}
     strides = queries.stride(0), keys.stride(0), values.stride(0)
-    strips = runs, heads, -(-value_dim // strip)
-    recurrent_kernels.delta_step[strips](
-        *(queries, keys, values, *per_head, out, *strides, *_state(state)),
-        **common,
-        **of_steps,
-        **of_values,
+
+    def strips(launch: Launch) -> tuple[tuple[int, int, int], dict[str, int]]:
+        """The grid and settings of a kernel that holds a strip of a head's state."""
+        depth, strip = (max(power_of_two(n), _SMALLEST_DOT) for n in (key_dim, value_dim))
+        strip = strip if card.interpreted else launch.columns
+        sizes = {"VALUE_DIM": value_dim, "BLOCK_K": depth, "BLOCK_V": strip}
+        return (runs, heads, -(-value_dim // strip)), common | sizes | launch.options
+
+    widest = 128 if key_dim <= 128 else _LARGEST_KEY
+    grid, settings = strips(launch_for(card, f"delta_step/{widest}"))
+    recurrent_kernels.delta_step[grid](
+        *(queries, keys, values, *per_head, out, *strides, *_state(state)), **settings, **of_steps
     )
     if state.longest_run > 1:
         # TF32 keeps as many bits as 16-bit inputs have, and the state itself stays in float32.
         exact = values.dtype == torch.float32
-        chunks = {**common, "CHUNK": _CHUNK, "PRECISION": "ieee" if exact else "tf32"}
+        scan = launch_for(card, "float32/delta_scan" if exact else f"delta_scan/{widest}")
+        solve, chunk = launch_for(card, "delta_solve"), scan.rows
+        chunks = {"CHUNK": chunk, "PRECISION": "ieee" if exact else "tf32"}
         chunks |= {"QUERY_STRIDE": strides[0], "KEY_STRIDE": strides[1]}
-        chunks["num_warps"] = 8  # with four, the blocks do not fit in the registers
-        solved = out.new_empty(rows, heads, 2, _CHUNK), out.new_empty(rows, heads, 4)
-        recurrent_kernels.solve_chunks[rows // _CHUNK + runs, heads](
-            queries, keys, *per_head, *solved, state.bounds.contiguous(), runs, **chunks, **of_steps
+        solved = out.new_empty(rows, heads, 2, chunk), out.new_empty(rows, heads, 4)
+        recurrent_kernels.solve_chunks[rows // chunk + runs, heads](
+            *(queries, keys, *per_head, *solved, state.bounds.contiguous(), runs),
+            **(common | chunks | of_steps | solve.options),
+            DEPTH=solve.depth,
         )
-        recurrent_kernels.scan_chunks[strips](
+        grid, settings = strips(scan)
+        recurrent_kernels.scan_chunks[grid](
             *(queries, keys, values, *solved, out, *_state(state)),
-            **chunks,
-            **of_values,
+            **(settings | chunks),
             VALUE_STRIDE=strides[2],
-            num_stages=1 if exact or key_dim > 128 else 2,
         )
     return out

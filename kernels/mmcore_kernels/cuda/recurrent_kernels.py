@@ -110,8 +110,8 @@ def _log_decay(step, rates, step_bias, head):
 
 
 @triton.jit
-def _inverse_length(x, AXIS: tl.constexpr):
-    return tl.rsqrt(tl.sum(x * x, AXIS) + 1e-6)
+def _inverse_length(squares):
+    return tl.rsqrt(squares + 1e-6)
 
 
 @triton.jit(
@@ -173,8 +173,8 @@ def delta_step(
     channels = head // GROUP * KEY_DIM + depths
     query = tl.load(queries + row * query_stride + channels, depths < KEY_DIM, 0.0).to(tl.float32)
     key = tl.load(keys + row * key_stride + channels, depths < KEY_DIM, 0.0).to(tl.float32)
-    query *= _inverse_length(query, 0) * KEY_DIM**-0.5
-    key *= _inverse_length(key, 0)
+    query *= _inverse_length(tl.sum(query * query)) * KEY_DIM**-0.5
+    key *= _inverse_length(tl.sum(key * key))
     own = head * VALUE_DIM + columns
     value = tl.load(values + row * value_stride + own, columns < VALUE_DIM, 0.0).to(tl.float32)
     strength = tl.sigmoid(tl.load(strengths + row * STRENGTH_STRIDE + head))
@@ -188,8 +188,8 @@ def delta_step(
 
 
 @triton.jit
-def _load_heads(x, rows, live, head, STRIDE, DIM: tl.constexpr, BLOCK: tl.constexpr):
-    depths = tl.arange(0, BLOCK)[None, :]
+def _load_heads(x, rows, live, head, first, STRIDE, DIM: tl.constexpr, BLOCK: tl.constexpr):
+    depths = first + tl.arange(0, BLOCK)[None, :]
     at = x + rows[:, None] * STRIDE + head * DIM + depths
     return tl.load(at, live[:, None] & (depths < DIM), other=0.0).to(tl.float32)
 
@@ -213,7 +213,7 @@ def solve_chunks(
     HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     KEY_DIM: tl.constexpr,
-    BLOCK_K: tl.constexpr,
+    DEPTH: tl.constexpr,
     CHUNK: tl.constexpr,
     PRECISION: tl.constexpr,
 ):
@@ -224,10 +224,19 @@ def solve_chunks(
     head, lanes = tl.program_id(1), tl.arange(0, CHUNK)
     rows = (first + lanes).to(tl.int64)
     live = rows < stop
-    query = _load_heads(queries, rows, live, head // GROUP, QUERY_STRIDE, KEY_DIM, BLOCK_K)
-    key = _load_heads(keys, rows, live, head // GROUP, KEY_STRIDE, KEY_DIM, BLOCK_K)
-    query_scale = _inverse_length(query, 1) * KEY_DIM**-0.5
-    key_scale = _inverse_length(key, 1)
+    recalls = tl.zeros((CHUNK, CHUNK), tl.float32)
+    scores = tl.zeros((CHUNK, CHUNK), tl.float32)
+    query_squares = tl.zeros((CHUNK,), tl.float32)
+    key_squares = tl.zeros((CHUNK,), tl.float32)
+    for depth in range(0, KEY_DIM, DEPTH):  # whole keys would not fit in the registers
+        query = _load_heads(queries, rows, live, head // GROUP, depth, QUERY_STRIDE, KEY_DIM, DEPTH)
+        key = _load_heads(keys, rows, live, head // GROUP, depth, KEY_STRIDE, KEY_DIM, DEPTH)
+        recalls = tl.dot(key, tl.trans(key), recalls, input_precision=PRECISION)
+        scores = tl.dot(query, tl.trans(key), scores, input_precision=PRECISION)
+        query_squares += tl.sum(query * query, 1)
+        key_squares += tl.sum(key * key, 1)
+    query_scale = _inverse_length(query_squares) * KEY_DIM**-0.5
+    key_scale = _inverse_length(key_squares)
     strength = tl.sigmoid(tl.load(strengths + rows * STRENGTH_STRIDE + head, live, other=0.0))
     step = tl.load(steps + rows * STEP_STRIDE + head, live, other=0.0)
     log_decay = tl.where(live, _log_decay(step, rates, step_bias, head), 0.0)
@@ -237,10 +246,8 @@ def solve_chunks(
     diagonal = lanes[:, None] == lanes[None, :]
     between = tl.where(later, log_decay[:, None], 0.0)
     decays = tl.exp(tl.cumsum(between, 0)) * key_scale[None, :]
-    recalls = tl.dot(key, tl.trans(key), input_precision=PRECISION) * decays
-    recalls = tl.where(later, recalls * (key_scale * strength)[:, None], 0.0)
-    scores = tl.dot(query, tl.trans(key), input_precision=PRECISION) * decays
-    scores = tl.where(later | diagonal, scores * query_scale[:, None], 0.0)
+    recalls = tl.where(later, recalls * decays * (key_scale * strength)[:, None], 0.0)
+    scores = tl.where(later | diagonal, scores * decays * query_scale[:, None], 0.0)
 
     # (1 + recalls) ** -1, by forward substitution.
     inverse = tl.where(diagonal, 1.0, 0.0)
@@ -310,14 +317,14 @@ def scan_chunks(
         present = live[:, None] & (columns < VALUE_DIM)
         at = values + rows[:, None] * VALUE_STRIDE + head * VALUE_DIM + columns
         value = tl.load(at, present, other=0.0).to(tl.float32)
-        key = _load_heads(keys, rows, live, head // GROUP, KEY_STRIDE, KEY_DIM, BLOCK_K)
+        key = _load_heads(keys, rows, live, head // GROUP, 0, KEY_STRIDE, KEY_DIM, BLOCK_K)
         recalled = tl.dot(key, state, input_precision=PRECISION)
         missing = value - recalled * tl.load(factors + 4 * own + 1, live[:, None], other=0.0)
         cells = solved + own * (2 * CHUNK) + lanes[None, :]
         inverse = tl.load(cells, live[:, None], other=0.0)
         change = tl.dot(inverse, missing, input_precision=PRECISION)
 
-        query = _load_heads(queries, rows, live, head // GROUP, QUERY_STRIDE, KEY_DIM, BLOCK_K)
+        query = _load_heads(queries, rows, live, head // GROUP, 0, QUERY_STRIDE, KEY_DIM, BLOCK_K)
         result = tl.dot(query, state, input_precision=PRECISION)
         result *= tl.load(factors + 4 * own + 2, live[:, None], other=0.0)
         scores = tl.load(cells + CHUNK, live[:, None], other=0.0)
