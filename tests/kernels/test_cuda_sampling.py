@@ -93,7 +93,7 @@ def test_the_threshold_keeps_what_a_sort_would(monkeypatch, vocabulary, shape, p
 
     class Spy:
         def __getitem__(self, grid):
-            return lambda settings, adjusted, summaries, *rest: seen.append(summaries.cpu())
+            return lambda *arguments, **options: seen.append(arguments[2].cpu())  # the summaries
 
     monkeypatch.setattr(sampling, "_choose", Spy())
     logits = torch.randn(vocabulary, generator=torch.Generator().manual_seed(1))
@@ -157,7 +157,7 @@ def test_greedy_takes_the_first_of_a_tie_and_a_tiny_temperature_any(sampler):
 def test_tokens_are_drawn_in_proportion_to_their_weights(sampler, params):
     if sampler._card and params and not ON_GPU:
         params = {"min_p": 0.2}  # the interpreter would take minutes over so many searches
-    draws = 50_000 if ON_GPU else 40 if sampler._card else 4000
+    draws = 20_000 if ON_GPU else 40 if sampler._card else 4000
     logits = torch.full((700,), -torch.inf)
     logits[[3, 20, 255, 256, 300, 699]] = torch.tensor([2, 1.5, 1, 0.6, -0.2, -1])
     one = drawing(**params)

@@ -57,10 +57,11 @@ def _tile(TILE: tl.constexpr):
 
 
 @triton.jit
-def _in_mask(masks, number, tokens, WIDTH: tl.constexpr):
+def _in_mask(masks, number, WIDTH: tl.constexpr, TILE: tl.constexpr):
     mask = masks + number.to(tl.int64) * ((WIDTH + 7) // 8)
-    packed = tl.load(mask + (tokens >> 3), tokens < WIDTH, other=0).to(tl.int32)
-    return (packed >> (tokens & 7) & 1) != 0
+    places = tl.program_id(1) * (TILE * _GROUP // 8) + tl.arange(0, TILE * _GROUP // 8)
+    packed = tl.load(mask + places, places * 8 < WIDTH, other=0).to(tl.int32)
+    return tl.reshape(packed[:, None] >> tl.arange(0, 8)[None, :] & 1, [TILE, _GROUP]) != 0
 
 
 @triton.jit
@@ -106,9 +107,9 @@ def _adjust(
     if biased | (slot >= 0) | (permitted >= 0):
         x = tl.minimum(tl.maximum(x, -_LARGEST), _LARGEST)
     if permitted >= 0:
-        x = tl.where(_in_mask(masks, permitted, tokens, WIDTH), x, -float("inf"))
+        x = tl.where(_in_mask(masks, permitted, WIDTH, TILE), x, -float("inf"))
     if grammar >= 0:
-        allowed = _in_mask(masks, grammar, tokens, WIDTH)
+        allowed = _in_mask(masks, grammar, WIDTH, TILE)
         x = tl.where(allowed, tl.maximum(x, -_LARGEST), -float("inf"))
     x = tl.where(tokens < WIDTH, tl.minimum(x, _FLOAT_MAX), -float("inf"))
     tl.store(out + tokens, x, tokens < GROUPS * _GROUP)
@@ -222,6 +223,7 @@ def sample(card: Card, logits: Tensor, batch: SamplingBatch) -> tuple[Tensor, Te
         width,
         groups,
         tile,
+        num_warps=8,
         **_UNFUSED,
     )
     seeded = lists = adjusted

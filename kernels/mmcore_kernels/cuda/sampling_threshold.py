@@ -32,6 +32,12 @@ def _real(bits):
 
 
 @triton.jit
+def _lanes(LANES: tl.constexpr):
+    """Wide loads would lay the lanes out unlike the scattered stores, at a shuffle for each."""
+    return tl.max_contiguous(tl.arange(0, LANES), 1)
+
+
+@triton.jit
 def _below_kth(weights, k):
     """A little under the k-th largest, or 0 if there are fewer."""
     found = tl.zeros([], tl.int32)
@@ -44,7 +50,7 @@ def _below_kth(weights, k):
 @triton.jit
 def _list(logits, lists, peak, temperature, min_p, floor, WIDTH: tl.constexpr, LANES: tl.constexpr):
     """Lists the weights from `floor` up. Returns each list's length, and all that min-p leaves."""
-    lanes = tl.arange(0, LANES)
+    lanes = _lanes(LANES)
     lengths, mass = tl.zeros([LANES], tl.int32), tl.zeros([LANES], tl.float32)
     for start in range(0, WIDTH, LANES):
         x = tl.load(logits + start + lanes, start + lanes < WIDTH, other=-float("inf"))
@@ -62,7 +68,7 @@ def _search(lists, lengths, floor, wanted, BY_MASS: tl.constexpr, LANES: tl.cons
 
     By mass it also drops from the lists what has left the range, so that each pass is shorter.
     """
-    lanes = tl.arange(0, LANES)
+    lanes = _lanes(LANES)
     low, high = _bits(floor), tl.full([], _ABOVE_ONE, tl.int32)
     above = tl.zeros([], tl.float32)  # from `high` up, which is always less than is wanted
     while high - low > 1:
@@ -106,7 +112,7 @@ def _search(lists, lengths, floor, wanted, BY_MASS: tl.constexpr, LANES: tl.cons
 @triton.jit
 def _mass_of_largest(lists, lengths, kth, k, LANES: tl.constexpr):
     """Of exactly k weights, although all that tie with the k-th are kept."""
-    lanes = tl.arange(0, LANES)
+    lanes = _lanes(LANES)
     mass, larger = tl.zeros([LANES], tl.float32), tl.zeros([LANES], tl.int32)
     depth, deepest = tl.zeros([], tl.int32), tl.max(lengths)
     while depth < deepest:
