@@ -60,7 +60,7 @@ def interpreted(*arguments, stdin="", **environment):
     ("files", "bfloat16"),
     [
         pytest.param(["kernels"], False, id="dense"),
-        pytest.param(["torch_attention"], False, id="torch-and-tma"),
+        pytest.param(["torch_attention"], False, id="torch-and-tma", marks=pytest.mark.slow),
         pytest.param(QUANTISED, False, id="quantised"),
         pytest.param(QUANTISED, True, id="quantised-bfloat16", marks=pytest.mark.slow),
     ],
@@ -70,6 +70,17 @@ def test_every_kernel_equals_its_reference(files, bfloat16):
     options = "--noconftest", "-q", "-p", "no:cacheprovider"
 
     report = interpreted("-m", "pytest", *options, *tests, INTERPRET_BFLOAT16=str(int(bfloat16)))
+
+    assert "skipped" not in report.splitlines()[-1]
+
+
+def test_a_sample_of_torchs_attention_and_tma_equals_the_reference():
+    tests = Path(__file__).with_name("test_cuda_torch_attention.py")
+    sample = "probe or (among_decoding_rows and 128) or cost_enough or (tma_loads and 104)"
+
+    report = interpreted(
+        "-m", "pytest", "--noconftest", "-q", "-p", "no:cacheprovider", "-k", sample, tests
+    )
 
     assert "skipped" not in report.splitlines()[-1]
 

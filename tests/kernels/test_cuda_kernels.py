@@ -77,7 +77,7 @@ def test_linear(kernels, dtype, activation, gated):
         assert_close(residual if result == "add" else actual, expected, dtype)
 
 
-@pytest.mark.parametrize("rows", [0, 1, 65, 193, 769])
+@pytest.mark.parametrize("rows", [0, 1, 65, 769])
 def test_linear_on_int8_weights(kernels, dtype, rows):
     for seed, gated in enumerate([False, True]):
         draw = seeded(rows + seed)

@@ -1,5 +1,6 @@
 """Products on quantised weights, on a GPU or else in Triton's interpreter."""
 
+from collections import defaultdict
 from dataclasses import replace
 
 import pytest
@@ -59,9 +60,10 @@ def test_scales_in_the_models_dtype(kernels, dtype, zeros, monkeypatch):
     check_linear(kernels, seeded(0), dtype, TOLERANCES[dtype], ["own"], 2, 20, 256)
 
 
-@pytest.mark.parametrize("rows", [70, 769], ids=["tall_tiles", "restored"])
+@pytest.mark.parametrize("rows", [70, 257], ids=["tall_tiles", "restored"])
 @pytest.mark.parametrize(("name", "dtype"), FORMATS_AND_DTYPES, ids=str)
-def test_many_rows(kernels, dtype, name, rows):
+def test_many_rows(kernels, dtype, name, rows, monkeypatch):
+    monkeypatch.setattr("mmcore_kernels.cuda.quantised._MOST_FUSED_ROWS", defaultdict(lambda: 256))
     draw = seeded(rows + len(name))
 
     # cuBLAS rounds a gate and its up half to 16 bits before they meet.
@@ -70,8 +72,10 @@ def test_many_rows(kernels, dtype, name, rows):
     )
 
 
-@pytest.mark.parametrize(("name", "dtype"), FORMATS_AND_DTYPES[::3], ids=str)
-def test_wide_tiles(kernels, dtype, name):
+@pytest.mark.parametrize("name", list(FORMATS)[::3])
+def test_wide_tiles(kernels, name):
+    dtype = DTYPES[-1]
+
     check_linear(kernels, seeded(len(name)), dtype, TOLERANCES[dtype], [name], 200, 35, 150)
 
 

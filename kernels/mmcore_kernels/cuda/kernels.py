@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -80,7 +81,10 @@ class CudaKernels(ReferenceKernels):
         dtype: torch.dtype | None = None,
     ) -> None:
         card = card or Card.of(device)
-        tuned_cases = tuned.load(card)
+        if count := tuned.load(card):
+            logging.getLogger("mmcore").info(
+                "%d launch settings are from %s.", count, tuned.path_of(card)
+            )
         self.attention_paths = find_paths(card, device, dtype)
         working = [path for path, state in self.attention_paths.items() if state == probes.ON]
         self._torch = TorchAttention(flash="flash" in working, cudnn="cudnn" in working)
@@ -95,8 +99,6 @@ class CudaKernels(ReferenceKernels):
             self.description = "cuda (flash-attn for prefill and vision, Triton for the rest)"
         if working:
             self.description += f", with {', '.join(NAMES[path] for path in working)}"
-        if tuned_cases:
-            self.description += f", and {tuned_cases} tuned launch settings"
         dtypes = torch.float16, torch.bfloat16, torch.float32
         self._accumulating = {dtype for dtype in dtypes if _can_accumulate(device, dtype)}
         self._fp8 = fp8.TensorCores(self._card, device)

@@ -41,12 +41,12 @@ def _tiles(size: int, launch: Launch, tma: bool = False) -> dict[str, Launch]:
     return own | {f"flash_{case}": replace(triton, flash=size <= 256) for case in own}
 
 
-# 163 KB of shared memory for a program.
+# 163 KB of shared memory for a program. Queries, keys and sums all pass through registers.
 _AMPERE = {
     **_tiles(64, Launch(128, 64, 8, 3)),
-    **_tiles(96, Launch(128, 64, 8, 3)),
-    **_tiles(128, Launch(128, 64, 8, 3)),
-    **_tiles(256, Launch(128, 32, 8, 2, depth=128)),
+    **_tiles(96, Launch(128, 32, 8, 4)),
+    **_tiles(128, Launch(128, 32, 8, 4)),
+    **_tiles(256, Launch(128, 16, 8, 3, depth=128)),
     **_tiles(512, Launch(16, 32, 8, 2)),
     # Small, so that several programs share a processor and hide each other's loads.
     "decode/64": Launch(16, 64, 4, 2),
@@ -73,7 +73,7 @@ _AMPERE = {
 }
 # 99 KB.
 _ADA = _AMPERE | {
-    **_tiles(128, Launch(128, 64, 8, 2)),
+    **_tiles(128, Launch(128, 32, 8, 3)),
 }
 # 227 KB. Tensor cores read queries and keys from shared memory, which frees registers.
 _HOPPER = _AMPERE | {

@@ -21,8 +21,8 @@ from mmcore_kernels.interface import Activation, Matrix
 from mmcore_kernels.packed import QuantisedMatrix
 
 _MOST_SHORT_ROWS, _MOST_TALL_ROWS = 32, 192
-# Restoring a matrix moves 3 more bytes for each weight, but cuBLAS then multiplies faster than the
-# fused kernel. By generation, the rows up to which those bytes are estimated to cost more.
+# Restoring a matrix costs a pass over it, but cuBLAS then multiplies faster than the
+# fused kernel. By generation, the rows up to which that pass is estimated to cost more.
 _MOST_FUSED_ROWS = {80: 384, 89: 768, 90: 512, 100: 256, 120: 768}
 _MOST_RESTORED_WEIGHTS = 1 << 29  # bounds the copy, which for a vocabulary would take gigabytes
 _WARPS_PER_SM = 16  # enough loads in flight to hide the memory's latency
