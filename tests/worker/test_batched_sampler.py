@@ -38,13 +38,13 @@ def test_the_reference_hash_is_splitmix64():
     assert splitmix64(0) == 0xE220A8397B1DCDAF
 
 
-def test_rows_with_the_same_bans_share_one_mask():
-    params = SamplingParams(min_tokens=5)
-    inputs = [SamplingInput(n, params, n, 0, [0], 1, banned=(2, 9)) for n in range(50)]
+def test_rows_with_the_same_limits_share_one_mask():
+    params = [SamplingParams(allowed_token_ids=[1, 2, 8] if n % 2 else None) for n in range(50)]
+    inputs = [SamplingInput(n, own, n, 0, [0], 1, banned=(2, 9)) for n, own in enumerate(params)]
 
     batch = BatchBuilder(16, KERNELS.device).build(inputs, InFlight.of([None] * 50), {})
 
-    assert batch.masks.tolist() == [[0b11111011, 0b11111101]]
+    assert batch.masks.tolist() == [[0b11111011, 0b11111101], [0b10, 0b1]]
 
 
 def test_only_a_gpu_keeps_counts_and_it_says_how_large_they_are():

@@ -31,7 +31,7 @@ class _Slot:
     def leads_to(self, one: SamplingInput) -> bool:
         if self.prompt != _prompt_of(one) or len(one.tokens) - one.ahead < self.length:
             return False
-        return self.tokens is one.tokens or self.tokens[: self.length] == one.tokens[: self.length]
+        return self.tokens[: self.length] == one.tokens[: self.length]
 
 
 class PenaltyCounts:
@@ -39,6 +39,7 @@ class PenaltyCounts:
 
     def __init__(self, slots: int, width: int, device: torch.device) -> None:
         self.table = torch.empty((slots, width), dtype=torch.int32, device=device)
+        self._one = self.table.new_ones(1)
         self._slots, self._width = [_Slot(row) for row in range(slots)], width
         self._by_request: dict[int | None, _Slot] = {}
         self._updates = 0
@@ -59,7 +60,7 @@ class PenaltyCounts:
         new = []
         for one in inputs:
             slot = self._by_request.get(one.request_id)
-            if slot and slot.used != now and slot.leads_to(one):
+            if slot and slot.used != now and (slot.tokens is one.tokens or slot.leads_to(one)):
                 slot.used = now
                 found.append(slot)
             else:
@@ -102,11 +103,12 @@ class PenaltyCounts:
             if slot.drafts or one.ahead:
                 removed += [first + token for token in slot.drafts if token < width]
                 slot.drafts = tokens[slot.length :]
-        if added or removed:
-            changes = np.array([added + removed] * 2, np.int64)
-            changes[1, : len(added)], changes[1, len(added) :] = PER_USE, -PER_USE
-            cells, amounts = upload(changes, self.table.device)
-            self.table.view(-1).index_add_(0, cells, amounts.int())
+        for cells, amount in (added, PER_USE), (removed, -PER_USE):
+            if cells:
+                places = upload(np.array(cells, np.int64), self.table.device)
+                self.table.view(-1).index_add_(
+                    0, places, self._one.expand(len(cells)), alpha=amount
+                )
 
 
 def _prompt_of(one: SamplingInput) -> tuple[int, bool]:

@@ -15,7 +15,7 @@ from mmcore.grammar.constraint import constraint_of
 from mmcore.sampling_params import SamplingParams
 from mmcore.step import SamplingInput
 from mmcore.worker.in_flight import NO_ROW, InFlight
-from mmcore.worker.logits_processing import is_adjusted, is_penalised
+from mmcore.worker.logits_processing import is_adjusted
 from mmcore.worker.row_sampling import choose_row
 from mmcore.worker.sampling_batch import BatchBuilder
 from mmcore.worker.transfers import indices
@@ -72,17 +72,8 @@ class Sampler:
     ) -> tuple[Tensor, Tensor]:
         in_flight = InFlight.of(in_flight)
         masks = self._masks_by_row(logits.shape[1], inputs, in_flight)
-        if self._batched and not all(map(takes_largest, inputs)):
-            tokens, top = self._choose_batch(logits, inputs, in_flight, masks)
-        else:
-            tokens = self._kernels.argmax(logits)
-            top = logits.gather(1, tokens[:, None])[:, 0]
-            for row, one in enumerate(() if self._batched else inputs):
-                if not takes_largest(one):
-                    own, mask = logits[row : row + 1], masks.get(row)
-                    tokens[row : row + 1] = choose_row(
-                        self._kernels, own, one, in_flight[row], mask
-                    )
+        choose = self._choose_batch if self._batched else self._choose_rows
+        tokens, top = choose(logits, inputs, in_flight, masks)
         if stuck := [row for row, mask in masks.items() if not mask.any()]:
             top.index_fill_(0, indices(stuck, top.device), -torch.inf)
         return tokens, top
@@ -113,6 +104,24 @@ class Sampler:
         self._masks = self._masks or Masks(self._family, width)
         return self._masks
 
+    def _largest(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        tokens = self._kernels.argmax(logits)
+        return tokens, logits.gather(1, tokens[:, None])[:, 0]
+
+    def _choose_rows(
+        self,
+        logits: Tensor,
+        inputs: Sequence[SamplingInput],
+        in_flight: InFlight,
+        masks: dict[int, Mask],
+    ) -> tuple[Tensor, Tensor]:
+        tokens, top = self._largest(logits)
+        for row, one in enumerate(inputs):
+            if not takes_largest(one):
+                own, mask = slice(row, row + 1), masks.get(row)
+                tokens[own] = choose_row(self._kernels, logits[own], one, in_flight[row], mask)
+        return tokens, top
+
     def _choose_batch(
         self,
         logits: Tensor,
@@ -122,7 +131,8 @@ class Sampler:
     ) -> tuple[Tensor, Tensor]:
         if not self._builder or self._builder.width != logits.shape[1]:
             self._builder = BatchBuilder(logits.shape[1], self._kernels.device)
-        batch = self._builder.build(inputs, in_flight, masks)
+        if (batch := self._builder.build(inputs, in_flight, masks)) is None:
+            return self._largest(logits)
         if not self._card:
             return fallback_sampling.sample(logits, batch, self._rows_at_once)
         from mmcore_kernels.cuda import sampling
@@ -167,8 +177,3 @@ def takes_largest(sampling: SamplingInput) -> bool:
     """Whether the token is simply the one with the largest logit."""
     params = sampling.params
     return params.greedy and not is_adjusted(sampling) and constraint_of(params) is None
-
-
-def reads_history(params: SamplingParams) -> bool:
-    """Whether the choice depends on the tokens before it, so on one that is still in flight."""
-    return is_penalised(params) or constraint_of(params) is not None

@@ -24,11 +24,11 @@ _SETTINGS = struct.Struct("=6fQ8i")  # in the order of `Column`
 class _Packed:
     """What stays the same for all of a request's tokens, so that a step only copies it."""
 
-    __slots__ = ("allowed", "bias", "params", "penalised", "seed", "seeded", "settings")
+    __slots__ = ("allowed", "bias", "is_plain", "params", "penalised", "seed", "settings")
 
     def __init__(self, one: SamplingInput, width: int) -> None:
         self.params = params = one.params
-        self.seed, self.seeded, self.penalised = one.seed, one.seeded, is_penalised(params)
+        self.seed, self.penalised = one.seed, is_penalised(params)
         drawn = not params.greedy
         self.settings = _SETTINGS.pack(
             min(params.temperature, LARGEST) if drawn else 0,
@@ -43,7 +43,9 @@ class _Packed:
             bool(params.logit_bias),
             *[NONE] * (len(Column) - Column.INDEX),
         )
-        self.allowed = _bits(params.allowed_token_ids, width) if params.allowed_token_ids else None
+        self.is_plain = not (drawn or self.penalised or params.logit_bias)
+        allowed = params.allowed_token_ids
+        self.allowed = _interned(_bits(allowed, width).tobytes()) if allowed else None
         self.bias: tuple[NDArray[np.int64], NDArray[np.float32]] | None = None
         if bias := params.logit_bias:
             values = np.array([*bias.values()]).clip(-LARGEST, LARGEST).astype(np.float32)
@@ -60,9 +62,12 @@ class BatchBuilder:
 
     def build(
         self, inputs: Sequence[SamplingInput], in_flight: InFlight, grammars: Mapping[int, Bits]
-    ) -> SamplingBatch:
-        """`grammars` has the masks of the constrained rows."""
+    ) -> SamplingBatch | None:
+        """None if every row takes its largest logit. `grammars` has masks by row."""
         packed = self._pack(inputs)
+        limited = [row for row, one in enumerate(inputs) if one.banned or packed[row].allowed]
+        if not (limited or grammars) and all(own.is_plain for own in packed):
+            return None
         table = bytearray().join([own.settings for own in packed])
         batch = SamplingBatch(np.frombuffer(table, np.int32).reshape(len(inputs), len(Column)))
         batch.settings[:, Column.INDEX] = [one.index for one in inputs]
@@ -76,7 +81,11 @@ class BatchBuilder:
             tokens, values = zip(*biases.values(), strict=True)
             owners = np.repeat(np.array([*biases], np.int64), [*map(len, tokens)])
             batch.biases = Biases(owners, np.concatenate(tokens), np.concatenate(values))
-        masks = self._permitted(inputs, packed, batch.settings[:, Column.PERMITTED])
+        masks: list[Bits] = []
+        if limited:
+            batch.settings[limited, Column.PERMITTED], masks = self._permitted(
+                inputs, packed, limited
+            )
         if grammars:
             batch.settings[[*grammars], Column.GRAMMAR] = len(masks) + np.arange(len(grammars))
             masks += grammars.values()
@@ -87,8 +96,7 @@ class BatchBuilder:
         known, packed = self._packed, []
         for one in inputs:
             own = known.get(one.request_id)
-            same = own and own.params is one.params and own.seed == one.seed
-            if not (own and same and own.seeded == one.seeded):
+            if own is None or own.params is not one.params or own.seed != one.seed:
                 own = known[one.request_id] = _Packed(one, self.width)
             packed.append(own)
         if len(known) > 2 * max(len(inputs), self._sequences):  # most have ended
@@ -96,19 +104,19 @@ class BatchBuilder:
         return packed
 
     def _permitted(
-        self, inputs: Sequence[SamplingInput], packed: Sequence[_Packed], column: NDArray[np.int32]
-    ) -> list[Bits]:
-        """Fills in the column. Rows with the same allowed and banned tokens share a mask."""
-        masks: list[Bits] = []
-        numbers: dict[tuple[int, tuple[int, ...]], int] = {}
-        for row, (one, own) in enumerate(zip(inputs, packed, strict=True)):
-            if one.banned or own.allowed is not None:
-                key = id(one.params.allowed_token_ids), tuple(one.banned)
-                if key not in numbers:
-                    numbers[key], rest = len(masks), _all_but(key[1], self.width)
-                    masks.append(rest if own.allowed is None else rest & own.allowed)
-                column[row] = numbers[key]
-        return masks
+        self, inputs: Sequence[SamplingInput], packed: Sequence[_Packed], rows: Sequence[int]
+    ) -> tuple[list[int], list[Bits]]:
+        """Each of those rows' number among the masks. Rows with the same limits share one."""
+        limits: dict[tuple[bytes | None, tuple[int, ...]], int] = {}
+        numbers = [
+            limits.setdefault((packed[row].allowed, tuple(inputs[row].banned)), len(limits))
+            for row in rows
+        ]
+        masks = []
+        for allowed, banned in limits:
+            rest = _all_but(banned, self.width)
+            masks.append(rest & np.frombuffer(allowed, np.uint8) if allowed else rest)
+        return numbers, masks
 
 
 def _bits(tokens: Sequence[int], width: int) -> Bits:
@@ -120,3 +128,9 @@ def _bits(tokens: Sequence[int], width: int) -> Bits:
 @lru_cache(maxsize=64)
 def _all_but(tokens: tuple[int, ...], width: int) -> Bits:
     return ~_bits(tokens, width)
+
+
+@lru_cache(maxsize=64)
+def _interned(mask: bytes) -> bytes:
+    """One object for equal masks, which a step can then match without reading them."""
+    return mask

@@ -19,25 +19,18 @@ _FEW_ALTERNATIVES = 20  # on a GPU, rows that ask for up to this many share thei
 
 
 def sample(
-    step: LaunchedStep,
-    sampler: TokenSampler,
-    logits: Tensor,
-    previous: SampledTokens | Mapping[int, Tensor],
+    step: LaunchedStep, sampler: TokenSampler, logits: Tensor, previous: SampledTokens
 ) -> None:
     """`logits` has a row for each chunk that samples. `previous` is from the step before."""
     chunks = step.plan.chunks
     if inputs := {c.run_id: c.sampling for c in chunks if c.sampling}:
-        if isinstance(previous, SampledTokens):
-            rows = [
-                previous.rows[c.run_id] if c.token_ids[-1] == IN_FLIGHT else NO_ROW
-                for c in chunks
-                if c.sampling
-            ]
-            in_flight = InFlight(previous, rows)
-        else:
-            in_flight = InFlight.of([*map(previous.get, inputs)])
+        rows = [
+            previous.rows[c.run_id] if c.token_ids[-1] == IN_FLIGHT else NO_ROW
+            for c in chunks
+            if c.sampling
+        ]
         step.rows = dict(zip(inputs, count()))
-        step.set_tokens(*_choose(step, sampler, logits, inputs, in_flight))
+        step.set_tokens(*_choose(step, sampler, logits, inputs, InFlight(previous, rows)))
 
 
 def sample_and_accept(
