@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 
 import av
+import numpy as np
 from PIL import Image
 
 SIZE, FPS = (1280, 720), 30
@@ -20,7 +21,7 @@ def new_clip(photo: Image.Image, seconds: float, key_interval: int = 2 * FPS) ->
         for index in range(frames):
             left, top = ((a - b) * index // frames for a, b in zip(photo.size, SIZE, strict=True))
             view = photo.crop((left, top, left + SIZE[0], top + SIZE[1]))
-            container.mux(stream.encode(av.VideoFrame.from_image(view)))
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(np.asarray(view))))
         container.mux(stream.encode())
     return file.getvalue()
 

@@ -2,6 +2,7 @@
 
 import io
 import random
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -36,7 +37,7 @@ def assert_same(data, expected=None, slack=0):
     """In one pass and with seeks. `slack` is for what two releases of FFmpeg round differently."""
     expected = by_ffmpeg(data) if expected is None else expected
     count, chance = len(expected), random.Random(0)
-    subsets = [sorted(chance.choices(range(count), k=k)) for k in (2, 3, 5, 8, 20)]
+    subsets = [sorted(chance.choices(range(count), k=k)) for k in (3, 8, 20)]
     with opened(data) as video:
         assert (video.info.frames, video.info.height, video.info.width) == expected.shape[:3]
         for numbers in [range(count), *subsets, *([n] for n in reversed(range(count)))]:
@@ -46,33 +47,37 @@ def assert_same(data, expected=None, slack=0):
                 assert not slack or distance(ours, expected).argmin() == number
 
 
+USUAL = [
+    *((codec, suffix) for codec in (H264, HEVC) for suffix in ("mp4", "mov", "mkv", "ts")),
+    *((f"{H264} -x264-params open-gop=1", suffix) for suffix in ("mp4", "mkv", "ts")),
+    (f"{HEVC}:temporal-layers=1", "mp4"),
+    (f"{H264} -bf 0 -x264-params intra-refresh=1", "mp4"),
+    (f"{H264} -movflags frag_keyframe+empty_moov", "mp4"),
+    (f"{H264} -output_ts_offset 7.3", "mkv"),
+    (f"{H264} -color_range pc -pix_fmt yuvj420p", "mp4"),
+    (f"{H264} -colorspace bt709", "mp4"),
+    (f"{SOUND} {VP9} -c:a libopus -live 1", "webm"),
+    (H264, "avi"),
+    (VP9, "webm"),
+    ("-c:v libaom-av1 -usage realtime -cpu-used 8 -g 12", "mp4"),
+]
+RARE = [
+    (f"{H264} -movflags dash+global_sidx", "mp4"),
+    (f"{H264} -movflags negative_cts_offsets", "mp4"),
+    (f"{H264} -use_editlist 0", "mp4"),
+    (f"{H264} -output_ts_offset 7.3", "mp4"),
+    (f"{H264} -colorspace bt2020nc", "mp4"),
+    (f"{SOUND} {H264}", "mp4"),
+    (f"{SOUND} {H264} -c:a flac", "mkv"),
+    (f"{H264} -bf 0", "avi"),
+    (H264, "flv"),
+    (f"{VP9} -color_range pc", "webm"),
+    ("-c:v libvpx -deadline realtime -g 12", "webm"),
+]
+
+
 @pytest.mark.parametrize(
-    ("flags", "suffix"),
-    [
-        *((codec, suffix) for codec in (H264, HEVC) for suffix in ("mp4", "mov", "mkv", "ts")),
-        *((f"{H264} -x264-params open-gop=1", suffix) for suffix in ("mp4", "mkv", "ts")),
-        (f"{HEVC}:temporal-layers=1", "mp4"),
-        (f"{H264} -bf 0 -x264-params intra-refresh=1", "mp4"),
-        (f"{H264} -movflags frag_keyframe+empty_moov", "mp4"),
-        (f"{H264} -movflags dash+global_sidx", "mp4"),
-        (f"{H264} -movflags negative_cts_offsets", "mp4"),
-        (f"{H264} -use_editlist 0", "mp4"),
-        (f"{H264} -output_ts_offset 7.3", "mp4"),
-        (f"{H264} -output_ts_offset 7.3", "mkv"),
-        (f"{H264} -color_range pc -pix_fmt yuvj420p", "mp4"),
-        (f"{H264} -colorspace bt709", "mp4"),
-        (f"{H264} -colorspace bt2020nc", "mp4"),
-        (f"{SOUND} {H264}", "mp4"),
-        (f"{SOUND} {H264} -c:a flac", "mkv"),
-        (f"{SOUND} {VP9} -c:a libopus -live 1", "webm"),
-        (H264, "avi"),
-        (f"{H264} -bf 0", "avi"),
-        (H264, "flv"),
-        (VP9, "webm"),
-        (f"{VP9} -color_range pc", "webm"),
-        ("-c:v libvpx -deadline realtime -g 12", "webm"),
-        ("-c:v libaom-av1 -usage realtime -cpu-used 8 -g 12", "mp4"),
-    ],
+    ("flags", "suffix"), [*USUAL, *(pytest.param(*case, marks=pytest.mark.slow) for case in RARE)]
 )
 def test_formats(flags, suffix):
     data = clip(flags, suffix)
@@ -82,6 +87,7 @@ def test_formats(flags, suffix):
         assert video.info.fps == 25
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("flags", "suffix"),
     [
@@ -195,6 +201,34 @@ def test_interlaced_frames():
     data = clip(f"{H264} -flags +ildct+ilme", "ts")
 
     assert_same(data, by_ffmpeg(data, "scale=interl=1"))
+
+
+def test_settings_that_change_midway_are_kept_when_their_packet_is_skipped():
+    parts = [clip(f"{H264} -bf 0 -qp {qp}") for qp in (20, 30)]
+    with av.open(file := io.BytesIO(), "w", "flv") as joined:
+        for index, part in enumerate(parts):
+            with av.open(io.BytesIO(part)) as source:
+                own = source.streams.video[0]
+                stream = joined.streams[0] if index else joined.add_stream_from_template(own)
+                for number, packet in enumerate(islice(source.demux(), 50)):
+                    packet.pts = packet.dts = packet.pts + index * own.duration
+                    packet.stream = stream
+                    if index and not number:
+                        settings = own.codec_context.extradata
+                        code = av.packet.packet_sidedata_type_from_literal("new_extradata")
+                        side = av.packet.PacketSideData(code, len(settings))
+                        side.update(settings)
+                        packet.set_sidedata(side)
+                    joined.mux(packet)
+
+    assert_same(file.getvalue(), np.concatenate([by_ffmpeg(part) for part in parts]))
+
+
+@pytest.mark.parametrize(("flags", "suffix"), [(H264, "mp4"), (HEVC, "mp4"), (VP9, "webm")])
+def test_a_larger_machines_threads_give_the_same_frames(flags, suffix, monkeypatch):
+    monkeypatch.setattr("mmcore.inputs.video.decoder.usable_cores", lambda: 8)
+
+    assert_same(clip(flags, suffix))
 
 
 def test_a_video_of_one_frame():

@@ -164,6 +164,7 @@ def test_a_hole_gives_an_error_or_the_right_frame(flags, suffix):
     assert refused and 0 not in refused
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["mp4", "mkv", "ts", "avi", "flv", "gif"])
 def test_random_damage_raises_nothing_but_a_refusal(suffix):
     data, chance = clip(H264 * (suffix != "gif"), suffix, seconds=1), random.Random(0)

@@ -31,7 +31,8 @@ class Decoder:
         self._demuxer, self._name, self._limits = demuxer, name, limits
         self._packets = demuxer.packets()
         self.head = list(islice(self._packets, _HEAD_PACKETS))
-        self._threads = min(usable_cores(), _MOST_THREADS)
+        # Half the cores, since the model and other image workers run meanwhile.
+        self._threads = max(1, min(usable_cores() // 2, _MOST_THREADS))
         self._codec = Codec(demuxer, self.head, name, limits, self._threads)
         self._queue: deque[Packet] = deque(self.head)  # read, and not yet decoded
         self._position: int | None = None  # the time of the last packet read, if that is known

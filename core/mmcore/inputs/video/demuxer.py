@@ -77,6 +77,8 @@ class Demuxer:
                 if packet.pts is None and packet.dts is None and packet.pos is None:
                     return
                 continue
+            if packet.is_keyframe:
+                self._repeat_settings(packet)
             if not self.has_times:
                 packet.pts = packet.dts
             if packet.pts is None:
@@ -101,7 +103,15 @@ class Demuxer:
             self._intact = range(start, start)
         self._intact = range(self._intact.start, matroska.walk(self._data, self._intact.stop, end))
 
+    def _repeat_settings(self, packet: Packet) -> None:
+        """A change of settings comes with one packet only, which may never be decoded."""
+        if packet.has_sidedata("new_extradata"):
+            self._settings = packet.get_sidedata("new_extradata")
+        elif self._settings:
+            packet.set_sidedata(self._settings)
+
     def _open(self) -> None:
+        self._settings: Any = None
         try:
             self._container = av.open(
                 io.BytesIO(self._data), "r", container_options=_OPTIONS, metadata_errors="replace"

@@ -53,7 +53,11 @@ class Painter:
 
 def _turn(frame: av.VideoFrame) -> Image.Transpose | None:
     """To the nearest quarter turn."""
-    matrix = frame.side_data.get("DISPLAYMATRIX")
+    try:
+        matrix = frame.side_data.get("DISPLAYMATRIX")
+    except ValueError:  # PyAV 17 fails on kinds of side data that are newer than it
+        turns = (None, _TURN.ROTATE_90, _TURN.ROTATE_180, _TURN.ROTATE_270)
+        return turns[round(frame.rotation / 90) % 4]
     if matrix is None:
         return None
     a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
