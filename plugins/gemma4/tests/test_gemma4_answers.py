@@ -180,19 +180,21 @@ class UnifiedReference(TransformersReference):
         inputs = super().inputs(prompt, images)
         # Its own image processor needs torchvision. The other's patches are joined here instead.
         pixels, places = torch.zeros(2, 70, 3 * 12**2), torch.full((2, 70, 2), -1)
-        for n, (patches, at) in enumerate(
-            zip(inputs["pixel_values"], inputs["image_position_ids"], strict=True)
-        ):
+        names = ("pixel_values", "image_position_ids")
+        if "pixel_values_videos" in inputs:
+            names = ("pixel_values_videos", "video_position_ids")
+        for n, (patches, at) in enumerate(zip(*map(inputs.get, names), strict=True)):
             columns, rows = ((at.max(0).values + 1) // 3).tolist()
             grid = patches[: rows * columns * 9].view(rows, 3, columns, 3, 4, 4, 3)
             pixels[n, : rows * columns] = grid.permute(0, 2, 1, 4, 3, 5, 6).flatten(2).flatten(0, 1)
             cells = [(column, row) for row in range(rows) for column in range(columns)]
             places[n, : rows * columns] = torch.tensor(cells)
-        return inputs | {"pixel_values": pixels, "image_position_ids": places}
+        return inputs | dict(zip(names, (pixels, places), strict=True))
 
     def logprobs(self, inputs, answer=()):
         ids = torch.tensor([[*inputs["input_ids"][0].tolist(), *answer]])
-        kinds, model = (ids == self.model.config.image_token_id).long(), self.model
+        model, config = self.model, self.model.config
+        kinds = (ids == config.image_token_id) + 2 * (ids == config.video_token_id)
         masks = model.create_masks_for_generate(
             model.config, torch.empty(*ids.shape, 0), None, None, None, kinds
         )
