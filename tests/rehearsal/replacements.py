@@ -104,3 +104,9 @@ def _random_weights_have_a_draft_head(module: Any) -> None:
 def _codes_are_unpacked_whole(module: Any) -> None:
     """In pieces that fit the processor's cache, none would be large enough to be skipped."""
     module._BYTES_AT_ONCE = 1 << 40
+
+
+@after_import("mmcore_transformers.survey")
+def _masks_are_causal(module: Any) -> None:
+    """The generic plugin reads them on the device. Those of the model rehearsed are causal."""
+    module._window = module._survey_image = lambda *_: None

@@ -4,12 +4,14 @@ from collections.abc import Iterator, Sequence
 from statistics import median
 from typing import Any
 
+from rehearsal.cards import CARDS
 from rehearsal.scenarios import Scenario
 
 Log = Sequence[dict[str, Any]]
 
 # What a start may say as it fits a model to its card.
 _HARMLESS = ("The context is cut", "The largest step ran out of memory", "Images are shrunk")
+_ATTENTION_PATHS = {90: ("cudnn", "flash", "tma"), 89: ("flash",)}
 _KINDS = ("prefill", "with encoder", "mixed", "decode", "with grammar", "with drafts")
 
 
@@ -39,6 +41,9 @@ def faults(scenario: Scenario, log: Log) -> list[str]:
 def _fallbacks(scenario: Scenario, started: dict[str, Any]) -> Iterator[str]:
     if started["backend"] != scenario.backend:
         yield f"The back end is {started['backend']}, not {scenario.backend}."
+    for path in _ATTENTION_PATHS.get(CARDS[scenario.card].sm, ()):
+        if (status := started["attention"].get(path)) != "on":
+            yield f"Attention does without {path}: {status}"
     for stage, status in started["stages"].items():
         if (status == "eager") != (stage in scenario.eager):
             yield f"The {stage} stage is {status}, which was not expected."
