@@ -1,1 +1,8 @@
-from support.commands import command, refusal, shared_client, tagged  # noqa: F401
+from support.commands import (  # noqa: F401
+    command,
+    refusal,
+    shared_client,
+    tagged,
+    video_client,
+    video_command,
+)

@@ -9,6 +9,7 @@ from mmcore import EngineArgs
 from mmcore.api.client import EngineClient
 from mmcore.cli import main
 from support.chats import picture, user
+from support.videos import CONTEXT, QWEN
 
 
 @pytest.fixture(scope="package")
@@ -18,14 +19,31 @@ def shared_client(vision_model):
     client.shutdown()
 
 
+@pytest.fixture(scope="module")
+def video_client():
+    client = EngineClient(EngineArgs(model=str(QWEN), dtype="float32", max_model_len=CONTEXT))
+    yield client
+    client.shutdown()
+
+
 @pytest.fixture
 def command(shared_client, vision_model, monkeypatch, tmp_path):
     """Runs `mmcore` in the test's folder, on an engine that is loaded once for all tests."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(shared_client, "shutdown", lambda: None)
+    return _command(shared_client, vision_model, monkeypatch, tmp_path)
+
+
+@pytest.fixture
+def video_command(video_client, monkeypatch, tmp_path):
+    """Likewise, with a model that takes video."""
+    return _command(video_client, QWEN, monkeypatch, tmp_path)
+
+
+def _command(client, model, monkeypatch, folder):
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(client, "shutdown", lambda: None)
     for module in ("mmcore.batch.job", "mmcore.chat.local"):
-        monkeypatch.setattr(f"{module}.EngineClient", lambda args: shared_client)
-    return lambda name, *words: main([name, "--model", str(vision_model), *map(str, words)])
+        monkeypatch.setattr(f"{module}.EngineClient", lambda args: client)
+    return lambda name, *words: main([name, "--model", str(model), *map(str, words)])
 
 
 @pytest.fixture(scope="package")

@@ -1,15 +1,18 @@
-"""Finds the images and PDFs in folders, or that a glob matches."""
+"""Finds the images, PDFs and videos in folders, or that a glob matches."""
 
 from __future__ import annotations
 
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from mmcore.batch.work_list import Entry
 from mmcore.inputs.formats import HEAD_BYTES, format_of
+from mmcore.inputs.video_files import video_type
 
 # A file that is named so gets a row whatever it holds, even if its format cannot be read.
 MEDIA_SUFFIX = re.compile(
@@ -29,7 +32,7 @@ class FileSearch:
     def __init__(self, inputs: Sequence[str]) -> None:
         self._starts = [_split_glob(text) for text in inputs]
         self.root = Path(os.path.commonpath([folder for folder, _ in self._starts]))
-        self.skipped = 0  # files that are neither images nor PDFs
+        self.skipped = 0  # files that are neither images, PDFs nor videos
 
     def __iter__(self) -> Iterator[Entry]:
         for folder, wanted in self._starts:
@@ -61,6 +64,8 @@ class FileSearch:
     def _file(self, path: Path) -> Iterator[Entry]:
         if MEDIA_SUFFIX.search(path.name) or may_be_media(path):
             yield self._entry(path)
+        elif may_be_video(path):
+            yield replace(self._entry(path), is_video=True)
         else:
             self.skipped += 1
 
@@ -77,6 +82,15 @@ def may_be_media(path: Path) -> bool:
             return format_of(file.read(HEAD_BYTES)) is not None
     except OSError:
         return True
+
+
+def may_be_video(path: Path) -> bool:
+    """Judges by the first bytes, or else by the name. An animated image does not count."""
+    head = b""
+    if os.path.isfile(path):
+        with suppress(OSError), path.open("rb") as file:
+            head = file.read(HEAD_BYTES)
+    return video_type(head, path.name) is not None
 
 
 def _split_glob(text: str) -> tuple[Path, _Pattern | Path]:

@@ -34,7 +34,8 @@ class Job(Protocol):
     table: Table
     settings: dict[str, Any]
 
-    def list_entries(self, work_list: WorkList) -> None: ...
+    def list_entries(self, work_list: WorkList) -> None:
+        """It comes first, since the table and the settings may depend on what is found."""
 
     def mark_done(self, row: Row, work_list: WorkList) -> None: ...
 
@@ -43,10 +44,10 @@ class Job(Protocol):
 
 def run_job(job: Job, engine: EngineArgs, path: Path) -> None:
     model = os.path.realpath(engine.model) if os.path.exists(engine.model) else engine.model
-    settings = {"model": model, "revision": engine.revision, **job.settings}
     try:
         with closing(WorkList()) as work_list:
             job.list_entries(work_list)
+            settings = {"model": model, "revision": engine.revision, **job.settings}
             with closing(Output(path, job.table, settings)) as output:
                 output.resume(partial(job.mark_done, work_list=work_list))
                 _run_unfinished(job, engine, work_list, output)

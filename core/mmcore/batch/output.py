@@ -17,7 +17,13 @@ _FORMAT = 1  # of the settings file, and of the rows
 _UNREADABLE = (OSError, ValueError, KeyError, TypeError)
 _RESTART_ADVICE = "Choose another --output, or delete this one to start again."
 # Release 1.0 did not store these settings, and behaved as if they had these values.
-_UNSTORED = {"skip_special_tokens": True, "keep_columns": []}
+_UNSTORED = {
+    "skip_special_tokens": True,
+    "keep_columns": [],
+    "videos": False,
+    "animations_as_videos": False,
+    "frame_columns": False,
+}
 
 
 def earlier_setting(path: Path, name: str) -> Any:

@@ -9,7 +9,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 _TABLES = """
-CREATE TABLE entries (name TEXT, details TEXT, path BLOB, problem TEXT, UNIQUE (name, details));
+CREATE TABLE entries (
+    name TEXT, details TEXT, path BLOB, problem TEXT, is_video INT, UNIQUE (name, details)
+);
 CREATE TABLE done (name TEXT, details TEXT, page INT, pages INT, UNIQUE (name, details, page));
 """
 _UNFINISHED = """
@@ -33,6 +35,7 @@ class Entry:
     path: str = ""
     problem: str = ""  # why it cannot be answered, if that is known already
     kept: tuple[str, ...] = ()  # a manifest row's cells that go into the output
+    is_video: bool = False
 
     @property
     def key(self) -> tuple[str, str]:
@@ -50,8 +53,8 @@ class WorkList:
         return int(self._database.execute("SELECT count(*) FROM entries").fetchone()[0])
 
     def add(self, entry: Entry) -> None:
-        values = *entry.key, os.fsencode(entry.path), entry.problem
-        self._database.execute("INSERT OR IGNORE INTO entries VALUES (?, ?, ?, ?)", values)
+        values = *entry.key, os.fsencode(entry.path), entry.problem, entry.is_video
+        self._database.execute("INSERT OR IGNORE INTO entries VALUES (?, ?, ?, ?, ?)", values)
 
     def has_name(self, name: str) -> bool:
         query = "SELECT 1 FROM entries WHERE name = ?"
@@ -78,9 +81,9 @@ class WorkList:
     def unfinished(self, *, by_name: bool) -> Iterator[Entry]:
         order = "name" if by_name else "rowid"
         query = f"SELECT * FROM entries WHERE {_UNFINISHED} ORDER BY {order}"
-        for name, details, path, problem in self._database.execute(query):
+        for name, details, path, problem, is_video in self._database.execute(query):
             variant, *kept = json.loads(details)
-            yield Entry(name, variant, os.fsdecode(path), problem, tuple(kept))
+            yield Entry(name, variant, os.fsdecode(path), problem, tuple(kept), bool(is_video))
 
     def close(self) -> None:
         self._database.close()

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import base64
 import re
-from collections.abc import Generator
+from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
-from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+from mmcore.chat.attachments import Part, read_part, video_fields
 from mmcore.errors import StartupError
-from mmcore.inputs.formats import PAGED_FORMATS, format_of, image_formats
 
 Message = dict[str, Any]
 
@@ -21,6 +19,12 @@ class Delta(NamedTuple):
     text: str
     finish_reason: str | None
     thought: str
+    videos: Sequence[Mapping[str, Any]] = ()  # what was taken from each, as a chat's answer has it
+
+
+class Attachment(NamedTuple):
+    name: str
+    part: Part
 
 
 def printable(text: str) -> str:
@@ -43,31 +47,39 @@ class Model(Protocol):
 
 
 class Conversation:
-    def __init__(self, system_prompt: str | None, detail: str | None) -> None:
+    def __init__(
+        self, system_prompt: str | None, detail: str | None, rates: Mapping[str, float]
+    ) -> None:
+        """`rates` has the `fps` and `num_frames` of each video that has none of its own."""
         self._system_messages = (
             [{"role": "system", "content": system_prompt}] if system_prompt else []
         )
-        self._detail = {"detail": detail} if detail else {}
+        self._detail, self._rates = detail, rates
         self._messages: list[Message] = []
-        self.attached: list[Message] = []
+        self._videos: list[str] = []  # the names of those in the messages
+        self._told: set[str] = set()
+        self.attached: list[Attachment] = []
 
     def clear(self) -> None:
-        self._messages, self.attached = [], []
+        self._messages, self._videos, self._told, self.attached = [], [], set(), []
 
-    def attach(self, name: str) -> None:
+    def attach(
+        self, name: str, *, as_video: bool = False, rates: Mapping[str, float] | None = None
+    ) -> None:
         """`name` is a path or a URL."""
-        url, kind = (name, None) if re.match(r"(?i)https?://", name) else _as_data_url(name)
-        if kind in PAGED_FORMATS or (not kind and re.search(r"(?i)\.pdf($|\?)", name)):
-            shown = Path(name).name.encode(errors="replace").decode()
-            part = {"type": "file", "file": {"file_data": url, "filename": shown, **self._detail}}
-        else:
-            part = {"type": "image_url", "image_url": {"url": url, **self._detail}}
-        self.attached.append(part)
+        try:
+            part = read_part(name, as_video, self._detail)
+        except ValueError as error:
+            raise ChatError(str(error)) from None
+        if fields := video_fields(part):
+            fields.update(rates or self._rates)
+        self.attached.append(Attachment(name, part))
 
     def ask(self, model: Model, prompt: str) -> Generator[Delta, None, None]:
         """An answer that is stopped is kept as far as it got. A turn that fails is forgotten."""
-        content = [*self.attached, {"type": "text", "text": prompt}]
+        content = [*(part for _, part in self.attached), {"type": "text", "text": prompt}]
         question, answer = {"role": "user", "content": content}, ""
+        videos = self._video_names
         try:
             with closing(
                 model.stream([*self._system_messages, *self._messages, question])
@@ -75,24 +87,32 @@ class Conversation:
                 for delta in deltas:
                     answer += delta.text
                     yield delta
-        except ChatError:
+        except ChatError as error:
             self.attached, answer = [], ""
-            raise
+            raise ChatError(_with_names(str(error), videos)) from None
         finally:
             if answer:
-                self.attached = []
+                self.attached, self._videos = [], videos
                 self._messages += [question, {"role": "assistant", "content": answer.strip()}]
 
+    def newly_thinned(self, delta: Delta) -> list[str]:
+        """A note on each video that was thinned, unless an earlier turn has had the same."""
+        notes = [
+            f"{name} was thinned from {video['frames_wanted']} frames to {video['frames']}, to fit "
+            f"the context."
+            for name, video in zip(self._video_names, delta.videos, strict=False)
+            if video["frames"] < video["frames_wanted"]
+        ]
+        notes = [note for note in notes if note not in self._told]
+        self._told.update(notes)
+        return notes
 
-def _as_data_url(name: str) -> tuple[str, str]:
-    """Returns the URL and the file's format."""
-    try:
-        data = Path(name).expanduser().read_bytes()
-    except (OSError, ValueError, RuntimeError) as error:
-        raise ChatError(f"{name} cannot be read: {getattr(error, 'strerror', error)}.") from None
-    if not (kind := format_of(data)):
-        raise ChatError(
-            f"{name} is neither an image nor a PDF. Give one of: {', '.join(image_formats())}, PDF."
-        )
-    media_type = "application/pdf" if kind == "PDF" else f"image/{kind.lower()}"
-    return f"data:{media_type};base64,{base64.b64encode(data).decode()}", kind
+    @property
+    def _video_names(self) -> list[str]:
+        return [*self._videos, *(name for name, part in self.attached if video_fields(part))]
+
+
+def _with_names(message: str, videos: Sequence[str]) -> str:
+    """The model counts videos, and the user knows them by name."""
+    names = {str(number): name for number, name in enumerate(videos, 1)}
+    return re.sub(r"\b[Vv]ideo (\d+)\b", lambda found: names.get(found[1], found[0]), message)

@@ -25,6 +25,7 @@ class LocalModel:
         defaults = self._frontend.family.sampling_defaults
         settings = {**defaults.settings, "skip_special_tokens": False, **sampling}
         settings["max_tokens"] = defaults.token_limit(sampling.get("max_tokens"))
+        self._max_tokens = sampling.get("max_tokens")
         self._params = SamplingParams(**settings, output_kind=RequestOutputKind.DELTA)
 
     def stream(self, messages: list[Message]) -> Generator[Delta, None, None]:
@@ -42,12 +43,14 @@ class LocalModel:
     ) -> Generator[Delta, None, None]:
         def prepare() -> Any:
             prompt = self._frontend.prompts.from_messages(
-                messages, ChatOptions(), reservations=reservations
+                messages, ChatOptions(), reservations=reservations, max_tokens=self._max_tokens
             )
             return self._frontend.prepare(prompt, self._params, reservations)
 
         # In a thread, since Ctrl-C must not cut an exchange with an image worker in two.
         prompt, requests = in_background(prepare).result()
+        if prompt.videos:
+            yield Delta("", None, "", [vars(video.usage) for video in prompt.videos])
         name, has_output = uuid.uuid4().hex, threading.Event()
         try:
             record = self._client.dispatcher.submit(name, prompt.text, requests, has_output.set)

@@ -10,9 +10,11 @@ from typing import Any
 
 import httpx
 
+from mmcore.chat.attachments import for_a_server
 from mmcore.chat.conversation import ChatError, Delta, Message
 
 _CONNECT_SECONDS = 10
+_COUNTS = ("frames", "frames_wanted")
 _THIS_MACHINE = ("localhost", "127.0.0.1", "::1")
 _SKIP_SPECIAL = "skip_special_tokens"  # vLLM's field, which a strict server refuses by name
 
@@ -36,7 +38,7 @@ class RemoteModel:
         self._optional = {} if _SKIP_SPECIAL in sampling else {_SKIP_SPECIAL: False}
 
     def stream(self, messages: list[Message]) -> Generator[Delta, None, None]:
-        body = json.dumps({**self._optional, **self._fields, "messages": messages})
+        body = json.dumps({**self._optional, **self._fields, "messages": [*map(_sent, messages)]})
         headers, finished = {"Content-Type": "application/json"}, False
         with (
             self._explaining_failure(),
@@ -50,6 +52,8 @@ class RemoteModel:
             for event in _events(reply):
                 if event.get("error"):
                     raise ChatError(_message(event))
+                if videos := event.get("videos"):
+                    yield Delta("", None, "", [{n: int(v[n]) for n in _COUNTS} for v in videos])
                 for choice in event["choices"]:
                     finished = finished or bool(choice.get("finish_reason"))
                     new = choice["delta"]
@@ -91,6 +95,15 @@ class RemoteModel:
             ) from None
         except (ValueError, LookupError, TypeError, AttributeError):
             raise ChatError(f"{self._url} does not speak OpenAI's API. Check --url.") from None
+
+
+def _sent(message: Message) -> Message:
+    content = message["content"]
+    return (
+        message
+        if isinstance(content, str)
+        else message | {"content": [*map(for_a_server, content)]}
+    )
 
 
 def _events(reply: httpx.Response) -> Iterator[Any]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import fcntl
+import math
 import os
 import re
 import shlex
@@ -13,7 +14,11 @@ from typing import TextIO
 
 from mmcore.chat.conversation import ChatError, Conversation, Model, printable
 
-_HELP = "/image FILE attaches an image or a PDF, /clear starts again, and /exit or Ctrl-D ends."
+_HELP = (
+    "/image FILE attaches an image or a PDF, and /video FILE [fps=X] [num_frames=N] a video. "
+    "/clear starts again, and /exit or Ctrl-D ends."
+)
+_LAST_RATE = re.compile(r"(.*\S)\s+(?:--)?(fps|num[_-]frames)(?:=|\s+)(\S+)")
 
 
 def read_prompt(words: list[str]) -> str:
@@ -33,7 +38,10 @@ def answer_once(model: Model, conversation: Conversation, prompt: str) -> int:
     shown, is_thinking, reason = False, False, None
     try:
         with closing(conversation.ask(model, prompt)) as deltas:
-            for text, finish_reason, thought in deltas:
+            for delta in deltas:
+                for note in conversation.newly_thinned(delta):
+                    _note(note)
+                text, finish_reason, thought, _ = delta
                 _write(sys.stderr, thought)
                 if (is_thinking := is_thinking or bool(thought)) and (text or finish_reason):
                     _write(sys.stderr, "\n\n")
@@ -98,9 +106,10 @@ def _next_line(at_terminal: bool) -> str | None:
 def _handle_commands(line: str, conversation: Conversation) -> bool:
     """False if the line is no command."""
     command, _, argument = line.partition(" ")
-    if command == "/image" and argument:
-        for name in _file_names(argument.strip()):
-            conversation.attach(name)
+    if command in ("/image", "/video") and argument:
+        names, rates = _without_rates(argument.strip())
+        for name in _file_names(names):
+            conversation.attach(name, as_video=command == "/video", rates=rates)
         _note(f"{len(conversation.attached)} file(s) will go with the next message.")
     elif line == "/clear":
         conversation.clear()
@@ -109,6 +118,20 @@ def _handle_commands(line: str, conversation: Conversation) -> bool:
     else:
         return False
     return True
+
+
+def _without_rates(text: str) -> tuple[str, dict[str, float]]:
+    """Takes `fps=2` and `num_frames=8` off the end, also where they are written as flags."""
+    rates: dict[str, float] = {}
+    while not os.path.exists(os.path.expanduser(text)) and (found := _LAST_RATE.fullmatch(text)):
+        text, name, value = found[1], found[2].replace("-", "_"), found[3]
+        try:
+            rates[name] = float(value) if name == "fps" else int(value)
+        except ValueError:
+            rates[name] = 0
+        if not 0 < rates[name] < math.inf:
+            raise ChatError(f"{name} cannot be {value}. Write it as fps=0.5 or num_frames=16.")
+    return text, rates
 
 
 def _file_names(text: str) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import math
 
 from mmcore.cli.parser import count
 from mmcore.errors import InvalidRequest, StartupError
@@ -12,6 +13,15 @@ def add_answer_flags(parser: argparse.ArgumentParser, *, max_tokens: str, temper
     """The arguments describe the defaults."""
     parser.add_argument(
         "--detail", choices=("auto", "low", "high"), help="low uses the fewest tokens for an image"
+    )
+    parser.add_argument(
+        "--fps", type=float, metavar="X", help="frames to take from each second of a video"
+    )
+    parser.add_argument(
+        "--num-frames",
+        type=count,
+        metavar="N",
+        help="frames to take from a video (default: the model's, thinned to fit the context)",
     )
     parser.add_argument(
         "--max-tokens", type=count, metavar="N", help=f"in an answer (default: {max_tokens})"
@@ -30,6 +40,10 @@ def check_answer_flags(options: argparse.Namespace, *texts: str | None) -> None:
 
     if options.max_tokens is not None and options.max_tokens < 1:
         raise StartupError("--max-tokens must be at least 1.")
+    if options.fps is not None and not 0 < options.fps < math.inf:
+        raise StartupError("--fps must be a positive number, such as 2 or 0.5.")
+    if options.num_frames is not None and options.num_frames < 1:
+        raise StartupError("--num-frames must be at least 1.")
     try:
         SamplingParams(temperature=options.temperature or 0)
         "".join(filter(None, texts)).encode()
@@ -37,3 +51,9 @@ def check_answer_flags(options: argparse.Namespace, *texts: str | None) -> None:
         raise StartupError(str(error)) from None
     except UnicodeEncodeError:
         raise StartupError("The prompt is not UTF-8. Set the terminal to that encoding.") from None
+
+
+def video_rates(options: argparse.Namespace) -> dict[str, float]:
+    """Those of `fps` and `num_frames` that were given."""
+    given = {name: getattr(options, name) for name in ("fps", "num_frames")}
+    return {name: value for name, value in given.items() if value is not None}

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from mmcore.args import EngineArgs
-from mmcore.cli.answer_flags import add_answer_flags, check_answer_flags
+from mmcore.cli.answer_flags import add_answer_flags, check_answer_flags, video_rates
 from mmcore.cli.flags import add_flags, read_flags
 from mmcore.errors import StartupError
 
@@ -16,12 +16,15 @@ if TYPE_CHECKING:
     from mmcore.batch.job import Job
 
 _MAX_TOKENS = 2048
-_FOR_FILES = ("prompt", "schema", "detail", "max_tokens", "temperature", "skip_special_tokens")
+_FOR_FILES = (
+    "prompt", "schema", "detail", "max_tokens", "temperature", "skip_special_tokens", "fps",
+    "num_frames", "videos", "animations_as_videos",
+)  # fmt: skip
 _OTHER_FORMATS = (".xlsx", ".xls", ".ods", ".tsv", ".parquet", ".gz")
 
 
 def add_command(commands: Any) -> None:
-    summary = "work through images, PDFs or requests; the same command resumes"
+    summary = "work through images, PDFs, videos or requests; the same command resumes"
     parser = commands.add_parser("batch", help=summary, description=summary, allow_abbrev=False)
     parser.set_defaults(run=run)
     parser.add_argument(
@@ -33,13 +36,24 @@ def add_command(commands: Any) -> None:
     parser.add_argument(
         "--output", "-o", required=True, type=Path, metavar="FILE", help="out.jsonl or out.csv"
     )
-    parser.add_argument("--prompt", metavar="TEXT", help="what to ask of each image or page")
+    parser.add_argument("--prompt", metavar="TEXT", help="what to ask of each image, page or video")
     parser.add_argument("--schema", type=Path, metavar="FILE", help="a JSON Schema for the answers")
     parser.add_argument(
         "--keep-columns",
         nargs="*",
         metavar="NAME",
         help="carry these columns of a manifest into the output; with no name, all of them",
+    )
+    parser.add_argument(
+        "--videos",
+        action=argparse.BooleanOptionalAction,
+        help="answer the videos in a folder or glob (default: if the model takes video)",
+    )
+    parser.add_argument(
+        "--animations-as-videos",
+        action="store_true",
+        default=None,
+        help="take an animated GIF, WebP or PNG as a video, not as its first frame",
     )
     add_answer_flags(parser, max_tokens=str(_MAX_TOKENS), temperature="0")
     add_flags(parser, "engine", EngineArgs)
@@ -67,9 +81,19 @@ def _job(options: argparse.Namespace, engine: EngineArgs) -> Job:
     from mmcore.batch.inputs import open_input
     from mmcore.batch.manifest import Manifest
     from mmcore.batch.schema import read_schema
+    from mmcore.batch.videos import VideoPolicy
 
-    source, as_csv = open_input(options.inputs), options.output.suffix.lower() == ".csv"
+    videos = VideoPolicy(
+        engine,
+        options.output.expanduser(),
+        wanted=options.videos,
+        animations=bool(options.animations_as_videos),
+    )
+    source = open_input(options.inputs, videos=videos.begun_with_videos)
+    as_csv = options.output.suffix.lower() == ".csv"
     if isinstance(source, Manifest):
+        if options.videos is False:
+            raise StartupError("--no-videos is for a folder or a glob. Edit the manifest instead.")
         source.keep_columns(options.keep_columns)
     elif options.keep_columns is not None:
         raise StartupError("--keep-columns is for a CSV manifest. Give one, or leave the flag out.")
@@ -82,8 +106,9 @@ def _job(options: argparse.Namespace, engine: EngineArgs) -> Job:
             max_tokens=options.max_tokens or _MAX_TOKENS,
             temperature=options.temperature or 0.0,
             skip_special_tokens=_skips_special_tokens(options),
+            video_rates=video_rates(options),
         )
-        return FilesJob(source, question, as_csv=as_csv)
+        return FilesJob(source, question, videos, as_csv=as_csv)
 
     from mmcore.batch.requests_job import RequestsJob
 

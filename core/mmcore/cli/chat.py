@@ -10,7 +10,7 @@ from dataclasses import fields
 from typing import TYPE_CHECKING, Any
 
 from mmcore.args import EngineArgs
-from mmcore.cli.answer_flags import add_answer_flags, check_answer_flags
+from mmcore.cli.answer_flags import add_answer_flags, check_answer_flags, video_rates
 from mmcore.cli.flags import add_flags, read_flags
 from mmcore.errors import StartupError
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 def add_command(commands: Any) -> None:
-    summary = "ask about images and PDFs, once or in a conversation"
+    summary = "ask about images, PDFs and videos, once or in a conversation"
     parser = commands.add_parser("chat", help=summary, description=summary, allow_abbrev=False)
     parser.set_defaults(run=run)
     parser.add_argument(
@@ -28,9 +28,16 @@ def add_command(commands: Any) -> None:
         metavar="PROMPT",
         help="- stands for standard input; with no prompt, a conversation starts",
     )
-    parser.add_argument(
-        "--image", action="append", default=[], metavar="FILE", help="an image or a PDF; repeatable"
-    )
+    for flag, what in ("--image", "an image or a PDF"), ("--video", "a video or an animation"):
+        parser.add_argument(
+            flag,
+            action="append",
+            dest="files",  # one list, so that they keep their order
+            default=[],
+            type=lambda name, flag=flag: (name, flag == "--video"),
+            metavar="FILE",
+            help=f"{what}, as a path or a URL; repeatable",
+        )
     parser.add_argument("--system-prompt", metavar="TEXT")
     add_answer_flags(parser, max_tokens="what the context has room for", temperature="the model's")
     parser.add_argument("--url", help="ask this server instead of loading a model")
@@ -44,9 +51,9 @@ def run(options: argparse.Namespace) -> int:
 
     prompt = read_prompt(options.words) if options.words else None
     check_answer_flags(options, prompt, options.system_prompt)
-    conversation = Conversation(options.system_prompt, options.detail)
-    for name in options.image:
-        conversation.attach(name)
+    conversation = Conversation(options.system_prompt, options.detail, video_rates(options))
+    for name, as_video in options.files:
+        conversation.attach(name, as_video=as_video)
     with closing(_model(options)) as model:
         try:
             if prompt is None:
@@ -78,5 +85,7 @@ def _model(options: argparse.Namespace) -> Model:
                 f"--{flag} has no effect on a running server. Leave it or --url out."
             )
     sampling |= {"seed": options.seed} if "seed" in options else {}
+    if rates := video_rates(options):  # where vLLM reads them
+        sampling["media_io_kwargs"] = {"video": rates}
     key = options.api_key or os.environ.get("MMCORE_API_KEY")
     return RemoteModel(options.url, key, getattr(options, "model", None), sampling)
