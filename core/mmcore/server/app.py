@@ -176,6 +176,9 @@ class Routes:
         source = self._frontend.family.source
         base = source.checkpoint.name if source.adapter else self._names[0]
         parent = (adapter and adapter.base_model_name) or base
+        family = self._frontend.family
+        takes_images = family.claim.image_marker is not None and self._client.args.image_limit > 0
+        kinds = {"text": True, "image": takes_images, "video": family.takes_videos}
         return {
             "id": name,
             "object": "model",
@@ -184,6 +187,7 @@ class Routes:
             "root": adapter.path if adapter else source.name,
             "parent": parent if adapter or source.adapter else None,
             "max_model_len": context,
+            "input_modalities": [kind for kind, is_taken in kinds.items() if is_taken],
             "type": "model",
             "display_name": name,
             "created_at": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(self._started)),

@@ -48,7 +48,8 @@ export async function fetchModel(signal) {
   return (await (await call("v1/models", undefined, signal)).json()).data[0];
 }
 
-/** A file's format, its number of pages and a thumbnail. A damaged file is refused. */
+/** A file's format, its number of pages and a thumbnail. A damaged file is refused.
+ * Of a video, it gives only the media type, as `video`. */
 export async function describeFile(filename, file_data) {
   return (await call("playground/file", { filename, file_data })).json();
 }
@@ -64,6 +65,13 @@ export async function measure(part, fields, signal) {
   return (await (await call("tokenize", body, signal)).json()).images;
 }
 
+/** What a chat request would take from each of its videos, from the one at `first_video` on. */
+export async function previewVideos(request, first_video = 0) {
+  const { messages, max_tokens, max_image_tokens, mm_processor_kwargs } = request;
+  const body = { messages, max_tokens, max_image_tokens, mm_processor_kwargs, first_video };
+  return (await (await call("playground/videos", body)).json()).videos;
+}
+
 /** Yields the answer's pieces. Each carries the usage so far, so a stopped answer has figures too. */
 export async function* streamChat(request, signal) {
   const stream_options = { include_usage: true, continuous_usage_stats: true };
@@ -71,11 +79,11 @@ export async function* streamChat(request, signal) {
   try {
     for await (const { data, time } of readEvents(response.body)) {
       if (data === "[DONE]") return;
-      const { error, choices, usage } = JSON.parse(data);
+      const { error, choices, usage, videos } = JSON.parse(data);
       if (error) throw new Error(error.message);
       const { delta = {}, finish_reason: finish } = choices[0] ?? {};
       const thought = delta.reasoning ?? delta.reasoning_content ?? "";
-      yield { text: delta.content ?? "", thought, finish, usage, time };
+      yield { text: delta.content ?? "", thought, finish, usage, videos, time };
     }
   } catch (error) {
     if (!(error instanceof TypeError)) throw error; // fetch's name for a network failure

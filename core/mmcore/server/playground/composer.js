@@ -1,7 +1,7 @@
 // The message being written: its text, its files and the ways in which they arrive.
 
-import { Attachment } from "./attachment.js";
-import { takesImages } from "./connection.js";
+import { Attachment, LARGEST_FILE } from "./attachment.js";
+import { takesFiles } from "./connection.js";
 import { byId, showError } from "./dom.js";
 import { FileCard } from "./file-card.js";
 
@@ -31,6 +31,7 @@ export class Composer {
       }
     });
     addEventListener("resize", () => this.#fit());
+    byId("draft-files").addEventListener("change", onFiles);
     this.#acceptRemovals();
     this.#acceptPicks();
     this.#acceptPastes();
@@ -77,13 +78,17 @@ export class Composer {
   }
 
   #addAll(files) {
-    if (!takesImages()) return showError("This server takes text only, so files cannot be added.");
+    if (!takesFiles()) return showError("This server takes text only, so files cannot be added.");
     showError("");
     for (const file of files) this.#reading = this.#reading.then(() => this.#add(file));
     this.#box.focus();
   }
 
   async #add(file) {
+    if (file.size > LARGEST_FILE) {
+      const most = `${LARGEST_FILE / 2 ** 20} MiB`;
+      return showError(`${file.name} is larger than ${most}, which is all that a page can send. Add a part of it.`);
+    }
     let card;
     try {
       card = new FileCard(await Attachment.read(file));
@@ -134,7 +139,7 @@ export class Composer {
     document.addEventListener("dragover", (event) => {
       if (!hasFiles(event)) return;
       event.preventDefault();
-      hint.hidden = !takesImages();
+      hint.hidden = !takesFiles();
     });
     document.addEventListener("dragleave", (event) => {
       if (!event.relatedTarget) hint.hidden = true;

@@ -7,8 +7,11 @@ const RETRY_MILLISECONDS = 2000;
 
 let wasLost = false;
 let retry;
+let takes = { images: true, video: true }; // until the server has said
 
-export const takesImages = () => !document.body.classList.contains("text-only");
+export const takesImages = () => takes.images;
+export const takesVideo = () => takes.video;
+export const takesFiles = () => takes.images || takes.video;
 
 /** The server fires "ready" when it is first found, has been restarted, or is back. */
 export function connect() {
@@ -40,7 +43,9 @@ export async function refresh(signal) {
   const model = await fetchModel(signal);
   const instance = JSON.stringify(model); // it has the time at which the server started
   if (instance === server.instance && !wasLost) return;
-  document.body.classList.toggle("text-only", await refusesImages(signal));
+  takes = { images: !(await refusesImages(signal)), video: Boolean(model.input_modalities?.includes("video")) };
+  document.body.classList.toggle("text-only", !takesFiles());
+  document.body.classList.toggle("takes-video", takes.video);
   Object.assign(server, { model: model.id, instance });
   wasLost = false;
   byId("model").textContent = model.id;

@@ -1,15 +1,21 @@
 // The turns so far, and the answer under way.
 
-import { server, streamChat } from "./api.js";
+import { previewVideos, server, streamChat } from "./api.js";
 import { showCode } from "./code-dialog.js";
-import { refresh, takesImages } from "./connection.js";
+import { refresh, takesImages, takesVideo } from "./connection.js";
 import { announce, byId, showError } from "./dom.js";
+import { isThinned } from "./frames.js";
 import { chatRequest } from "./request.js";
 import { follow } from "./scrolling.js";
 import { Turn } from "./turn.js";
 import { reworded } from "./wording.js";
 
-const forThisServer = (settings) => ({ ...settings, model: server.model, takesImages: takesImages() });
+const forThisServer = (settings) => ({
+  ...settings,
+  model: server.model,
+  takesImages: takesImages(),
+  takesVideo: takesVideo(),
+});
 
 export class Conversation {
   turns = [];
@@ -74,8 +80,11 @@ export class Conversation {
       await checkFiles(question.cards, settings.images, signal);
       turn.begin(forThisServer(settings), earlier);
       const made = chatRequest(earlier, question, turn.settings);
-      files = made.files;
-      for await (const piece of streamChat(made.request, signal)) turn.add(piece);
+      files = made.cards.map((card) => card.file);
+      for await (const piece of streamChat(made.request, signal)) {
+        if (piece.videos) showTaken(piece.videos, made, turn);
+        turn.add(piece);
+      }
     } catch (error) {
       interruption = signal.aborted ? "Stopped." : "Interrupted.";
       if (!signal.aborted) showError(reworded(error.message, files));
@@ -87,6 +96,26 @@ export class Conversation {
     if (!kept) this.show(before);
     return kept;
   }
+}
+
+/** Beside the rest of the conversation, a video may get fewer frames than its card showed. */
+function showTaken(usages, { request, cards }, turn) {
+  const videos = cards.filter((card) => card.file.isVideo);
+  const own = videos.filter((card) => turn.question.cards.includes(card));
+  const first = videos.length - own.length;
+  const changed = videos.filter(({ cost }, index) =>
+    ["frames", "tokens"].some((field) => cost?.[field] !== usages[index][field]),
+  );
+  for (const card of changed) {
+    const usage = usages[videos.indexOf(card)];
+    if (own.includes(card)) card.showVideo(usage);
+    else if (isThinned(usage)) turn.noteThinned(card.file.name, usage.frames);
+  }
+  if (!own.some((card) => changed.includes(card))) return;
+  previewVideos(request, first).then(
+    (shown) => own.forEach((card, index) => card.showVideo(shown[index])),
+    () => {}, // the figures are right without the thumbnails
+  );
 }
 
 /** Throws the first file's error. Stop does not wait for the checks. */

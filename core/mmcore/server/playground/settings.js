@@ -1,6 +1,7 @@
 // The settings panel, and the request fields that it stands for.
 
 import { checkFormat, isRefusal, server } from "./api.js";
+import { takesVideo } from "./connection.js";
 import { byId } from "./dom.js";
 import { readSchema } from "./schema.js";
 import { reworded } from "./wording.js";
@@ -33,7 +34,9 @@ export class BadSetting extends Error {
 let schemaEdits = 0;
 
 export function setUpSettings({ onImageChange }) {
-  byId("image-settings").addEventListener("change", onImageChange);
+  for (const id of ["image-settings", "video-settings", "max_tokens"]) {
+    byId(id).addEventListener("change", onImageChange);
+  }
   byId("schema").addEventListener("input", showSchemaState);
   server.addEventListener("ready", showSchemaState);
   byId("example-schema").addEventListener("click", () => {
@@ -69,7 +72,13 @@ export function restoreSettings(saved) {
 
 /** This and `readSettings` throw a BadSetting. */
 export function readImageSettings() {
-  return { lowDetail: byId("low-detail").checked, fields: numberField("max_image_tokens") };
+  const hasVideo = takesVideo(); // otherwise its controls are hidden
+  return {
+    lowDetail: byId("low-detail").checked,
+    fields: numberField("max_image_tokens"),
+    rates: hasVideo ? { ...numberField("fps"), ...numberField("num_frames") } : {},
+    maxTokens: hasVideo ? numberField("max_tokens").max_tokens : undefined, // frames leave room for it
+  };
 }
 
 export function readSettings() {

@@ -1,7 +1,7 @@
 // A chat request as a shell command or a Python program.
 
 const KEY_VARIABLE = "MMCORE_API_KEY"; // the key itself never goes into code
-const NOT_IN_OPENAI_CLIENT = ["max_image_tokens", "skip_special_tokens"];
+const NOT_IN_OPENAI_CLIENT = ["max_image_tokens", "mm_processor_kwargs", "skip_special_tokens"];
 const PYTHON_WORDS = new Map([[true, "True"], [false, "False"], [null, "None"]]);
 
 /** JSON, also escaping the characters that a terminal or an editor would act on. */

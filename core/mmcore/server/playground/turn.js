@@ -1,7 +1,7 @@
 // A question and its answer on the page, with the answer's speed and cost.
 
 import { copyText } from "./clipboard.js";
-import { element, fromTemplate, patch } from "./dom.js";
+import { counted, element, fromTemplate, patch } from "./dom.js";
 import { markdown } from "./markdown.js";
 
 const COPIED_MILLISECONDS = 1500;
@@ -48,16 +48,24 @@ export class Turn {
 
   /** Call it as the request leaves. */
   begin(settings, earlier) {
-    const { model, takesImages } = settings;
+    const { model, takesImages, takesVideo } = settings;
     const isNew = earlier.length && earlier.at(-1).settings.model !== model;
-    const isBlind = !takesImages && earlier.some((turn) => turn.question.cards.length);
+    const files = earlier.flatMap((turn) => turn.question.cards.map((card) => card.file));
+    const leftOut = files.filter((file) => !(file.isVideo ? takesVideo : takesImages));
+    const [takes, kind] = takesImages ? ["no video", "videos"] : takesVideo ? ["no images", "images"] : ["text only", "files"];
     const change = [
       isNew ? `The server now runs ${model}.` : "",
-      isBlind ? "It takes text only, so earlier files are left out." : "",
+      leftOut.length ? `It takes ${takes}, so earlier ${kind} are left out.` : "",
     ];
     Object.assign(this.state, { settings, change: change.join(" ").trim() });
     this.#started = performance.now();
     this.#render();
+  }
+
+  /** For a video of an earlier turn, whose card still shows what was taken then. */
+  noteThinned(name, frames) {
+    const note = `To fit the context, '${name}' was thinned to ${counted(frames, "frame")} for this answer.`;
+    if (!this.state.change.includes(note)) this.state.change = `${this.state.change} ${note}`.trim();
   }
 
   add({ text, thought, finish, usage, time }) {
