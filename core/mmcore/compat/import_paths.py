@@ -27,7 +27,10 @@ ALIASES = {
     "sequence": "from mmcore import Logprob",
     "lora.request": f"{_HELPERS} LoRARequest",
     "multimodal.image": f"{_HELPERS} convert_image_mode",
-    "multimodal.utils": f"{_HELPERS} encode_image_base64, fetch_image",
+    "multimodal.utils": (
+        f"{_HELPERS} encode_image_base64, fetch_image\n"
+        f"{_HELPERS} encode_video_base64, encode_video_url, fetch_video"
+    ),
     "utils": f"{_PARSER}\n{_HELPERS} random_uuid",
     "utils.argparse_utils": _PARSER,
     "entrypoints.openai.api_server": _RUN.format("['serve', *sys.argv[1:]]"),
