@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from bisect import bisect_right
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from enum import Enum
 from functools import cached_property
+from operator import attrgetter
 from typing import Any, Protocol
 
 from mmcore.checkpoint.adapter_files import Adapter
@@ -197,8 +198,15 @@ class Chunk:
     def stop(self) -> int:
         return self.start + len(self.token_ids)
 
+    def __reduce__(self) -> tuple[type[Chunk], tuple[Any, ...]]:
+        """Every step's chunks go to the other ranks, and the default takes far longer."""
+        return Chunk, _chunk_fields(self)
+
     def with_drafts(self, drafts: Sequence[int]) -> Chunk:
         return replace(self, token_ids=[*self.token_ids, *drafts]) if drafts else self
+
+
+_chunk_fields = attrgetter(*(one.name for one in fields(Chunk)))
 
 
 @dataclass(frozen=True)

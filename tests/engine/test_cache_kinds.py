@@ -166,6 +166,7 @@ def test_any_mix_of_kinds_survives_chunking_preemption_and_rollback(
     requests = [request(n, *parts, max_tokens=out) for n, (parts, out) in enumerate(asked)]
     shape = {"groups": groups(4, **kinds), "step_tokens": step_tokens, "most_drafts": most_drafts}
     shape |= {"steps_in_flight": 1 + overlap, "longest_span": 2 * kinds["two_way"]}
+    shape |= {"wide_steps": overlap}
     least = Rig(**shape).capacity.blocks_for(max(len(r.prompt) + r.max_tokens for r in requests))
     rig = Rig(overlap=overlap, blocks=least + spare_blocks, **shape)
     for one in requests:

@@ -38,9 +38,10 @@ jobs = st.fixed_dictionaries(
             "prefix_caching": st.booleans(),
             "head_start": st.booleans(),
             "pausable_jobs": st.booleans(),
+            "wide_steps": st.booleans(),
             "stages": st.integers(1, 3),
             "regime_lengths": st.sampled_from([(), (), (5,), (3, 9)]),
-            "block_size": st.sampled_from([1, 2, 4]),
+            "block_size": st.sampled_from([1, 2, 4, 8]),
             "step_tokens": st.sampled_from([1, 2, 5, 64]),
             "sequences": st.sampled_from([1, 3, 8]),
             "piece_budget": st.integers(1, 5),
@@ -285,6 +286,38 @@ def test_prefill_is_cut_to_a_slice_of_time_beside_a_running_stream(tokens_so_far
 
     assert max(sum(len(c.token_ids) for c in p.chunks) for p in rig.worker.plans) == largest_step
     assert [rig.tokens(0), rig.tokens(1)] == [expected_tokens(stream), expected_tokens(long)]
+
+
+def test_a_gpu_cuts_only_the_prefill_and_only_beside_another_callers_stream():
+    rig = Rig(context=512, blocks=512, step_tokens=200, wide_steps=True)
+    rig.worker.pace = 2
+
+    def steps():
+        sizes = [sum(len(c.token_ids) for c in plan.chunks) for plan in rig.worker.plans]
+        rig.worker.plans.clear()
+        return sizes
+
+    rig.run(request(0, 1))
+    rig.run(request(1, *[2] * 300))
+    assert max(steps()) == 200
+
+    for number in range(2, 8):
+        rig.core.add(request(number, 1, max_tokens=40, caller_id=0))
+    for _ in range(8):
+        rig.step()
+    steps()
+    rig.run(request(8, *[3] * 20, max_tokens=1))
+    assert steps()[:10] == [6 + 2] * 10
+
+
+def test_a_reused_chunk_bans_stop_tokens_only_until_min_tokens():
+    rig, banned = Rig(block_size=32, wide_steps=True, overlap=True), []
+    rig.core.before_launch = lambda *_: banned.append(rig.core._plans[-1].chunks[0].sampling.banned)
+    stops = frozenset([77])
+
+    rig.run(request(0, 2, max_tokens=12, stop_token_ids=stops, params=SamplingParams(min_tokens=7)))
+
+    assert banned == [(77,)] * 7 + [()] * 5
 
 
 def test_a_chunk_of_one_token_is_a_prefill_if_the_request_came_with_that_token():

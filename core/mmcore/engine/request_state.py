@@ -20,6 +20,7 @@ from mmcore.step import (
 )
 
 _PREFILL, _DECODE = Phase.PREFILL, Phase.DECODE  # looking a member up costs as much as a call
+_ONLY_IN_FLIGHT = (IN_FLIGHT,)
 
 
 class RequestState:
@@ -44,6 +45,7 @@ class RequestState:
         # tells the caches nothing. Most are such, and they skip most of the planning.
         self.steady_until = 0
         self.views: list[object] = []
+        self._spare: Chunk | None = None  # such a chunk, once its step has been committed
         self._prompt_length = len(request.prompt)
         self._longest = len(request.prompt) + request.max_tokens
         self._cached_tokens: int | None = None
@@ -153,7 +155,7 @@ class RequestState:
         """It has given up its blocks and pieces, and must start again."""
         self.pending_images = []
         self.planned = self.computed = self.in_flight = self.reserved_images = 0
-        self.steady_until = 0
+        self.steady_until, self._spare = 0, None
         if self.has_left_regime:
             self._regime, self._hashes = self._regime_now(), []
 
@@ -161,7 +163,28 @@ class RequestState:
         """The caches need no call for a decode chunk that ends before that position."""
         ends = (length + 1 for length in self._capacity.regime_lengths[self._regime :])
         is_decoding = self.computed > self.prefill_end and not self.pending_images
-        self.steady_until = min([until, *ends]) if is_decoding else 0
+        self.steady_until = min(until, self._longest, *ends) if is_decoding else 0
+
+    def take_steady_chunk(self) -> Chunk:
+        """Plan the next position. A committed chunk is reused, since making one takes longer."""
+        chunk, start = self._spare, self.planned
+        if chunk is None or (sampling := chunk.sampling) is None or sampling.banned:
+            return self.take_chunk(start + 1, self.views)
+        chunk.token_ids = _ONLY_IN_FLIGHT if self.in_flight else self.tokens[start:]
+        chunk.start, chunk.draft_room, sampling.index = start, 0, start + 1 - self._prompt_length
+        self._spare, self.planned, self.in_flight = None, start + 1, self.in_flight + 1
+        return chunk
+
+    def take_steady_result(self, chunk: Chunk, result: ChunkResult) -> EngineOutput:
+        """`take_result` for a steady chunk that has had no drafts."""
+        request, tokens, token_id = self.request, self.tokens, result.token_ids[0]
+        tokens.append(token_id)
+        self.computed, self.in_flight = chunk.start + 1, self.in_flight - 1
+        self.mask_seconds = result.mask_seconds
+        self._spare = chunk if self._capacity.wide_steps else None
+        reason = "length" if len(tokens) >= self._longest else None
+        reason = "stop" if token_id in request.stop_token_ids else reason
+        return EngineOutput(request.id, [token_id], result.logprobs, reason)
 
     def take_chunk(self, stop: int, cache: Sequence[object]) -> Chunk:
         """Plan the positions up to `stop`."""

@@ -129,7 +129,11 @@ class Scheduler:
 
     def _add_chunks(self, states: list[RequestState], plan: StepPlan) -> None:
         prefilling = [s for s in states if s.planned < s.prefill_end]
-        decoding = [s for s in states if s.planned >= s.prefill_end and s.unplanned]
+        decoding = [
+            s
+            for s in states
+            if s.planned + 1 < s.steady_until or (s.planned >= s.prefill_end and s.unplanned)
+        ]
         budget, running = self.step_budget, self._running
         if len(running) > len(self.callers.with_running):  # some caller has several
             groups = self.callers.group(decoding)
@@ -146,7 +150,7 @@ class Scheduler:
         ]
         for state in ready:
             if tokens and state.planned + 1 < state.steady_until:  # so it has not been preempted
-                plan.chunks.append(state.take_chunk(state.planned + 1, state.views))
+                plan.chunks.append(state.take_steady_chunk())
                 state.last_step, tokens = self._steps, tokens - 1
             elif state.run_id in running:
                 stop = state.planned + min(state.unplanned, tokens)
@@ -202,7 +206,10 @@ class Scheduler:
     # Results
 
     def commit(self, plan: StepPlan, result: StepResult) -> list[EngineOutput]:
-        """Requests that ended or were preempted while the step was in flight are passed over."""
+        """Requests that ended or were preempted while the step was in flight are passed over.
+
+        Later plans may reuse the plan's chunks.
+        """
         self.step_budget.note_success(result)
         self._worker_wants_drafts = result.wants_drafts
         if plan.job and result.job_done:
@@ -219,12 +226,11 @@ class Scheduler:
             if chunk_result.error:
                 outputs.append(self.fail(state.request.id, chunk_result.error))
                 continue
-            output = state.take_result(chunk_result)
-            if (
-                stop := chunk.start + len(chunk.token_ids)
-            ) < state.steady_until and not chunk_result.drafted:
-                state.computed = stop
+            output: EngineOutput | None
+            if chunk.start + 1 < state.steady_until and not chunk_result.drafted:
+                output = state.take_steady_result(chunk, chunk_result)
             else:
+                output = state.take_result(chunk_result)
                 self._advance(state, chunk, chunk_result, output)
             if output:
                 outputs.append(output)

@@ -23,6 +23,7 @@ _SLICE_SECONDS = 0.05
 _FIRST_TOKENS, _FIRST_WORK = 512, 1 << 17
 _LEAST_TOKENS = 256  # fewer would hardly make a step faster, since it reads all the weights
 _UNPACED_SECONDS = 0.1  # of the host's time in the encoder, before it looks for new requests
+_DECODES_APART = 8
 _LEAN_TOKENS = 16  # of prefill, beside which the encoder still gets a whole slice
 
 
@@ -48,21 +49,29 @@ class DeviceSlices:
         self._spans: deque[tuple[torch.cuda.Event, torch.cuda.Event, Callable[[float], None]]]
         self._spans = deque()
         self._mark = torch.cuda.Event(enable_timing=True)
-        self._work_before, self._had_job = 0, False
+        self._is_timed, self._work_before = False, 0
+        self._decodes = 0  # steps in a row that had nothing else
 
-    def begin(self) -> None:
+    def begin(self, plan: StepPlan) -> None:
+        """Decode steps are alike, so only some are timed. A plan has its prefills last."""
+        only_decodes = not plan.job and bool(plan.chunks) and plan.chunks[-1].phase is Phase.DECODE
+        self._decodes = self._decodes + 1 if only_decodes else 0
+        # The first may wait for another rank's encoder.
+        self._is_timed = not only_decodes or self._decodes % _DECODES_APART == 2
         while self._spans and self._spans[0][1].query():
             start, stop, note = self._spans.popleft()
             if (seconds := start.elapsed_time(stop) / 1000) > 0:
                 note(seconds)
-        self._mark = self._record()
+        if self._is_timed:
+            self._mark = self._record()
 
     def after_decoder(self, step: LaunchedStep) -> EncoderSlice:
         plan, step.tokens_per_slice = step.plan, self._prefill.amount
-        tokens = sum(len(c.token_ids) for c in plan.chunks if c.phase is Phase.PREFILL)
+        timed = plan.chunks if self._is_timed else ()
+        tokens = sum(len(c.token_ids) for c in timed if c.phase is Phase.PREFILL)
         if tokens:
             self._end_span(partial(self._note_prefill, tokens))
-        elif plan.chunks and not self._had_job:  # or it may wait for another rank's encoder
+        elif self._is_timed and self._decodes:
             self._end_span(partial(self._note_decode, step.draft_seconds))
         elif plan.job:
             self._mark = self._record()
@@ -73,8 +82,7 @@ class DeviceSlices:
         limit = usage.work + share * self._work.amount
         return EncoderSlice(share * self._seconds, lambda: usage.work >= limit)
 
-    def after_encoder(self, plan: StepPlan) -> None:
-        self._had_job = plan.job is not None
+    def after_encoder(self) -> None:
         if work := self._encoder.work - self._work_before:
             self._end_span(partial(self._note_encoder, work))
 

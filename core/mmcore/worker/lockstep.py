@@ -11,6 +11,7 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from copy import copy
 from dataclasses import replace
 from typing import NoReturn
 
@@ -20,7 +21,15 @@ from torch import Tensor
 
 from mmcore.log import logger
 from mmcore.sampling_params import SamplingParams
-from mmcore.step import NotFiniteError, Piece, PlacedImage, RunningStep, SamplingInput, StepPlan
+from mmcore.step import (
+    Chunk,
+    NotFiniteError,
+    Piece,
+    PlacedImage,
+    RunningStep,
+    SamplingInput,
+    StepPlan,
+)
 from mmcore.worker.collectives import RankGroup
 from mmcore.worker.faults import DeviceLost
 from mmcore.worker.model_runner import ModelRunner
@@ -68,12 +77,7 @@ class Leader:
         """Without what only sampling needs, and without pixels, which are scattered."""
         job = plan.job
         job = job and replace(job, pieces=_without_pixels(job.pieces))
-        chunks = [
-            replace(
-                c, sampling=c.sampling and _GREEDY, images=[*map(_image_without_pixels, c.images)]
-            )
-            for c in plan.chunks
-        ]
+        chunks = [*map(_chunk_for_followers, plan.chunks)]
         ops = [
             replace(op, image=op.image and _image_without_pixels(op.image)) for op in plan.cache_ops
         ]
@@ -136,6 +140,13 @@ def _exit_on_failure(why: str, seconds: float | None = None) -> Iterator[None]:
         exit_now()
     if timer:
         timer.cancel()
+
+
+def _chunk_for_followers(chunk: Chunk) -> Chunk:
+    own = copy(chunk)
+    own.sampling = chunk.sampling and _GREEDY
+    own.images = chunk.images and [*map(_image_without_pixels, chunk.images)]
+    return own
 
 
 def _without_pixels(pieces: Sequence[Piece]) -> list[Piece]:

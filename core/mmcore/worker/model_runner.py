@@ -78,7 +78,7 @@ class ModelRunner:
 
     def _launch(self, plan: StepPlan) -> LaunchedStep:
         self._adapters.load(plan)  # first, since its time says nothing about a step's
-        self._pacing.begin()
+        self._pacing.begin(plan)
         step = LaunchedStep(plan, self._decoder.output_vocab_size)
         step.wants_drafts = not self._asynchronous  # a GPU overlaps its steps, unless drafts pay
         self._kernels.on_progress()  # a graph reports none
@@ -97,7 +97,7 @@ class ModelRunner:
                 step.job_done = self.encoder.advance(plan.job, math.inf)
             elif not plan.job_waits:
                 step.job_done = self.encoder.advance(plan.job, *encoder_slice)
-        self._pacing.after_encoder(plan)
+        self._pacing.after_encoder()
         self._previous = step.sampled
         if plan.job and step.job_done:
             self._check_pieces(step, plan.job)

@@ -48,7 +48,7 @@ class TimeSlices:
 
             self._kernels.on_progress = on_progress
 
-    def begin(self) -> None:
+    def begin(self, plan: StepPlan) -> None:
         self._began = time.perf_counter()
 
     def after_decoder(self, step: LaunchedStep) -> EncoderSlice:
@@ -57,7 +57,7 @@ class TimeSlices:
         shares = has_long_prefill(plan) or (plan.paced and plan.extra_rows > 0)
         return EncoderSlice(self.seconds(paced=plan.paced) - spent * shares, self.newcomer_waits)
 
-    def after_encoder(self, plan: StepPlan) -> None:
+    def after_encoder(self) -> None:
         """The encoder has kept to its slice by the clock."""
 
     def seconds(self, *, paced: bool) -> float:

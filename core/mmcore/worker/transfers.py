@@ -19,7 +19,7 @@ class InputBuffer:
     def __init__(self, shape: tuple[int, int], device: torch.device) -> None:
         self.host = np.zeros(shape, np.int32)
         self.device = torch.from_numpy(self.host).to(device)
-        self._written = self.host[:0, :0]
+        self._written, self._corner = self.host[:0, :0], self.device[:0, :0]
 
     def write(self, rows: int, columns: int) -> NDArray[np.int32]:
         """The corner that this step uses, for the caller to fill in."""
@@ -31,8 +31,9 @@ class InputBuffer:
         return self._written
 
     def receive(self, values: Tensor) -> None:
-        rows, columns = values.shape
-        self.device[:rows, :columns] = values
+        if self._corner.shape != (shape := values.shape):
+            self._corner = self.device[: shape[0], : shape[1]]
+        self._corner.copy_(values)
 
 
 def upload_written(buffers: Sequence[InputBuffer], device: torch.device) -> None:
@@ -40,7 +41,7 @@ def upload_written(buffers: Sequence[InputBuffer], device: torch.device) -> None
     parts = [(buffer, values) for buffer in buffers if (values := buffer.outgoing()).size]
     packed, start = upload(np.concatenate([v for _, v in parts], axis=None), device), 0
     for buffer, values in parts:
-        buffer.receive(packed[start : start + values.size].view(values.shape))
+        buffer.receive(packed.as_strided(values.shape, (values.shape[1], 1), start))
         start += values.size
 
 
