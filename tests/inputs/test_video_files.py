@@ -204,7 +204,7 @@ def test_interlaced_frames():
 
 
 def test_settings_that_change_midway_are_kept_when_their_packet_is_skipped():
-    parts = [clip(f"{H264} -bf 0 -qp {qp}") for qp in (20, 30)]
+    parts = [clip(f"{H264} -bf 0 -coder 0 -qp {qp}") for qp in (20, 30)]
     with av.open(file := io.BytesIO(), "w", "flv") as joined:
         for index, part in enumerate(parts):
             with av.open(io.BytesIO(part)) as source:
