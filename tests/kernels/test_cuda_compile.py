@@ -133,7 +133,7 @@ def test_attention_compiles_without_spills(compiling, architecture, dtype, head_
         assert ("mma." in kernel.asm["ptx"]) == (dtype != "float32")
     tiled = ["cp.async.bulk.tensor" in one.asm["ptx"] for one in compiled["attend"].values()]
     with_tma = architecture >= 90 and dtype != "float32" and (architecture, head_dim) != (120, 512)
-    assert tiled == [with_tma, False, with_tma]
+    assert tiled == [with_tma, False, with_tma and (architecture, head_dim) != (100, 512)]
     if dtype != "float32":  # for which a thread holds whole heads
         assert_nothing_spills(compiled, tmp_path)
 

@@ -86,6 +86,7 @@ _HOPPER = _AMPERE | {
 # 227 KB, and the sums lie in tensor memory.
 _BLACKWELL = _HOPPER | {
     **_tiles(512, Launch(128, 16, 8, 3, depth=128), tma=True),
+    "vision/512": _AMPERE["vision/512"],
 }
 # Ada's tensor cores and shared memory, with TMA.
 _SMALL_BLACKWELL = _ADA | {
