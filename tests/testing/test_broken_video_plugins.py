@@ -33,7 +33,7 @@ FAULTS = {
     ),
     "fps is ignored": (
         *("rows", "sample", lambda frames, config, video, options: [0] if options.fps else frames),
-        "mmcore_sample_frames: takes no fewer frames.*fps=0.2",
+        "mmcore_sample_frames: takes no fewer frames.*fps=0.05",
     ),
     "a frame is dropped": (
         *("rows", "plan", lambda plan, *_: replace(plan, groups=plan.groups[:3])),

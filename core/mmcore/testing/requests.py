@@ -27,7 +27,7 @@ def random_video(
     **settings: Any,
 ) -> dict[str, Any]:
     """A message's part with that many frames, `rate` to a second. `settings` are such as `fps`."""
-    pixels = np.stack([random_image(seed * frames + number, size) for number in range(frames)])
+    pixels = np.stack([np.asarray(random_image(seed * frames + n, size)) for n in range(frames)])
     metadata = {"total_num_frames": frames, "fps": rate, "duration": frames / rate}
     return {"type": "video", "video": (pixels, metadata), **settings}
 

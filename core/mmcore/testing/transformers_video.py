@@ -89,7 +89,7 @@ def _resize(video: Tensor, size: Sequence[int], interpolation: int, antialias: b
     return resized.reshape(*video.shape[:-2], *size)
 
 
-class _TorchOnly(BaseVideoProcessor):
+class _TorchOnly(BaseVideoProcessor):  # type: ignore[misc]
     def convert_to_rgb(self, video: Any) -> Any:
         return video
 

@@ -54,7 +54,7 @@ def rows(harness: Harness) -> str:
     long = Clip(frames=300)
     for fewer, more in (
         (replace(long, num_frames=2), replace(long, num_frames=8)),
-        (replace(long, fps=0.2), replace(long, fps=1.0)),
+        (replace(long, fps=0.05), replace(long, fps=1.0)),
     ):
         if len(harness.sample(fewer)) >= len(harness.sample(more)):
             what = f"takes no fewer frames than from {more}"

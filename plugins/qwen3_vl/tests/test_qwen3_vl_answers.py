@@ -131,11 +131,8 @@ def test_a_raw_prompt_marks_its_image_as_in_vllm(engine, reference):
     assert result.outputs[0].token_ids == case["output_token_ids"]
 
 
-def test_video_is_refused(engine):
-    video = {"type": "video_url", "video_url": {"url": "data:video/mp4;base64,"}}
-    with pytest.raises(InvalidRequest, match="video_url"):
-        engine.chat([{"role": "user", "content": [video]}])
-    with pytest.raises(InvalidRequest, match=r'must be \{"image"'):
-        engine.generate(
-            {"prompt": "<|video_pad|>", "multi_modal_data": {"video": [random_image()]}}
-        )
+def test_a_videos_marker_includes_the_tokens_around_it(engine):
+    prompt = {"prompt": "<|video_pad|>", "multi_modal_data": {"video": [random_image()]}}
+
+    with pytest.raises(InvalidRequest, match=r"Write <\|vision_start\|><\|video_pad"):
+        engine.generate(prompt)
