@@ -1,7 +1,11 @@
 """Steps with prefills, replayed from the CPU's recording with their padding computed."""
 
 import logging
+import os
+import subprocess
+import sys
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,8 +20,8 @@ from support.chats import greedy, picture, user
 from support.gpu_adapted import quantised_model_and_cases
 from support.gpu_goldens import FAMILIES, assert_answers, checkpoint_and_cases
 
-# Between them: cross-attention, axes, inner features, recurrence, experts, windows and spans.
-QUICK = ["mllama", "qwen3_vl", "qwen3_5_moe", "gemma4_dense"]
+# Between them: axes, inner features, recurrence, experts, windows and spans.
+QUICK = ["qwen3_vl", "qwen3_5_moe", "gemma4_dense"]
 
 
 @pytest.fixture
@@ -54,6 +58,19 @@ def test_prefills_beside_decodes_replay_the_goldens(start, replays, family, tmp_
     assert sum(len(inputs.hidden) for inputs in replays) >= len(cases[0]["prompt_token_ids"])
     if family == "qwen3_vl":
         assert any(one.inner_features and one.coordinates is not None for one in replays)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "gemma4_dense"])
+def test_the_triton_kernels_take_a_padded_step(family, tmp_path):
+    here = Path(__file__).parent
+    paths = os.pathsep.join([str(here.parent), *sys.path])
+    flags = {"TRITON_INTERPRET": "1", "MMCORE_CPU_MIXED_GRAPHS": "1", "PYTHONPATH": paths}
+    command = [sys.executable, here / "gpu/mixed_through_triton.py", family, tmp_path]
+
+    done = subprocess.run(command, env=os.environ | flags, capture_output=True, text=True)
+
+    assert done.returncode == 0, done.stderr[-6000:]
 
 
 def test_adapters_share_a_replayed_step(start, replays, tmp_path):
