@@ -183,3 +183,18 @@ def test_penalties_count_an_answer_as_it_grows(sampler):
         last = chosen[0]
 
     assert tokens[3:] == [0, 2, 4, 5]
+
+
+@pytest.mark.parametrize("fault", [None, "wrong", "raises"])
+def test_start_up_keeps_triton_only_if_it_chooses_as_a_cpu(fault, monkeypatch, caplog):
+    sampler = Sampler(triton_kernels())
+    from mmcore_kernels.cuda import sampling
+
+    faults = {"wrong": lambda _, x, batch: (x.argmin(dim=1), None), "raises": None}
+    monkeypatch.setattr(sampling, "sample", faults.get(fault, sampling.sample))
+    logits, one = torch.arange(300.0), drawing(temperature=50, top_k=100)
+
+    sampler.prepare(1, 300)
+
+    assert ("does without Triton" in caplog.text) == bool(fault)
+    assert choose(sampler, logits[None], [one])[0] == [expected_token(logits, one)]

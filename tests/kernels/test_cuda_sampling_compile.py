@@ -21,6 +21,7 @@ from triton.backends.compiler import GPUTarget  # noqa: E402
 from triton.runtime import jit  # noqa: E402
 
 from mmcore.worker.sampler import Sampler  # noqa: E402
+from mmcore_kernels.cuda import probes  # noqa: E402
 from mmcore_kernels.cuda.card import Card  # noqa: E402
 from mmcore_kernels.cuda.kernels import CudaKernels  # noqa: E402
 from support.sampling_cases import as_tensors, random_batch  # noqa: E402
@@ -32,7 +33,7 @@ KERNELS = {"_adjust", "_find_threshold", "_weigh_groups", "_numpy_noise", "_choo
     ("architecture", "vocabulary"),
     [
         pytest.param(*case, marks=[] if case == (90, 131072) else pytest.mark.slow)
-        for case in [*product([80, 89, 90, 100], [131072, 262208]), (90, 32003)]
+        for case in [*product([80, 89, 90, 100], [131072, 262208]), (90, 32003), (75, 151936)]
     ],
 )
 def test_start_up_compiles_all_that_any_batch_needs_without_spills(
@@ -51,6 +52,7 @@ def test_start_up_compiles_all_that_any_batch_needs_without_spills(
 
     monkeypatch.setattr(jit, "driver", SimpleNamespace(active=driver))
     monkeypatch.setattr(jit.JITFunction, "run", compile_only)
+    monkeypatch.setattr(probes, "agrees", lambda *_: True)  # nothing is computed
     card = Card(divmod(architecture, 10), sm_count=108)
     sampler = Sampler(CudaKernels(torch.device("cpu"), card=card))
 

@@ -91,7 +91,8 @@ class LaunchedStep:
         for chunk in self.plan.chunks:
             run_id, result = chunk.run_id, ChunkResult()
             if chunk.sampling:
-                result.token_ids = own_tokens = [tokens[rows[run_id]]]
+                # Python reuses small tuples, where lists would bring on a garbage collection.
+                result.token_ids = (tokens[rows[run_id]],)
                 result.mask_seconds = chunk.sampling.mask_seconds
                 if logprobs:
                     result.logprobs = logprobs.get(run_id, ())
@@ -102,7 +103,7 @@ class LaunchedStep:
                     # A fault after a draft is left for the next step, as it would be without them.
                     later = self.later_rows.get(run_id, ())
                     sound = takewhile(lambda row: math.isfinite(top_logits[row]), later)
-                    own_tokens += [tokens[row] for row in sound]
+                    result.token_ids += tuple(tokens[row] for row in sound)
             if chunk.targets:
                 result.prompt_logprobs = self._read_prompt_logprobs(chunk)
             results.append(result)

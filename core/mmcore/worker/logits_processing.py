@@ -61,7 +61,7 @@ def _penalised(row: Tensor, sampling: SamplingInput, in_flight: Tensor | None) -
     if params.repetition_penalty != 1:
         seen = counts + _counts(tokens[:prompt_length], row) > 0
         row = torch.where(seen, torch.where(row > 0, row / repetition, row * repetition), row)
-    return row - (frequency * counts + presence * counts.clamp(max=1))
+    return row.sub(frequency * counts + presence * counts.clamp(max=1))
 
 
 def _counts(tokens: Sequence[int], row: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from mmcore.family import Family
 from mmcore.grammar.constraint import constraint_of
+from mmcore.log import logger
 from mmcore.sampling_params import SamplingParams
 from mmcore.step import SamplingInput
 from mmcore.worker.in_flight import NO_ROW, InFlight
@@ -20,13 +21,19 @@ from mmcore.worker.row_sampling import choose_row
 from mmcore.worker.sampling_batch import BatchBuilder
 from mmcore.worker.transfers import indices
 from mmcore_kernels import Kernels
-from mmcore_kernels.cuda import fallback_sampling
+from mmcore_kernels.capture_safety import upload
+from mmcore_kernels.cuda import fallback_sampling, probes
 from mmcore_kernels.cuda.card import Card
+from mmcore_kernels.reference import ReferenceKernels
 
 if TYPE_CHECKING:
     from mmcore.grammar.masks import Mask, Masks
 
-_USES_EVERY_KERNEL = SamplingInput(-1, SamplingParams(top_p=0.5), 0, 0, [0], 1)
+_PROBES = [
+    SamplingParams(top_p=0.9),
+    SamplingParams(temperature=3, top_k=40),
+    SamplingParams(temperature=0, presence_penalty=2),
+]
 
 
 class TokenSampler(Protocol):
@@ -51,7 +58,8 @@ class Sampler:
         self, kernels: Kernels, family: Family | None = None, rows_at_once: int | None = None
     ) -> None:
         self._family, self._kernels = family, kernels
-        self._card = _triton_card(kernels)
+        card = getattr(kernels, "_card", None)  # the back ends that run Triton have one
+        self._card = card if isinstance(card, Card) else None
         self._batched = bool(self._card or rows_at_once or kernels.device.type != "cpu")
         self._rows_at_once = rows_at_once or fallback_sampling.ROWS_AT_ONCE
         self._builder: BatchBuilder | None = None
@@ -63,8 +71,11 @@ class Sampler:
             return 0
         device = self._kernels.device
         self._builder = BatchBuilder(width, device, sequences)
-        if self._card and not self._card.interpreted:  # or the first request would wait to compile
-            self.choose(torch.zeros(1, width, device=device), [_USES_EVERY_KERNEL], [None])
+        if self._card and not self._card.interpreted:
+            outcome = probes.outcome(device, lambda: self._chooses_as_a_cpu(width))
+            if outcome != probes.ON:
+                logger.warning("Sampling does without Triton, which is slower: %s.", outcome)
+                self._card = None
         return self._builder.counts.table.nbytes
 
     def choose(
@@ -103,6 +114,17 @@ class Sampler:
         assert self._family
         self._masks = self._masks or Masks(self._family, width)
         return self._masks
+
+    def _chooses_as_a_cpu(self, width: int) -> bool:
+        """It also compiles every kernel, so that no request waits for that."""
+        logits = 3 * torch.randn(len(_PROBES), width, generator=torch.Generator().manual_seed(0))
+        inputs = [
+            SamplingInput(~row, params, row, 1, [0, int(logits[row].argmax())], 1)
+            for row, params in enumerate(_PROBES)
+        ]
+        on_cpu, none = Sampler(ReferenceKernels(logits.device)), [None] * len(inputs)
+        tokens, _ = self.choose(upload(logits, self._kernels.device), inputs, none)
+        return probes.agrees(tokens, on_cpu.choose(logits, inputs, none)[0], 0)
 
     def _largest(self, logits: Tensor) -> tuple[Tensor, Tensor]:
         tokens = self._kernels.argmax(logits)
@@ -163,14 +185,6 @@ class Sampler:
             one.mask_seconds = time.thread_time() - began
             self._kernels.on_progress()
         return masks
-
-
-def _triton_card(kernels: Kernels) -> Card | None:
-    if kernels.name != "cuda":  # so Triton may not be there to import
-        return None
-    from mmcore_kernels.cuda.kernels import CudaKernels
-
-    return kernels._card if isinstance(kernels, CudaKernels) else None
 
 
 def takes_largest(sampling: SamplingInput) -> bool:
