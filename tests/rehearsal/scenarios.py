@@ -28,6 +28,7 @@ class Scenario:
 
 
 _ANY_SIZE = ("encoder",)  # a family whose images have no fixed size has no graphs for them
+_ALL = ("encoder", "decode", "mixed")  # the torch back end, which Turing gets, has no graphs
 
 SCENARIOS = {
     scenario.name: scenario
@@ -37,9 +38,9 @@ SCENARIOS = {
         Scenario("pixtral-12b", "24gb", eager=_ANY_SIZE, stored_as="awq", adapters=True),
         Scenario("llama-3.2-90b-vision", "4xh100", {"tensor_parallel_size": 4}),
         Scenario("llava-next-7b", "24gb", adapters=True),
-        Scenario("phi-3.5-vision", "11gb", backend="torch"),
+        Scenario("phi-3.5-vision", "11gb", backend="torch", eager=_ALL),
         Scenario("smolvlm2-2.2b", "h100"),
-        Scenario("qwen2.5-vl-7b", "t4", {"quantization": "int8"}, backend="torch", eager=_ANY_SIZE),
+        Scenario("qwen2.5-vl-7b", "t4", {"quantization": "int8"}, backend="torch", eager=_ALL),
         Scenario("qwen3-vl-30b-a3b", "h100", eager=_ANY_SIZE, video=True),
         Scenario("qwen3.5-9b", "h100", eager=_ANY_SIZE, drafts="mtp", grammar=True),
         Scenario("gemma-3-4b", "24gb", {"quantization": "int4"}, drafts="ngram"),

@@ -57,8 +57,11 @@ def _missing_steps(scenario: Scenario, steps: Log) -> Iterator[str]:
     for kind in wanted:
         if not any(step["kind"] == kind for step in steps):
             yield f"No step was of the kind {kind!r}."
-    if any(step["kind"] == "decode" and not step["replays"] for step in steps):
+    decodes, mixed = ([s["replays"] for s in steps if s["kind"] == k] for k in ("decode", "mixed"))
+    if "decode" not in scenario.eager and not all(decodes):
         yield "A decode step ran eagerly."
+    if "mixed" not in scenario.eager and not any(mixed):  # a long one has no graph
+        yield "Every mixed step ran eagerly."
 
 
 def summary(log: Log) -> Iterator[str]:

@@ -42,7 +42,10 @@ def _is_constrained(plan: Any) -> bool:
 def _may_wait(plan: Any, what: str, stack: traceback.StackSummary) -> bool:
     """The waits that docs/gpu-rehearsal.md lists."""
     files = {os.path.basename(frame.filename) for frame in stack}
-    if "hold" in (frame.name for frame in stack) and "adapters.py" in files:
+    calls = {(os.path.basename(frame.filename), frame.name) for frame in stack}
+    if what == "cudaFree":
+        return False
+    if calls & {("adapters.py", "hold"), ("fallback.py", "_plan")}:
         return True
     if plan.draft_rows and "rounds.py" in files:
         return True
