@@ -1,20 +1,23 @@
-"""Times one matrix product in each layout that published formats are read into."""
+"""Times one matrix product in each layout that weights are kept in on a GPU."""
 
 from __future__ import annotations
 
-import time
+import argparse
 from collections.abc import Iterator, Sequence
 from functools import partial
+from statistics import median
 
 import torch
 from torch import Tensor
 
-from mmcore_kernels import Kernels, Matrix, StoredMatrix, select_kernels
+from gpu_timing import device_for, rival_seconds
+from mmcore_kernels import Kernels, Matrix, QuantScheme, StoredMatrix, select_kernels
 from mmcore_kernels.quantised import FP4, Encoding, QuantisedData
 from mmcore_kernels.stored import DenseData, MatrixData, MatrixPart, Shard
 
 _COPIES = 4  # which take turns, so that none stays in the L2 cache
-_REPLAYS = 10
+_SHAPE, _BATCHES = (28672, 4096), (1, 16, 64, 256, 2048)
+_SCHEMES: dict[str, QuantScheme | None] = {"unquantised": None, "int8": "int8_fine", "int4": "int4"}
 
 
 def _layouts(shape: tuple[int, int], dtype: torch.dtype) -> Iterator[tuple[str, MatrixData]]:
@@ -33,7 +36,6 @@ def _layouts(shape: tuple[int, int], dtype: torch.dtype) -> Iterator[tuple[str, 
         zeros = codes[:, : grid.shape[1]] if encoding == "uint4" else 0
         return QuantisedData(encoding, codes, grid, columns // group, zeros, table)
 
-    yield "unquantised", DenseData(torch.rand(shape, dtype=dtype))
     yield "AWQ, GPTQ", data("uint4", 128, torch.float16)
     yield "GPTQ, desc_act", data("uint4", 128, torch.float16, shuffled=True)
     yield "NVFP4", data("table", 16, torch.float8_e4m3fn, FP4)
@@ -48,30 +50,36 @@ def _stored(data: MatrixData, shape: tuple[int, int], dtype: torch.dtype) -> Sto
     return StoredMatrix((MatrixPart(shard, lambda rows, columns: data),), dtype)
 
 
-def _seconds(kernels: Kernels, x: Tensor, matrices: Sequence[Matrix]) -> float:
-    """In a graph where the back end has them, since a launch takes longer than a small product."""
-
-    def products() -> Tensor:
-        return [kernels.linear(x, matrix) for matrix in matrices][-1]
-
-    run = (
-        partial(kernels.capture(products, len(x)).replay, len(x))
-        if kernels.can_capture
-        else products
-    )
-    run()[0, 0].item()
-    began = time.perf_counter()
-    [run() for _ in range(_REPLAYS)][-1][0, 0].item()
-    return (time.perf_counter() - began) / _REPLAYS / len(matrices)
+def _products(kernels: Kernels, x: Tensor, matrices: Sequence[Matrix]) -> None:
+    for matrix in matrices:
+        kernels.linear(x, matrix)
 
 
-def product_times(
-    device: torch.device, dtype: torch.dtype, shape: tuple[int, int], batches: Sequence[int]
-) -> Iterator[tuple[str, list[float]]]:
-    """Each layout's name, and its seconds for each number of rows."""
-    kernels = select_kernels(device, dtype=dtype)
-    inputs = [torch.randn(rows, shape[1], dtype=dtype, device=device) for rows in batches]
+def _packed(
+    kernels: Kernels, shape: tuple[int, int], dtype: torch.dtype
+) -> Iterator[tuple[str, list[Matrix]]]:
+    dense = _stored(DenseData(torch.rand(shape, dtype=dtype)), shape, dtype)
+    for name, scheme in _SCHEMES.items():
+        yield name, [kernels.pack(dense, scheme=scheme) for _ in range(_COPIES)]
     for name, data in _layouts(shape, dtype):
-        weight = _stored(data, shape, dtype)
-        matrices = [kernels.pack(weight) for _ in range(_COPIES)]
-        yield name, [_seconds(kernels, x, matrices) for x in inputs]
+        yield name, [kernels.pack(_stored(data, shape, dtype)) for _ in range(_COPIES)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--dry-run", action="store_true", help="a small matrix on the CPU")
+    dry_run = parser.parse_args().dry_run
+    device, dtype = device_for(parser, dry_run)
+    shape, batches = ((256, 256), (1, 16)) if dry_run else (_SHAPE, _BATCHES)
+    kernels = select_kernels(device, dtype=dtype)
+    inputs = {str(n): torch.randn(n, shape[1], dtype=dtype, device=device) for n in batches}
+    print(f"Microseconds for one product with weights of {shape}, by rows")
+    print(f"{'':<16}" + "".join(f"{rows:>8}" for rows in inputs))
+    for name, matrices in _packed(kernels, shape, dtype):
+        products = {rows: partial(_products, kernels, x, matrices) for rows, x in inputs.items()}
+        times = (median(own) / _COPIES for own in rival_seconds(products, device).values())
+        print(f"{name:<16}" + "".join(f"{one * 1e6:>8.0f}" for one in times), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -17,6 +17,9 @@ def device_and_dtypes():
     """Skips the calling module if there is neither."""
     dtypes = [torch.float32, torch.float16]
     if os.environ.get("TRITON_INTERPRET") == "1":
+        from support import gpu_interpreter
+
+        gpu_interpreter.install()
         if os.environ.get("INTERPRET_BFLOAT16") == "1":
             from support import interpreted_bfloat16
 

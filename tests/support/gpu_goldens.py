@@ -5,13 +5,11 @@ from pathlib import Path
 
 import pytest
 import torch
-import transformers
 
 from mmcore.family import Family
-from mmcore.testing import read_golden, transformers_answer
+from mmcore.testing import TransformersReference, read_golden
 from support.chats import greedy, logprobs_of, picture, user
 from support.checkpoints import write_vision_model
-from support.reference import processed
 
 PLUGINS = Path(__file__).parents[2] / "plugins"
 STORED = {
@@ -48,12 +46,13 @@ def checkpoint_and_cases(family, scratch, few=False):
     else:
         folder = write_vision_model(scratch)
         cases = _from_transformers(folder)
-    if few:
-        shortest = sorted(
-            cases, key=lambda c: ("tiny" not in c["name"], len(c["prompt_token_ids"]))
-        )
-        cases = [next(c for c in shortest if _has_image(c) == wanted) for wanted in (False, True)]
-    return folder, cases
+    return folder, few_cases(cases) if few else cases
+
+
+def few_cases(cases):
+    shortest = sorted(cases, key=lambda c: ("tiny" not in c["name"], len(c["prompt_token_ids"])))
+    by_kind = {_has_image(case): case for case in reversed(shortest)}
+    return [by_kind[kind] for kind in sorted(by_kind)]
 
 
 def _has_image(case):
@@ -61,22 +60,9 @@ def _has_image(case):
 
 
 def _from_transformers(folder):
-    model = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
-    processor, cases = transformers.AutoProcessor.from_pretrained(folder, backend="pil"), []
+    reference = TransformersReference(folder)
     chats = {"text": ["fox?"], "one": [picture(1), "fox?"], "two": [picture(2), "or", picture(3)]}
-    for name, parts in chats.items():
-        inputs = processed(processor, [user(*parts)])
-        ids, logprobs = transformers_answer(model, inputs, 12)
-        cases.append(
-            {
-                "name": name,
-                "messages": [user(*parts)],
-                "prompt_token_ids": inputs["input_ids"][0].tolist(),
-                "output_token_ids": ids,
-                "output_logprobs": logprobs,
-            }
-        )
-    return cases
+    return [reference.case(name, [user(*parts)]) for name, parts in chats.items()]
 
 
 def capture_few_shapes(monkeypatch):

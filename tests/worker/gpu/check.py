@@ -1,77 +1,85 @@
-"""Checks a GPU from a bare checkout: kernels, goldens with graphs on, then speed."""
+"""Checks a GPU from a bare checkout, a part at a time. docs/gpu-check.md describes it."""
+
+from __future__ import annotations
 
 import argparse
-import os
-import re
-import subprocess
+import math
+import signal
 import sys
 import tempfile
 import time
-from importlib.util import find_spec
+from collections.abc import Sequence
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[3]
-NEEDED = ["torch", "transformers", "pluggy", "PIL", "safetensors", "pytest"]
+sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+
+from gpu_check.machine import ROOT, CannotCheck, environment, examine
+from gpu_check.parts import every_part
+from gpu_check.results import Results
+from gpu_check.running import Runner, run_parts
+
+_SECONDS_TO_STOP = 10
 
 
-def why_not(dry_run):
-    if missing := [name for name in NEEDED if not find_spec(name)]:
-        return f"{sys.executable} lacks {', '.join(missing)}."
-    if dry_run:
-        return None
-    # In a process of its own, so that this one holds no memory on the GPU.
-    probe = "import sys, torch; sys.exit(not torch.cuda.is_available())"
-    if subprocess.run([sys.executable, "-c", probe]).returncode:
-        return "torch sees no GPU, so nothing was checked."
-    return None if find_spec("triton") else f"{sys.executable} lacks triton."
+def _options(names: Sequence[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="gpu-check", description=__doc__)
+    add = parser.add_argument
+    add("parts", nargs="*", metavar="PART", help=f"by default all: {', '.join(names)}")
+    add("--list", action="store_true", help="describe the parts, with their results so far")
+    add("--dry-run", action="store_true", help="rehearse on the CPU, in small")
+    add("--resume", action="store_true", help="run only what has not passed yet")
+    add("--minutes", type=float, default=math.inf, help="stop within this time")
+    add("--workers", type=int, help="processes for tests; by default as many as fit")
+    add("--out", type=Path, metavar="FOLDER", help="for the results; default: build/gpu-check")
+    add("--copy-to", type=Path, metavar="FOLDER", help="keep a copy of the results there too")
+    add("--model", type=Path, metavar="FOLDER", help="where the benchmarks' checkpoint is kept")
+    add("--url", action="append", default=[], help="a server to time in place of transformers")
+    options = parser.parse_intermixed_args()
+    if unknown := [name for name in options.parts if name not in names]:
+        parser.error(f"there is no part {unknown[0]!r}; choose from {', '.join(names)}")
+    if not options.minutes > 0 or (options.workers is not None and options.workers < 1):
+        parser.error("--minutes and --workers must be above 0")
+    if options.url and not options.model:
+        parser.error("--url needs --model, the folder that that server serves")
+    usual = ROOT / "build" / ("gpu-check-dry-run" if options.dry_run else "gpu-check")
+    options.out = (options.out or usual).resolve()
+    return options
 
 
-def declare_plugins(folder, plugins):
-    """Writes the entry points that an install would."""
-    entries = [
-        re.search(r"\[project\.entry-points\.mmcore\]\n((?:.+\n?)+)", text)[1].replace('"', "")
-        for text in ((project / "pyproject.toml").read_text() for project in (ROOT, *plugins))
-    ]
-    metadata = folder / "mmcore_checkout-0.dist-info"
-    metadata.mkdir()
-    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: mmcore-checkout\nVersion: 0\n")
-    (metadata / "entry_points.txt").write_text("\n".join(["[mmcore]", *entries]))
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--dry-run", action="store_true", help="rehearse on the CPU, in small")
-    dry_run, began = parser.parse_args().dry_run, time.monotonic()
-    if reason := why_not(dry_run):
-        sys.exit(f"gpu-check: {reason}")
-    plugins = sorted(file.parent for file in ROOT.glob("plugins/*/pyproject.toml"))
-    tests = ["tests/worker/gpu/on_device.py"]
-    tests += [f"tests/kernels/test_cuda_{name}.py" for name in ("quantised", "fp8", "low_rank")]
-    stages = {
-        "kernels and goldens": "-m pytest -q -rfEs -p no:cacheprovider " + " ".join(tests),
-        "speed": "benchmarks/gpu_speed.py" + " --dry-run" * dry_run,
-    }
-    failed = []
-    with tempfile.TemporaryDirectory() as scratch:
-        declare_plugins(Path(scratch), plugins)
-        path = [scratch, ROOT / "core", ROOT / "kernels", *plugins, os.environ.get("PYTHONPATH")]
-        environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join(map(str, filter(None, path))),
-            "HF_HUB_OFFLINE": "1",
-            "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
-            "TRITON_INTERPRET": "0",
-            "MMCORE_CPU_ENCODER_GRAPHS": "1",
-            "MMCORE_CACHE_DIR": "off",
-            "MMCORE_DRY_RUN": str(int(dry_run)),
-        }
-        for name, command in stages.items():
-            print(f"== {name}", flush=True)
-            run = subprocess.run([sys.executable, *command.split()], cwd=ROOT, env=environment)
-            failed += [name] if run.returncode else []
-    if failed:
-        sys.exit(f"gpu-check failed: {'; '.join(failed)}.")
-    what = "The dry run, which used no GPU," if dry_run else "gpu-check"
-    print(f"{what} passed in {time.monotonic() - began:.0f} s.")
+def main() -> None:
+    began, names = time.monotonic(), [part.name for part in every_part(Path(), Path())]
+    options = _options(names)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with tempfile.TemporaryDirectory(prefix="gpu-check-") as temporary:
+        scratch, mirror = Path(temporary), options.copy_to and options.copy_to.resolve()
+        results = Results(options.out, names, None if mirror == options.out else mirror)
+        model = (options.model or scratch / "model").resolve()
+        if options.list:
+            for part in every_part(results.file, model):
+                print(f"{part.name:<10} {part.minutes:3.1f} min  {part.what}")
+                print(f"{'':<20}{results[part.name].summary}")
+            return
+        variables = environment(scratch, results.tuning, options.dry_run)
+        try:
+            machine = examine(variables, options.workers)
+        except CannotCheck as error:
+            sys.exit(f"gpu-check: {error}")
+        print(f"{machine.description}; {machine.workers} at a time", flush=True)
+        parts = every_part(results.file, model, options.url, options.dry_run, machine.triton)
+        parts = [parts[names.index(name)] for name in dict.fromkeys(options.parts or names)]
+        deadline = began + 60 * options.minutes - _SECONDS_TO_STOP
+        try:
+            run_parts(Runner(machine, variables, scratch, results), parts, options.resume, deadline)
+        except KeyboardInterrupt:
+            print("Interrupted.")
+    results.publish()
+    print("", *(f"{part.name:<10} {results[part.name].summary}" for part in parts), sep="\n")
+    print(f"The report is {results.report}.", flush=True)
+    if left := [p.name for p in parts if results[p.name].verdict not in ("passed", "skipped")]:
+        sys.exit(f"gpu-check has not passed: {', '.join(left)}. --resume goes on from here.")
+    what = "The dry run, which used no GPU," if options.dry_run else "gpu-check"
+    scope = f" {', '.join(part.name for part in parts)}" if options.parts else ""
+    print(f"{what} passed{scope} in {time.monotonic() - began:.0f} s.")
 
 
 if __name__ == "__main__":

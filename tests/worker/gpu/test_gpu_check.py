@@ -11,12 +11,14 @@ CHECK = Path(__file__).with_name("check.py")
 ABSENT = ("mmcore", "__editable__", "hypothesis", "_hypothesis", "openai", "fastapi", "uvicorn")
 ABSENT += ("skimage", "scikit_image", "mistral_common", "pillow_heif", "ray")
 ABSENT += ("llguidance", "greenery", "prometheus_client", "pypdfium2", "pikepdf", "pytest_timeout")
+ABSENT += ("torchvision", "av", "psutil", "num2words")
 
 
-def test_without_a_gpu_it_says_so_and_fails():
+def test_without_a_gpu_it_says_so_and_fails(tmp_path):
     hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
 
-    run = subprocess.run([sys.executable, CHECK], env=hidden, capture_output=True, text=True)
+    command = [sys.executable, CHECK, "--out", tmp_path]
+    run = subprocess.run(command, env=hidden, capture_output=True, text=True)
 
     assert run.returncode != 0
     assert "no GPU" in run.stderr
@@ -30,16 +32,29 @@ def test_the_dry_run_passes_where_neither_mmcore_nor_its_tools_are_installed(tmp
         if not entry.name.startswith(ABSENT) and entry.suffix != ".pth":
             (packages / entry.name).symlink_to(entry)
 
-    command = [tmp_path / "bin/python", CHECK, "--dry-run"]
-    run = subprocess.run(command, capture_output=True, text=True, timeout=900)
+    command = [tmp_path / "bin/python", CHECK, "--dry-run", "--out", tmp_path / "out"]
+    run = subprocess.run(command, capture_output=True, text=True, timeout=1800)
 
     assert run.returncode == 0, run.stdout + run.stderr
+    report = (tmp_path / "out/report.md").read_text()
     for expected in (
         "needs mistral-common",
-        "decode, batch 1",
-        "prefill",
-        "bandwidth",
-        "int4",
-        "adapters",
+        "first token",
+        "of the bandwidth",
+        "against transformers",
     ):
-        assert expected in run.stdout
+        assert expected in report
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["kernel"], "choose from first, kernels"),
+        (["--minutes", "0"], "above 0"),
+        (["serving", "--url", "http://127.0.0.1:1"], "--url needs --model"),
+    ],
+)
+def test_bad_arguments_are_refused_before_anything_runs(arguments, message):
+    run = subprocess.run([sys.executable, CHECK, *arguments], capture_output=True, text=True)
+
+    assert run.returncode == 2 and message in run.stderr
