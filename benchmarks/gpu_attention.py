@@ -13,15 +13,15 @@ from functools import partial
 from statistics import median
 
 import torch
-from mmcore_kernels.cuda.attention_paths import cudnn_works
-from mmcore_kernels.cuda.torch_attention import TorchAttention
 from torch import Tensor
 
 from gpu_timing import device_for, rival_seconds
 from mmcore_kernels import Visibility
 from mmcore_kernels.cuda import attention, probes
+from mmcore_kernels.cuda.attention_paths import cudnn_works
 from mmcore_kernels.cuda.card import Card
 from mmcore_kernels.cuda.kernels import CudaKernels
+from mmcore_kernels.cuda.torch_attention import TorchAttention
 from mmcore_kernels.packing import plan_packing
 
 Rivals = dict[str, Callable[[], Tensor | None]]

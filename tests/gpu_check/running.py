@@ -200,7 +200,9 @@ class Runner:
         def start() -> _Process:
             temporary = f"--basetemp={tempfile.mkdtemp(dir=folder)}"
             arguments = [*_PYTEST.split(), temporary, *files]
-            return self._start(arguments, folder, MMCORE_CHECK_STEP=str(folder), OMP_NUM_THREADS="1")
+            return self._start(
+                arguments, folder, MMCORE_CHECK_STEP=str(folder), OMP_NUM_THREADS="1"
+            )
 
         workers = [start() for _ in range(count)]
         while workers and self._in_time():
