@@ -169,7 +169,7 @@ class EngineProcesses:
             if self._lost is None:
                 self._lost = lost
                 self._outbox.put(None)
-                for rank in self._ranks:
+                for rank in reversed(self._ranks):  # a follower would report the loss of rank 0
                     rank.process.kill()
                     rank.channel.close()
                 self._launch.clean_up()
