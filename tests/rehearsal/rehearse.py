@@ -46,16 +46,8 @@ def run(name: str, module: str = "rehearsal.traffic") -> list[str]:
 
 
 def self_test() -> list[str]:
-    tests = [
-        "-m",
-        "pytest",
-        "-q",
-        "--noconftest",
-        "-p",
-        "no:cacheprovider",
-        str(HERE / "on_stand_in.py"),
-    ]
-    ended = subprocess.run([sys.executable, *tests], env=environment("h100"), cwd=ROOT)
+    pytest = [sys.executable, "-m", "pytest", "-q", "--noconftest", "-p", "no:cacheprovider"]
+    ended = subprocess.run([*pytest, HERE / "on_stand_in.py"], env=environment("h100"), cwd=ROOT)
     return ["The rehearsal's own tests failed."] if ended.returncode else []
 
 

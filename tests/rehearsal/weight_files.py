@@ -57,7 +57,7 @@ def write_quantised_pixtral(folder: Path, form: str) -> None:
 
     shards: list[dict[str, Tensor]] = [{}]
     with patch.object(pixtral._Noise, "_tiled", hole), patch.object(pixtral, "_BLOCK", 8):
-        for name, tensor in pixtral._tensors(form, pixtral.LAYERS):
+        for name, tensor in pixtral._tensors(form, pixtral.LAYERS, pixtral.PUBLISHED):
             if sum(held.nbytes for held in shards[-1].values()) > _SHARD_BYTES:
                 shards.append({})
             shards[-1][name] = tensor
