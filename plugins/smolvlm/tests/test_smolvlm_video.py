@@ -98,9 +98,10 @@ def test_real_weights_equal_transformers_in_float32():
         [message("user", video, photo("coffee.png"), "How does the photo differ from the video?")],
     ]
     settings = {"mm_processor_kwargs": {"do_image_splitting": False}}
+    llm = LLM(VIDEO, dtype="float32", **settings)  # first, since it downloads the weights
     reference = TransformersReference(BoundPlugin(VIDEO).checkpoint.folder, **settings)
 
-    results = LLM(VIDEO, dtype="float32", **settings).chat(chats, greedy(24, logprobs=0))
+    results = llm.chat(chats, greedy(24, logprobs=0))
 
     for chat, result in zip(chats, results, strict=True):
         inputs = reference.inputs(chat)
