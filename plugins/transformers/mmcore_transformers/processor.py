@@ -9,6 +9,9 @@ from typing import Any
 import transformers
 from transformers.models.auto import processing_auto
 
+# Some releases hide this class behind torchvision in the top-level package.
+from transformers.models.auto.image_processing_auto import AutoImageProcessor
+
 from mmcore.plugin import Checkpoint
 from mmcore_transformers.refusals import refusal
 
@@ -40,7 +43,7 @@ def load_processor(checkpoint: Checkpoint, tokenizer: Any) -> Any:
             "it has no preprocessor_config.json", "Add the one that was published with the model."
         )
     # PIL wherever there is the choice, so that answers do not depend on what else is installed.
-    pixels = transformers.AutoImageProcessor.from_pretrained(
+    pixels = AutoImageProcessor.from_pretrained(
         checkpoint.folder, backend="pil", trust_remote_code=False
     )
     if getattr(base, "is_dummy", False):
