@@ -31,7 +31,7 @@ def test_a_family_answers_its_goldens(family, dtype, monkeypatch):
     folder, cases = stored_golden(family, monkeypatch)
     engine = Engine(folder, dtype)
 
-    engine.check(cases, rounding.stored(family), times=2 if DRY else max(2, 12 // len(cases)))
+    engine.check(cases, rounding.stored(family), times=max(2, (3 if DRY else 12) // len(cases)))
 
     engine.assert_graphs_were_used(encoder=expected_graphs(family)["encoder"] == "captured")
 

@@ -6,20 +6,18 @@ import numpy as np
 import pytest
 import torch
 
-from gpu_check import models, rounding
+from gpu_check import models, rounding, videos
 from gpu_check.check_families import each_dtype, stored_golden
 from gpu_check.engines import DRY, DTYPES, HALF, Engine
 from gpu_check.engines import no_warnings as no_warnings
 from gpu_check.goldens import GOLDENS
 from mmcore import LLM, SamplingParams
 from mmcore.sampling_params import StructuredOutputsParams
-from mmcore.testing import greedy, logprobs_of, message, random_video
+from mmcore.testing import greedy, logprobs_of, message
 from mmcore.worker import sampler
 from support.checkpoints import SPECIALS
 from support.gpu_adapted import quantised_model_and_cases
 from support.gpu_goldens import PLUGINS
-
-VIDEO_FAMILIES = ["qwen3_vl", "qwen2_5_vl", "qwen3_5", "gemma4_small"]
 
 
 @pytest.fixture
@@ -96,7 +94,7 @@ def test_the_default_settings_serve_a_crowd(tmp_path):
 
 def test_preempted_requests_answer_the_same(tmp_path):
     """Blocks change hands while steps are in flight."""
-    chats = {str(n): [message("user", f"fox {n}")] for n in range(2 if DRY else 6)}
+    chats = {str(n): [message("user", f"fox {n}")] for n in range(1, 3 if DRY else 7)}
     model = models.Model(models.smolvlm(tmp_path).folder, chats, tokens=70)
     small = {"kv_cache_memory_bytes": None, "max_model_len": 128, "language_model_only": True}
     pages = -(-128 // Engine(model.folder, **small, enforce_eager=True).info.capacity.block_size)
@@ -170,7 +168,7 @@ def test_a_mask_follows_the_token_in_flight(tmp_path, monkeypatch):
             answer.append(int(row.where(_may_follow(answer, len(row)), -torch.inf).argmax()))
     engine = Engine(model.folder)
     monkeypatch.setattr(sampler, "constraint_of", lambda params: "alternating")
-    engine.runner._sampler._masks = _AlternatingMasks(engine.info.output_vocab_size)
+    monkeypatch.setattr(engine.runner._sampler, "_masks_of", _AlternatingMasks)
 
     results = engine.llm.chat([*models.CHATS.values()] * 3, greedy(10), use_tqdm=False)
 
@@ -190,16 +188,11 @@ def test_a_grammar_holds(tmp_path):
     assert all(re.fullmatch(pattern, result.outputs[0].text) for result in results)
 
 
-@pytest.mark.parametrize("family", VIDEO_FAMILIES[:1] if DRY else VIDEO_FAMILIES)
+@pytest.mark.parametrize("family", videos.FAMILIES)
 @each_dtype
 def test_a_video_in_memory_is_answered_as_transformers_does(family, dtype):
-    chats = {
-        "video": [message("user", random_video(1), "what happens?")],
-        "text": models.CHATS["text"],
-    }
-    model = models.Model(GOLDENS[family].parent, chats)
-    engine = Engine(model.folder, dtype)
+    engine = Engine(GOLDENS[family].parent, dtype)
 
-    engine.check(model.cases, model.rounding_in(dtype), times=2 if DRY else 6)
+    engine.check(*videos.stored(family), times=2 if DRY else 6)
 
     engine.assert_graphs_were_used()

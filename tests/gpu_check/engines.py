@@ -36,6 +36,7 @@ needs_gpu = pytest.mark.skipif(DRY, reason="needs a GPU")
 
 _FLOAT32_TOLERANCE = 0.002  # as for the goldens on a CPU
 _ALTERNATIVES = 20
+_HARMLESS = "The context is cut"  # by the small cache in SETTINGS
 
 
 @pytest.fixture(autouse=True)
@@ -44,7 +45,9 @@ def no_warnings(caplog: pytest.LogCaptureFixture) -> Iterator[None]:
     caplog.set_level(logging.INFO, "mmcore")
     yield
     own = (record for record in caplog.get_records("call") if record.name == "mmcore")
-    assert not [caplog.handler.format(one) for one in own if one.levelno >= logging.WARNING]
+    warnings = (one for one in own if one.levelno >= logging.WARNING)
+    found = [caplog.handler.format(one) for one in warnings if not one.msg.startswith(_HARMLESS)]
+    assert not found, found
 
 
 class _Counted:
