@@ -97,7 +97,7 @@ def test_preempted_requests_answer_the_same(tmp_path):
     chats = {str(n): [message("user", f"fox {n}")] for n in range(1, 3 if DRY else 7)}
     model = models.Model(models.smolvlm(tmp_path).folder, chats, tokens=70)
     small = {"kv_cache_memory_bytes": None, "max_model_len": 128, "language_model_only": True}
-    pages = -(-128 // Engine(model.folder, **small, enforce_eager=True).info.capacity.block_size)
+    pages = -(-128 // Engine(model.folder, **small).info.capacity.block_size)
     engine = Engine(model.folder, **small, num_gpu_blocks_override=pages + 1)
 
     engine.check(model.cases)
