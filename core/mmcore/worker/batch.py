@@ -46,6 +46,7 @@ class BatchBuffers:
         self._table_rows = TableRows(capacity.sequences)
         self.token_ids, self.positions = self._fields.device[_TOKEN], self._fields.device[_POSITION]
         self.adapter_slots = self._adapters.device[0]
+        self.replays = 0  # of the graphs that read these
 
     @property
     def groups_in_use(self) -> tuple[bool, ...]:

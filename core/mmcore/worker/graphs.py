@@ -115,7 +115,9 @@ class DecodeGraphs:
 
     def replay(self, size: int, rows: int) -> Tensor:
         """The logits of the step that was last filled in, padded to `size`."""
-        return self._graphs[size, self._buffers.groups_in_use].replay(rows)[:rows]
+        logits = self._graphs[size, self._buffers.groups_in_use].replay(rows)
+        self._buffers.replays += 1
+        return logits[:rows]
 
     def _eager(self, rows: int) -> Tensor:
         token_ids, batch = self._buffers.batch(rows, self._longest_run, decoding=True)

@@ -70,7 +70,7 @@ class Leader:
         except (Exception, SystemExit) as error:
             with _after_failing(error):
                 self._group.broadcast_object(_ROLL_CALL)
-                _answer_roll_call(self._group)
+                _answer_roll_call(self._runner, self._group)
             raise
 
     def _for_followers(self, plan: StepPlan) -> StepPlan:
@@ -94,7 +94,7 @@ def follow(runner: ModelRunner, group: RankGroup, heartbeat: Heartbeat) -> NoRet
         heartbeat.idle = False
         if plan == _ROLL_CALL:
             with _exit_on_failure("is out of step", _ROLL_CALL_SECONDS):
-                _answer_roll_call(group)
+                _answer_roll_call(runner, group)
             continue
         try:
             launched = runner.launch(plan)
@@ -104,7 +104,7 @@ def follow(runner: ModelRunner, group: RankGroup, heartbeat: Heartbeat) -> NoRet
             with _after_failing(error):
                 if group.broadcast_object() != _ROLL_CALL:
                     raise
-                _answer_roll_call(group)
+                _answer_roll_call(runner, group)
             continue
         # Reading the step before keeps the host at most one ahead of its device. New pieces are
         # checked at once, since a retry may encode them again.
@@ -114,9 +114,10 @@ def follow(runner: ModelRunner, group: RankGroup, heartbeat: Heartbeat) -> NoRet
         previous = None if launched.job_done else launched
 
 
-def _answer_roll_call(group: RankGroup) -> None:
-    if len(set(counts := group.all_gather_object(group.collectives))) > 1:
-        raise RuntimeError(f"the ranks have run {counts} collectives")
+def _answer_roll_call(runner: ModelRunner, group: RankGroup) -> None:
+    """A GPU's replay queues collectives that the group never sees, so replays count too."""
+    if len(set(counts := group.all_gather_object((group.collectives, runner.replays)))) > 1:
+        raise RuntimeError(f"the ranks have run {counts} collectives and graphs")
 
 
 def _after_failing(error: BaseException) -> AbstractContextManager[None]:

@@ -87,7 +87,9 @@ class MixedGraphs:
             self._inner[:size].zero_()
         for rows, features in inputs.inner_features:
             self._inner.index_copy_(0, rows, features.float())
-        return self._graphs[size, self._buffers.groups_in_use].replay(size)
+        hidden = self._graphs[size, self._buffers.groups_in_use].replay(size)
+        self._buffers.replays += 1
+        return hidden
 
     def _forward(self, size: int) -> Tensor:
         _, batch = self._buffers.batch(size, longest_run=size)

@@ -64,6 +64,11 @@ class ModelRunner:
             self._pacing = DeviceSlices(kernels.device, encoder.usage)
         self._previous = SampledTokens()
 
+    @property
+    def replays(self) -> int:
+        """Of the decoder's graphs."""
+        return self._buffers.replays
+
     @torch.inference_mode()
     def launch(self, plan: StepPlan) -> LaunchedStep:
         try:
