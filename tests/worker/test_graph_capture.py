@@ -149,6 +149,17 @@ def test_graphs_share_a_pool_until_a_capture_fails_or_none_is_left(cuda):
     }
 
 
+def test_graphs_copy_their_results_to_one_place_if_it_is_large_enough(cuda):
+    graphs = CudaGraphs(CPU)
+    results = torch.rand(4, 6), torch.rand(3, 2).T.half(), torch.rand(5, 6)
+
+    kept = [graphs.capture(result.clone, 1) for result in results]
+
+    first, smaller, larger = (graph.replay(1) for graph in kept)
+    assert first.data_ptr() == smaller.data_ptr() != larger.data_ptr()
+    assert torch.equal(smaller, results[1]) and torch.equal(larger, results[2])
+
+
 def test_a_graph_shares_no_cublas_workspace_with_eager_calls(cuda):
     CudaGraphs(CPU).capture(lambda: torch.ones(1), 1)
 

@@ -159,6 +159,12 @@ def test_a_small_engine_proves_the_sizes_that_it_can(start, replays, vision_mode
     assert replays
 
 
+def test_they_can_be_turned_off_without_the_decode_graphs(start, text_model, monkeypatch):
+    monkeypatch.setenv("MMCORE_MIXED_GRAPHS", "0")
+
+    start(text_model, status="eager")
+
+
 def test_buckets_end_with_the_step_or_where_the_device_is_the_slower():
     assert mixed_sizes(5120, 100) == [16, 32, 64, 96, 100]
     assert (mixed_sizes(5120, 8192)[-1], mixed_sizes(2048, 8192)[-1]) == (1024, 2048)

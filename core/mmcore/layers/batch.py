@@ -37,6 +37,7 @@ class Batch:
     regimes: Tensor  # how many of `TextConfig.regime_lengths` the token's request is longer than
     cross: Visibility | None = None  # None if no token attends to an image
     # The next two are for steps that hold part of an image, so a captured decode step has neither.
+    # A captured mixed step always has those that the config declares. For text they change nothing.
     coordinates: Tensor | None = None  # [tokens, axes], in place of `positions`
     # For each image: its tokens' indices in this batch, and the features for all the inner layers.
     inner_features: Sequence[tuple[Tensor, Tensor]] = ()

@@ -116,7 +116,7 @@ def capture_graphs(
         captured.encoder = attempt(
             "encoder", lambda: EncoderGraphs(kernels, encoder, declared.encoder_pieces, counts)
         )
-    if captured.decode and captured.wants_mixed:
+    if captured.decode and captured.wants_mixed and allows_mixed():
         buckets = mixed_sizes(model.decoder.width, capacity.step_rows)
         parts = kernels, model.decoder, family.claim.decoder, buffers, buckets, capacity
         # The plugin has promised nothing about prefills, so a failure is no cause for a warning.
@@ -124,6 +124,11 @@ def capture_graphs(
     if kernels.device.type == "cuda":
         kernels.release_scratch()
     return captured
+
+
+def allows_mixed() -> bool:
+    """--enforce-eager would take the decode graphs as well."""
+    return os.environ.get("MMCORE_MIXED_GRAPHS") != "0"
 
 
 def _is_wanted(variable: str, kernels: Kernels) -> bool:
