@@ -105,6 +105,8 @@ def start_worker(
     copy = None
     if "self" in predecessor.draft_sources if predecessor else capacity.most_drafts:
         copy, capacity = drafting.coarse_copy(args, family, device, loaded, capacity, measured)
+    if device.kind != "cpu":  # or what the profile left in torch's cache would stay beside this
+        kernels.release_scratch()
     buffers = BatchBuffers(KVCache(layout, capacity.blocks), capacity)
     head = HeadDrafter.of(model, buffers, capacity) if capacity.most_drafts else None
 
