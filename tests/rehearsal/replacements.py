@@ -110,3 +110,15 @@ def _codes_are_unpacked_whole(module: Any) -> None:
 def _masks_are_causal(module: Any) -> None:
     """The generic plugin reads them on the device. Those of the model rehearsed are causal."""
     module._window = module._survey_image = lambda *_: None
+
+
+@after_import("mmcore.worker.encoder")
+def _pieces_can_be_read_back(module: Any) -> None:
+    """The generic plugin's piece is a file of its processor's results, which it opens again."""
+
+    def upload(pixels: Any, device: Any) -> Any:
+        on_device = usual(pixels, device)
+        on_device.cpu = lambda: module.torch.as_tensor(pixels)
+        return on_device
+
+    usual, module.upload = module.upload, upload

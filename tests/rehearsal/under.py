@@ -78,6 +78,7 @@ def environment(card: str, checkout: Path = ROOT) -> dict[str, str]:
         "PYTHONPATH": os.pathsep.join(map(str, path)),
         "PYTHONDONTWRITEBYTECODE": "",  # every scenario imports torch anew
         "HF_HUB_OFFLINE": "1",
+        "TRANSFORMERS_DISABLE_TORCH_CHECK": "1",  # it counts placeholders on the device
         "MMCORE_CACHE_DIR": "off",
     }
 

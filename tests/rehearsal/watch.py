@@ -47,6 +47,8 @@ def _may_wait(plan: Any, what: str, stack: traceback.StackSummary) -> bool:
         return False
     if calls & {("adapters.py", "hold"), ("fallback.py", "_plan")}:
         return True
+    if any(frame.filename.endswith("mmcore_transformers/encoder.py") for frame in stack):
+        return True
     if plan.draft_rows and "rounds.py" in files:
         return True
     # The step's own event is recorded last, so this one is an earlier step's.

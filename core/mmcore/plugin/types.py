@@ -95,7 +95,7 @@ class Graphs:
     """The stages that may be captured: those with no host read and no data-dependent shape."""
 
     decode: bool = False
-    decode_batch_sizes: Sequence[int] | None = None  # by default, powers of two
+    decode_batch_sizes: Sequence[int] | None = None  # by default, the core chooses
     # An example of each shape and dtype of piece to capture the encoder for; values are ignored.
     # The encoder runs once before it is captured, and must keep any constants that it makes then.
     encoder_pieces: Sequence[Pixels] = ()
