@@ -71,6 +71,7 @@ def test_a_file_gives_the_result_of_what_it_shows(server, llm, name):
     [
         (encoded(picture(), "JPEG")[:-128], "Image 2 is damaged"),
         (b"<html></html>", "Image 2 is not an image file but an HTML page"),
+        (b"\0\0\0\x18ftypisom" + bytes(12), "but a video, which belongs in a video_url part"),
         ("data:image/png;base64", "Image 2 is a data URL with no comma"),
     ],
     ids=["truncated", "html", "no comma"],

@@ -19,6 +19,7 @@ from mmcore.inputs import pdf, tiff
 from mmcore.inputs.colour import WHITE, Colour, to_srgb
 from mmcore.inputs.documents import Document, HashedFile, title
 from mmcore.inputs.formats import format_of, image_formats
+from mmcore.inputs.video_files import video_type
 
 _LONGEST_SIDE = 1 << 18  # resizing needs memory in proportion to a side, however thin the image
 _PNG_DEPTH_OFFSET = 24
@@ -146,9 +147,11 @@ def count_pages(document: Document) -> int:
 
 
 def _what_instead(source: Any) -> str:
-    start = (source.data if isinstance(source, Document) else source)[:1024].lower()
-    if not start:
+    head = (source.data if isinstance(source, Document) else source)[:1024]
+    if not (start := head.lower()):
         return ": it is empty"
+    if video_type(head):
+        return " but a video, which belongs in a video_url part"
     found = next((name for mark, name in _NOT_IMAGES.items() if mark in start), None)
     return f" but {found}" if found else ", or its header is damaged"
 
