@@ -45,6 +45,7 @@ _GPU_PIECE_BUDGET = 16384
 _CPU_ENCODER_SECONDS = 3.0
 _CPU_ENCODER_SLICES = 4
 _DRIVER_BYTES_PER_GRAPH = 8 << 20  # an allowance: torch does not see what the driver holds
+_WARM_UP_TOKENS = 64
 _GREEDY = SamplingInput(0, SamplingParams(temperature=0), 0, 0, [0], 1)
 _COSTLIEST = replace(
     _GREEDY, params=SamplingParams(top_p=0.9, repetition_penalty=1.1, logit_bias={0: 1}, logprobs=5)
@@ -137,8 +138,9 @@ def profile(
         kept += _decode_graph_bytes(family, model, kernels, runner, decodes)
         kept += _mixed_graph_bytes(family, model, kernels, runner, plan)
     steps: list[LaunchedStep] = []
+    plans = [plan, *([] if on_cpu else _with_other_kernels(prefill, decodes))]
     if not images:
-        activations = _peak_growth(kernels.device, lambda: steps.append(runner.launch(plan)))
+        activations = _peak_growth(kernels.device, lambda: steps.extend(map(runner.launch, plans)))
         return Profile(activations + kept, layout.block_bytes, finite=_are_finite(steps))
 
     costliest = max((piece for image in images for piece in image.pieces), key=lambda p: p.cost)
@@ -161,7 +163,7 @@ def profile(
         plan.cache_ops = [replace(op, image=largest) for op in ops]
         first = replace(largest, start=-largest.span.start)
         prefill.images = [first] if first.has_features_in(0, length) else []
-        steps.append(runner.launch(plan))
+        steps.extend(map(runner.launch, plans))
 
     if pooled:
         kept += _encoder_graph_bytes(family, kernels, runner, costliest, budget)
@@ -172,6 +174,12 @@ def profile(
     per_patch = max(piece.pixels.nbytes / piece.cost for piece in largest.pieces)
     image = (budget, _rows(largest), row_bytes, for_image, per_patch)
     return Profile(activations, layout.block_bytes, *image, _are_finite(steps), span)
+
+
+def _with_other_kernels(prefill: Chunk, decodes: list[Chunk]) -> list[StepPlan]:
+    """Small steps that compile what the largest does not use, so that no request waits for that."""
+    sampled = replace(prefill, token_ids=prefill.token_ids[:_WARM_UP_TOKENS], targets=())
+    return [StepPlan([sampled]), StepPlan(decodes[:1])]
 
 
 def _are_finite(steps: list[LaunchedStep]) -> bool:
