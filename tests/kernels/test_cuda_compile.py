@@ -45,13 +45,18 @@ QUICK = [
     (100, "bfloat16", 64),
     (120, "bfloat16", 80),
 ]
+TENSOR_MEMORY_COLUMNS = 512  # of sm_100
+# In nvdisasm's listing.
+INSTRUCTION = re.compile(r"(@\S+ )?([A-Z]\S*) ?(.*?) ?;")
+FIRST_REGISTER = re.compile(r"(?:U?P\w+, )*R(\d+)")
+NO_RESULT = re.compile(r"\w*SETP|R2UR|R2P|FCHK|WARPSYNC|BAR|NANOSLEEP|RET|BRX")
 
 
 @pytest.fixture
 def compiling(monkeypatch):
     """Gives a back end whose launches only compile, and each kernel's variants by their hash."""
 
-    def start(architecture):
+    def start(architecture, turing=False):
         driver = SimpleNamespace(
             get_current_device=lambda: f"sm_{architecture}",
             get_current_stream=lambda device: 0,
@@ -63,28 +68,99 @@ def compiling(monkeypatch):
             kernel = run(self, *arguments, grid=grid, warmup=True, **options)
             assert kernel.asm["cubin"]
             assert kernel.metadata.shared <= ALL_SHARED_KB[architecture] * 1024, options
+            assert (kernel.metadata.tmem_size or 0) <= TENSOR_MEMORY_COLUMNS, options
             compiled[self.__name__][kernel.hash] = kernel
 
         monkeypatch.setattr(jit, "driver", SimpleNamespace(active=driver))
         monkeypatch.setattr(jit.JITFunction, "run", compile_only)
-        card = Card(divmod(architecture, 10), sm_count=108, tma=architecture >= 90)
-        if architecture < 80:
+        card = Card(divmod(architecture, 10), sm_count=108, tma=architecture in (90, 100))
+        if turing:
             return TuringKernels(torch.device("cpu"), "a test", card), compiled
         return CudaKernels(torch.device("cpu"), card=card), compiled
 
     return start
 
 
-def assert_nothing_spills(compiled, folder):
-    spilled = []
+def registers_written(name, operands):
+    found = FIRST_REGISTER.match(operands)
+    if not found or NO_RESULT.match(name):
+        return set()
+    if re.search(r"\.128|88\.4|^HMMA", name):
+        count = 4
+    else:
+        count = 2 if re.search(r"\.64|\.WIDE|88\.2|^CS2R$", name) else 1
+    return set(range(int(found[1]), int(found[1]) + count))
+
+
+def overwritten_operands(text):
+    """The instructions that write a register which one of Hopper's products may still be reading.
+
+    Those products run behind the thread, in groups that it waits for. It follows every branch.
+    """
+    code, labels = [], {}
+    for line in re.sub(r"/\*.*?\*/", "", text).splitlines():
+        if line.strip().endswith(":"):
+            labels[line.strip(" :")] = len(code)
+        elif found := INSTRUCTION.fullmatch(" ".join(line.split())):
+            code.append(found.groups())
+    # A state is a place in the code, and the registers of each group. The last group is open.
+    faults, visited, states = set(), set(), [(0, (frozenset(),))]
+    while states:
+        place, groups = state = states.pop()
+        if state in visited or place >= len(code):
+            continue
+        visited.add(state)
+        guard, name, operands = code[place]
+        if name.startswith("HGMMA"):
+            if left := re.match(r"R\d+, R(\d+)", operands):
+                groups = *groups[:-1], groups[-1] | {*range(int(left[1]), int(left[1]) + 4)}
+            if "gsb0" in operands:
+                groups = (*groups, frozenset())[-16:]
+        elif name.startswith("WARPGROUP.DEPBAR"):
+            groups = groups[-1 - int(operands.split()[-1], 16) :]
+        elif any(groups) and registers_written(name, operands) & frozenset().union(*groups):
+            faults.add(f"{name} {operands}")
+        if name.startswith("BRA"):
+            states.append((labels[re.search(r"`\((.*)\)", operands)[1]], groups))
+        if guard or name not in ("BRA", "EXIT") or "," in operands:
+            states.append((place + 1, groups))
+    return sorted(faults)
+
+
+def assert_sound_code(compiled, folder):
+    """Nothing spills, and no product on Hopper can lose its operand."""
+    faults, tools = [], triton.knobs.nvidia
+
+    def read(tool, option):
+        command = [tool.path, option, folder / "kernel"]
+        return subprocess.run(command, text=True, check=True, capture_output=True).stdout
+
     for name, kinds in compiled.items():
         for index, kernel in enumerate(kinds.values()):
             (folder / "kernel").write_bytes(kernel.asm["cubin"])
-            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", folder / "kernel"]
-            usage = subprocess.check_output(command, text=True)
-            if size := int(re.search(r"STACK:(\d+)", usage)[1]):
-                spilled.append((name, index, size))
-    assert not spilled
+            if size := int(re.search(r"STACK:(\d+)", read(tools.cuobjdump, "-res-usage"))[1]):
+                faults.append((name, index, f"spills {size} bytes"))
+            if "wgmma" in kernel.asm["ptx"]:
+                code = read(tools.nvdisasm, "-c")
+                assert "HGMMA" in code and "WARPGROUP.DEPBAR" in code
+                faults += [(name, index, write) for write in overwritten_operands(code)[:1]]
+    assert not faults
+
+
+@pytest.mark.parametrize(("left_running", "faults"), [(0, []), (1, ["LDS.64 R58, [R93]"])])
+def test_a_write_under_a_running_product_is_found_across_a_loop(left_running, faults):
+    code = f"""
+    .L_x_0:
+        /*0000*/       LDS.64 R58, [R93] ;
+        /*0010*/       HGMMA.64x64x16.F32.BF16 R24, R68, gdesc[UR8], R24, gsb0 ;
+        /*0020*/       HGMMA.64x64x16.F32.BF16 R24, R56, gdesc[UR8], R24, gsb0 ;
+        /*0030*/       WARPGROUP.DEPBAR.LE gsb0, {left_running:#x} ;
+        /*0040*/       MOV R68, RZ ;
+        /*0050*/   @P5 BRA `(.L_x_0) ;
+        /*0060*/       EXIT ;
+    """
+
+    assert overwritten_operands(code) == faults
 
 
 def attend(kernels, dtype, head_dim, lengths, heads=None):
@@ -93,7 +169,7 @@ def attend(kernels, dtype, head_dim, lengths, heads=None):
     packing, angles = plan_packing(kernels, lengths), torch.empty(rows, head_dim // 2)
     fused = torch.empty(rows, heads + 2 * kv_heads, head_dim, dtype=dtype)
     queries, keys, values = fused.split([heads, kv_heads, kv_heads], dim=1)
-    cache = kernels.new_cache(packing.pages, kv_heads, head_dim, dtype)
+    cache = kernels.new_cache(packing.pages + 8, kv_heads, head_dim, dtype)
     kernels.rotate(fused[:, : heads + kv_heads], angles, angles)
     kernels.write_kv(cache, keys, values, packing.slots)
     kernels.attention(queries, cache, packing.seen, 0.1, window=rows // 2)
@@ -132,10 +208,11 @@ def test_attention_compiles_without_spills(compiling, architecture, dtype, head_
         # Tensor cores would round float32 to TF32.
         assert ("mma." in kernel.asm["ptx"]) == (dtype != "float32")
     tiled = ["cp.async.bulk.tensor" in one.asm["ptx"] for one in compiled["attend"].values()]
-    with_tma = architecture >= 90 and dtype != "float32" and (architecture, head_dim) != (120, 512)
-    assert tiled == [with_tma, False, with_tma and (architecture, head_dim) != (100, 512)]
+    with_tma = architecture in (90, 100) and dtype != "float32"
+    in_prefill = with_tma and (architecture, head_dim) != (90, 512)
+    assert tiled == [in_prefill, False, with_tma and head_dim != 512]
     if dtype != "float32":  # for which a thread holds whole heads
-        assert_nothing_spills(compiled, tmp_path)
+        assert_sound_code(compiled, tmp_path)
 
 
 @pytest.mark.slow
@@ -146,7 +223,28 @@ def test_larger_groups_do_not_spill(compiling, architecture, heads, kv_heads, he
 
     attend(kernels, torch.bfloat16, head_dim, [1, 40], (heads, kv_heads))
 
-    assert_nothing_spills(compiled, tmp_path)
+    assert_sound_code(compiled, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "rows", "stride", "with_tma"),
+    [
+        (90, 64, 384, True),
+        (100, 64, 384, False),  # 48 KB
+        (100, 200, 384, True),  # 150 KB
+        (100, 9, 3072, True),  # no block is loaded, and a real tower keeps its one kernel
+    ],
+)
+def test_blackwell_loads_no_small_tensor_by_tma(architecture, rows, stride, with_tma, monkeypatch):
+    """NVIDIA's release notes give 128 KB as the size under which some drivers' descriptors fail."""
+    launched = []
+    monkeypatch.setattr(jit.JITFunction, "run", lambda *_, **named: launched.append(named))
+    kernels = CudaKernels(torch.device("cpu"), card=Card(divmod(architecture, 10), 108, tma=True))
+    heads = torch.empty(rows, stride // 64, 64, dtype=torch.bfloat16).chunk(3, dim=1)
+
+    kernels.packed_attention(*heads, plan_packing(kernels, [rows]), 0.1)
+
+    assert (launched[-1]["key_blocks"] is not None) == with_tma
 
 
 @pytest.mark.parametrize(("architecture", "dtype"), list(product([80, 90], DTYPES)))
@@ -186,20 +284,22 @@ def test_experts_compile_for_at_most_two_sizes_of_batch(compiling, architecture,
         kernels.gate(x, logits[:, count : count + 1], "sigmoid")
         kernels.add_normalised(total, x, torch.ones(512), 1e-6, 0.5)
 
-    assert_nothing_spills(compiled, tmp_path)
+    assert_sound_code(compiled, tmp_path)
     assert len(compiled.pop("_multiply_pairs")) == (2 if dtype == torch.float32 else 4)
     once = ["_route", "_sort_pairs", "_sum_pairs", "_gate", "_add_normalised"]
     assert {name: len(kinds) for name, kinds in compiled.items()} == dict.fromkeys(once, 1)
 
 
 def quantised_cases(names, quick):
-    """Each card takes every format in one dtype or another."""
+    """Each card takes every format in one dtype or another, and our own formats in bfloat16."""
     cases = [
         (architecture, DTYPES[(turn + index) % 3], name)
         for turn, architecture in enumerate([80, 86, 90, 89, 100, 120])
         for index, name in enumerate(names)
     ]
-    return [*quick, *(pytest.param(*c, marks=pytest.mark.slow) for c in cases if c not in quick)]
+    cases += product(SHARED_KB, ["bfloat16"], [name for name in names if name in SCHEMES])
+    slow = [case for case in dict.fromkeys(cases) if case not in quick]
+    return [*quick, *(pytest.param(*case, marks=pytest.mark.slow) for case in slow)]
 
 
 def packed_as(name, dtype, rows, inputs):
@@ -226,7 +326,7 @@ def test_quantised_products_compile_for_four_sizes_of_batch(
     for rows in 1, 2, 16, 33, 192, 193, 256, 769, 800:
         kernels.linear(torch.zeros(rows, 2048, dtype=dtype), matrix, activation="silu")
 
-    assert_nothing_spills(compiled, tmp_path)
+    assert_sound_code(compiled, tmp_path)
     products = compiled.pop("_multiply_quantised").values()
     assert len(products) == (1 if dtype == torch.float32 else 3)
     assert all(("mma." in one.asm["ptx"]) == (dtype != torch.float32) for one in products)
@@ -237,7 +337,7 @@ def test_quantised_products_compile_for_four_sizes_of_batch(
 
 @pytest.mark.parametrize(
     ("architecture", "dtype", "name"),
-    quantised_cases(["int4", "desc_act", "fp8_blocks", "int8"], [(86, "bfloat16", "int8")]),
+    quantised_cases(["int4", "desc_act", "fp8_blocks", "int8"], [(90, "bfloat16", "int8")]),
 )
 def test_quantised_experts_compile(compiling, architecture, dtype, name, tmp_path, monkeypatch):
     monkeypatch.setenv("MMCORE_FP8_MATMUL", "0")
@@ -254,22 +354,22 @@ def test_quantised_experts_compile(compiling, architecture, dtype, name, tmp_pat
         routing = kernels.route(torch.empty(rows, 4), 2, renormalise=True)
         kernels.experts(torch.empty(rows, 512, dtype=dtype), routing, *layers, "silu")
 
-    assert_nothing_spills(compiled, tmp_path)
+    assert_sound_code(compiled, tmp_path)
     assert len(compiled["_multiply_quantised_pairs"]) == (2 if dtype == torch.float32 else 4)
 
 
 @pytest.mark.parametrize(
-    "name",
+    ("architecture", "name"),
     [
-        "int8",
-        *(
-            pytest.param(name, marks=pytest.mark.slow)
-            for name in ["int4", "symmetric", "desc_act", "w8a8", "fp8_blocks", "nvfp4", "nf4"]
-        ),
+        pytest.param(*case, marks=[] if case == (75, "int8") else pytest.mark.slow)
+        for case in [
+            *product([75], ["symmetric", "desc_act", "w8a8", "fp8_blocks", "nvfp4", "nf4"]),
+            *product([75, 80, 89, 90, 100], SCHEMES),
+        ]
     ],
 )
-def test_turing_restores_a_matrix_only_for_many_rows(compiling, name, tmp_path):
-    kernels, compiled = compiling(75)
+def test_turing_restores_a_matrix_only_for_many_rows(compiling, architecture, name, tmp_path):
+    kernels, compiled = compiling(architecture, turing=True)
     matrix = kernels.pack(packed_as(name, torch.float16, 128, 2048), scheme=SCHEMES.get(name))
 
     def kernels_after(*sizes):
@@ -279,7 +379,7 @@ def test_turing_restores_a_matrix_only_for_many_rows(compiling, name, tmp_path):
 
     assert kernels_after(1, 2, 8) == {"_multiply_vectors": 1}
     assert kernels_after(9, 16) == {"_multiply_vectors": 1, "_restore_quantised": 1}
-    assert_nothing_spills(compiled, tmp_path)
+    assert_sound_code(compiled, tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -294,7 +394,7 @@ def test_adapters_compile_for_two_sizes_of_batch(compiling, architecture, dtype,
         x, slots = torch.empty(rows, 2048, dtype=dtype), torch.zeros(rows, dtype=torch.int32)
         kernels.add_low_rank(torch.empty(rows, 1024), x, weights, slots)
 
-    assert_nothing_spills(compiled, tmp_path)
+    assert_sound_code(compiled, tmp_path)
     sizes = 1 if dtype == torch.float32 else 2
     assert {name: len(kinds) for name, kinds in compiled.items()} == {
         "_shrink": sizes,
@@ -310,7 +410,7 @@ def test_activations_are_quantised_to_fp8_by_one_kernel(compiling, architecture,
     for rows, (width, groups) in product([65, 128], [(5120, 1), (5120, 40), (28672, 1)]):
         fp8.quantise(card, torch.empty(rows, width, dtype=torch.bfloat16), width, groups)
 
-    assert_nothing_spills(compiled, tmp_path)
+    assert_sound_code(compiled, tmp_path)
     assert {name: len(kinds) for name, kinds in compiled.items()} == {"_quantise_fp8": 3}
 
 
@@ -328,7 +428,7 @@ def test_recurrent_layers_compile_once(compiling, architecture, dtype, key_dim, 
             case.step(slice(None), states.step(dict(enumerate(lengths))))
 
     if dtype != "float32":
-        assert_nothing_spills(compiled, tmp_path)
+        assert_sound_code(compiled, tmp_path)
     once = ["convolve", "delta_step", "solve_chunks", "scan_chunks"]
     assert {name: len(kinds) for name, kinds in compiled.items()} == dict.fromkeys(once, 1)
 

@@ -61,6 +61,9 @@ def interpreted(*arguments, stdin="", **environment):
     [
         pytest.param(["kernels"], False, id="dense"),
         pytest.param(["torch_attention"], False, id="torch-and-tma", marks=pytest.mark.slow),
+        pytest.param(
+            ["kernels", "torch_attention"], True, id="dense-bfloat16", marks=pytest.mark.slow
+        ),
         pytest.param(QUANTISED, False, id="quantised"),
         pytest.param(QUANTISED, True, id="quantised-bfloat16", marks=pytest.mark.slow),
     ],

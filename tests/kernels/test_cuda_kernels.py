@@ -28,7 +28,7 @@ HEAD_SIZES = [64, 80, 96, 104, 128, 256, 20, 7, 160, 512]
 HEADS_AND_DTYPES = [  # the interpreter is slow, so there each head size gets one dtype
     (size, dtype)
     for index, size in enumerate(HEAD_SIZES)
-    for dtype in (DTYPES if DEVICE.type == "cuda" else [DTYPES[index % 2]])
+    for dtype in (DTYPES if DEVICE.type == "cuda" else [DTYPES[index % len(DTYPES)]])
 ]
 
 
@@ -191,6 +191,21 @@ def test_a_mixed_step_padded_to_a_bucket(kernels, given_bounds):
         actual = kernels.attention(queries, cache, padded, *rest)
 
     assert_close(actual, REFERENCE.attention(*case.inputs(REFERENCE)), torch.float16)
+
+
+@pytest.mark.parametrize("card", [(9, 0), (10, 0)], ids=["sm_90", "sm_100"])
+def test_programs_that_share_the_values_of_a_wide_head(card):
+    case = Paged(seeded(8), "prefill", 512, torch.float16, [(70, 5)], heads=(1, 2))
+    case.window = 0
+
+    case.check(triton_kernels(pretended=card), hints=False)
+
+
+def test_the_longest_run_is_only_a_bound(kernels):
+    case = Paged(seeded(7), "cross", 64, torch.float16, [(40, 1)])
+    case.ranges, case.longest = [(0, 3, 30)], 8
+
+    case.check(kernels)
 
 
 def test_ranges_with_gaps_between_them(kernels):

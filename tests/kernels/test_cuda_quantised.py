@@ -79,6 +79,15 @@ def test_wide_tiles(kernels, name):
     check_linear(kernels, seeded(len(name)), dtype, TOLERANCES[dtype], [name], 200, 35, 150)
 
 
+@pytest.mark.parametrize("name", ["awq", "w8a8"])
+def test_hoppers_steps_that_wait_for_their_products(name, monkeypatch):
+    monkeypatch.setenv("MMCORE_FP8_MATMUL", "0")
+    kernels, dtype = triton_kernels(pretended=(9, 0)), DTYPES[-1]
+
+    check_linear(kernels, seeded(0), dtype, TOLERANCES[dtype], [name], 3, 20, 300)
+    QuantisedExpertsCase(kernels, dtype, [[name] * 3] * 2, 3, 140, 9).check(TOLERANCES[dtype])
+
+
 @pytest.fixture
 def turing():
     from mmcore_kernels.cuda.turing import TuringKernels

@@ -126,7 +126,7 @@ def probed(monkeypatch):
         (HOPPER, torch.bfloat16, {}, {"cudnn", "flash", "tma"}),
         (HOPPER, torch.float32, {}, set()),
         (AMPERE, torch.float16, {}, {"flash"}),
-        ((12, 0), torch.float16, {}, {"flash", "tma"}),
+        ((12, 0), torch.float16, {}, {"flash"}),
         (HOPPER, torch.float16, {"MMCORE_TORCH_ATTENTION": "0"}, {"tma"}),
         (HOPPER, torch.float16, {"MMCORE_TORCH_ATTENTION": "cudnn", "MMCORE_TMA": "0"}, {"cudnn"}),
     ],

@@ -17,7 +17,13 @@ from support.gpu_device import device_and_dtypes, seeded, triton_kernels
 DEVICE, DTYPES = device_and_dtypes()
 
 from mmcore_kernels.capture_safety import CaptureSafety  # noqa: E402
-from mmcore_kernels.cuda import attention_paths, probes, torch_attention, tuning  # noqa: E402
+from mmcore_kernels.cuda import (  # noqa: E402
+    attention_paths,
+    launches,
+    probes,
+    torch_attention,
+    tuning,
+)
 from mmcore_kernels.cuda.card import Card  # noqa: E402
 from mmcore_kernels.cuda.kernels import CudaKernels  # noqa: E402
 
@@ -215,8 +221,8 @@ def test_a_probe_tells_a_wrong_kernel(operators, operator, stand_in, outcome, mo
 def hopper():
     if DEVICE.type == "cpu":
         return Card((9, 0), 6, tma=True)
-    if Card.of(DEVICE).capability < (9, 0):
-        pytest.skip("this card has no TMA")
+    if Card.of(DEVICE).generation not in (90, 100):
+        pytest.skip("this card uses no TMA")
     return replace(Card.of(DEVICE), tma=True)
 
 
@@ -224,9 +230,11 @@ def test_tma_passes_its_probe(hopper):
     assert attention_paths.tma_works(hopper, DEVICE, HALF)
 
 
-@pytest.mark.parametrize("head_dim", [64, 72, 104, 128, 256, 320, 512])
+@pytest.mark.parametrize("head_dim", [64, 72, 80, 96, 104, 128, 256, 320, 512])
 def test_tma_loads_the_blocks_that_every_query_sees(hopper, head_dim, monkeypatch):
     monkeypatch.setenv("MMCORE_TORCH_ATTENTION", "0")
+    if DEVICE.type == "cpu" and head_dim > 256:  # only sm_100 uses TMA for these
+        monkeypatch.setitem(launches.on_trial, "prefill/512", launches.BUILT_IN[100]["prefill/512"])
     kernels = CudaKernels(DEVICE, card=hopper, dtype=HALF)
 
     prefill([(230 if head_dim <= 128 else 100, 5)], head_dim, 200).check(kernels)

@@ -42,6 +42,11 @@ def test_every_card_has_a_setting_for_every_case(capability, generation):
     assert {case: launch_for(card, case) for case in BUILT_IN[80]} == BUILT_IN[generation]
 
 
+@pytest.mark.parametrize("case", ["delta_scan/128", "delta_scan/256"])
+def test_the_delta_scan_is_never_pipelined_on_sm_100(case):
+    assert {launch.stages for launch in candidates(Card((10, 0), 148), case)} == {1}
+
+
 def test_winners_are_added_to_the_file_and_serve_only_their_card(warnings, tmp_path):
     second = candidates(H100, "experts/tall")[1]
     assert tuned.load(H100) == 0

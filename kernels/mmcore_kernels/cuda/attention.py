@@ -19,11 +19,14 @@ from mmcore_kernels.cuda.runs import query_tiles, run_bounds
 from mmcore_kernels.interface import Visibility
 
 _WIDTHS = 64, 96, 128, 256, 512  # that have launch settings
+_PREFILL_WIDTHS = tuple(sorted((*_WIDTHS, 120)))
 _DESCRIPTORS = "key_blocks", "value_blocks", "key_tails", "value_tails"
 _SMALLEST_DOT = 16
 # Even a full batch is split, so that one long sequence does not finish alone.
 _FEWEST_SPLITS, _MOST_SPLITS = 4, 32
 _PROGRAMS_PER_SM = 4
+# On Blackwell, drivers up to CUDA 13.1 describe a smaller tensor with gaps so that TMA may fault.
+_FEWEST_TMA_BYTES = 128 * 1024
 
 
 def paged_attention(
@@ -54,7 +57,7 @@ def paged_attention(
 def _may_have_single_queries(seen: Visibility) -> bool:
     if seen.host_runs:
         return any(rows == 1 for rows, _ in seen.host_runs)
-    return seen.runs != 1
+    return seen.runs != 1 or len(seen.sequences) == 1
 
 
 def packed_attention(
@@ -77,7 +80,8 @@ def launch_of(card: Card, kind: str, queries: Tensor) -> Launch:
         return Launch(_SMALLEST_DOT if kind == "decode" else 512, 1024, 4, 1)
     if queries.itemsize == 4:
         return launch_for(card, "float32/attention")
-    return launch_for(card, f"{kind}/{_WIDTHS[bisect_left(_WIDTHS, head_dim)]}")
+    widths = _PREFILL_WIDTHS if kind == "prefill" else _WIDTHS
+    return launch_for(card, f"{kind}/{widths[bisect_left(widths, head_dim)]}")
 
 
 @cache
@@ -163,6 +167,10 @@ class _Call:
         stored = self._inputs[1:]
         usable = launch.tma and self._card.tma and self._page_size % launch.columns == 0
         if not (usable and is_aligned(*stored)):
+            return {}
+        # Less than a block is never loaded, and counts as one so that it compiles nothing new.
+        spans = ((max(len(x), launch.columns) - 1) * x.stride(0) * x.itemsize for x in stored)
+        if self._card.capability >= (10, 0) and min(spans) < _FEWEST_TMA_BYTES:
             return {}
         made = (
             _descriptor(x, launch.columns, config[part])

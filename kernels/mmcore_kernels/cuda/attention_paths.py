@@ -45,9 +45,7 @@ def find_paths(card: Card, device: torch.device, dtype: torch.dtype | None) -> d
             return "MMCORE_TORCH_ATTENTION turns it off"
         if device.type != "cuda" or dtype == torch.float32:
             return "it needs a GPU, and float16 or bfloat16"
-        if path == "tma" and card.capability < (9, 0):
-            return "it needs Hopper or newer"
-        if path == "cudnn" and card.generation not in (90, 100):
+        if path != "flash" and card.generation not in (90, 100):
             return "it is faster only on Hopper and on Blackwell for data centres"
         found = probes.outcome(device, lambda: all(works(card, device, one) for one in dtypes))
         if found != probes.ON:

@@ -193,10 +193,13 @@ def multiply(
     GROUP: tl.constexpr,
     GROUPS: tl.constexpr,
     BLOCK_B: tl.constexpr,
+    WAIT: tl.constexpr,
 ):
     """weight[rows] @ x.T in float32, over some steps of BLOCK_B bytes.
 
     The weights are on the left, since Hopper's tensor cores take only that side from registers.
+    They read those while the thread goes on, and ptxas before 13.3 may give the same registers to
+    the next step's weights. So with WAIT, each step ends only when its products have.
     """
     HALVES: tl.constexpr = 1 if ENCODING == "uint8" or ENCODING == "e4m3" else 2
     # Where 16 bits hold the codes and scales exactly, an instruction decodes two weights.
@@ -231,6 +234,8 @@ def multiply(
                 GROUPS,
             )
             sums = tl.dot(weights.to(X), tl.trans(x), sums, input_precision="ieee")
+        if WAIT:
+            sums += 0.0  # Triton waits before any use of the sums
     if tl.float32 != DTYPE:
         sums *= factor
     return sums

@@ -47,7 +47,8 @@ _AMPERE = {
     **_tiles(96, Launch(128, 32, 8, 4)),
     **_tiles(128, Launch(128, 32, 8, 4)),
     **_tiles(256, Launch(128, 16, 8, 3, depth=128)),
-    **_tiles(512, Launch(16, 32, 8, 2)),
+    **_tiles(512, Launch(16, 16, 8, 3)),
+    "prefill/120": Launch(128, 16, 8, 4),  # masking the padding takes registers too
     # Small, so that several programs share a processor and hide each other's loads.
     "decode/64": Launch(16, 64, 4, 2),
     "decode/96": Launch(16, 64, 4, 2),
@@ -81,21 +82,18 @@ _HOPPER = _AMPERE | {
     **_tiles(96, Launch(128, 64, 8, 3), tma=True),
     **_tiles(128, Launch(128, 64, 8, 3), tma=True),
     **_tiles(256, Launch(128, 32, 8, 3), tma=True),
-    **_tiles(512, Launch(128, 32, 8, 2, depth=128), tma=True),
+    **_tiles(512, Launch(128, 32, 8, 2, depth=128)),
+    "prefill/120": Launch(128, 64, 8, 3, tma=True),
 }
 # 227 KB, and the sums lie in tensor memory.
 _BLACKWELL = _HOPPER | {
     **_tiles(512, Launch(128, 16, 8, 3, depth=128), tma=True),
     "vision/512": _AMPERE["vision/512"],
+    # With more stages, Triton is reported to race on a state that one product feeds to another.
+    "delta_scan/128": Launch(32, 16, 8, 1),
 }
-# Ada's tensor cores and shared memory, with TMA.
-_SMALL_BLACKWELL = _ADA | {
-    **_tiles(64, Launch(128, 64, 8, 3), tma=True),
-    **_tiles(96, Launch(128, 32, 8, 3), tma=True),
-    **_tiles(128, Launch(128, 32, 8, 3), tma=True),
-    **_tiles(256, Launch(128, 16, 8, 3, depth=128), tma=True),
-}
-BUILT_IN = {80: _AMPERE, 89: _ADA, 90: _HOPPER, 100: _BLACKWELL, 120: _SMALL_BLACKWELL}
+# sm_120 is much like Ada. It has TMA too, but Triton 3.6 makes each such load a function call.
+BUILT_IN = {80: _AMPERE, 89: _ADA, 90: _HOPPER, 100: _BLACKWELL, 120: _ADA}
 
 tuned: dict[str, dict[str, Launch]] = {}  # by card name, from its file
 on_trial: dict[str, Launch] = {}  # while a tuning pass times them
@@ -112,7 +110,8 @@ def candidates(card: Card, case: str) -> list[Launch]:
     if kernel.startswith("flash_"):
         return [own, replace(own, flash=not own.flash)]
     rows, columns, warps, stages = own.rows, own.columns, own.warps, own.stages
-    others = [replace(own, stages=stages - 1 if stages > 2 else stages + 1)] if rows > 1 else []
+    may_stage = rows > 1 and (kernel, card.generation) != ("delta_scan", 100)
+    others = [replace(own, stages=stages - 1 if stages > 2 else stages + 1)] if may_stage else []
     if kernel in ("prefill", "vision"):
         if rows > 16:
             others += [replace(own, rows=rows // 2, warps=max(warps // 2, 4))]

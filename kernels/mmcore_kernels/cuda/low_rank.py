@@ -150,6 +150,7 @@ def add(card: Card, total: Tensor, x: Tensor, weights: LowRank, slots: Tensor) -
         num_stages=1,
         enable_fp_fusion=True,
         num_warps=8 if block_m == _TALL_TILE else 4,
+        maxnreg=255,  # or ptxas spills a few values to fit another program in
     )
     if dense is not total:
         total.copy_(dense)

@@ -82,7 +82,8 @@ def blocks_for(card: Card, x: Tensor, matrix: QuantisedMatrix, tile: str) -> dic
     outputs, size = launch.columns, launch.depth // (1 if keeps_bytes else matrix.codes_per_byte)
     if card.interpreted:
         outputs, size = 256, 128
-    return launch.options | {"BLOCK_M": launch.rows, "BLOCK_N": outputs, "BLOCK_B": size}
+    blocks = {"BLOCK_M": launch.rows, "BLOCK_N": outputs, "BLOCK_B": size}
+    return launch.options | blocks | {"WAIT": card.generation == 90}
 
 
 @triton.jit(do_not_specialize=["count", "steps"])
@@ -107,6 +108,7 @@ def _multiply_quantised(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_B: tl.constexpr,
+    WAIT: tl.constexpr,
 ):
     """parts[split] = x @ weight.T, over that split's `steps`."""
     # The programs that read the same weights are adjacent, so they find them in the L2 cache.
@@ -134,6 +136,7 @@ def _multiply_quantised(
         GROUP,
         GROUPS,
         BLOCK_B,
+        WAIT,
     )
     live = (rows[None, :] < count) & (outputs[:, None] < HEIGHT)
     tl.store(parts + (split * count + rows[None, :]) * HEIGHT + outputs[:, None], sums, live)

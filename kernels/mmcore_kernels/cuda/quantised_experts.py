@@ -42,6 +42,7 @@ def _multiply_quantised_pairs(
     BLOCK_M: tl.constexpr,
     BLOCK_N: tl.constexpr,
     BLOCK_B: tl.constexpr,
+    WAIT: tl.constexpr,
 ):
     # When gated, half of a program's rows are gates, and the others their up rows.
     OUTPUTS: tl.constexpr = HEIGHT // 2 if GATED else HEIGHT
@@ -81,6 +82,7 @@ def _multiply_quantised_pairs(
         GROUP,
         GROUPS,
         BLOCK_B,
+        WAIT,
     )
     if GATED:
         gates, ups = tl.split(tl.permute(tl.reshape(sums, (2, OWN, BLOCK_M)), (1, 2, 0)))
