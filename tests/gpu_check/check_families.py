@@ -46,7 +46,7 @@ def test_a_text_model_answers_as_transformers_does(dtype, tmp_path):
     engine.assert_graphs_were_used()
 
 
-@pytest.mark.parametrize("kind", ["llava"] if DRY else ["llava", "glm_ocr"])
+@pytest.mark.parametrize("kind", ["llava", "glm_ocr"])
 @each_dtype
 def test_transformers_own_modules_answer_as_they_do_alone(kind, dtype, tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(PLUGINS / "transformers/tests")

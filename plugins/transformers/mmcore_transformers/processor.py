@@ -48,16 +48,14 @@ def load_processor(checkpoint: Checkpoint, tokenizer: Any) -> Any:
     )
     if getattr(base, "is_dummy", False):
         base = _without_torchvision(base.__name__, type(pixels).__module__)
-    parts = {name: _Absent() for name in base.get_attributes() if name in _UNUSED_PARTS}
-    unchecked = {"check_argument_for_proper_class": lambda *_: None}
-    lenient: Any = type(base.__name__, (base,), unchecked)
-    return lenient.from_pretrained(
-        checkpoint.folder,
-        tokenizer=tokenizer,
-        image_processor=pixels,
-        trust_remote_code=False,
-        **parts,
-    )
+    wanted = base.get_attributes()
+    parts = {name: _Absent() for name in wanted if name in _UNUSED_PARTS}
+    parts |= {"tokenizer": tokenizer, "image_processor": pixels}
+    methods: dict[str, Any] = {"check_argument_for_proper_class": lambda *_: None}
+    if parts.keys() >= set(wanted):  # some releases load every part anew, even one that is given
+        methods["_get_arguments_from_pretrained"] = lambda *_, **__: [parts[n] for n in wanted]
+    lenient: Any = type(base.__name__, (base,), methods)
+    return lenient.from_pretrained(checkpoint.folder, trust_remote_code=False, **parts)
 
 
 def _without_torchvision(name: str, pil_module: str) -> Any:
