@@ -47,4 +47,4 @@ def bandwidth(device: torch.device) -> float:
     """Bytes a second, by the faster of a sum and a copy, which both reads and writes."""
     source, target = torch.rand(2, 1 << (28 if device.type == "cuda" else 16), device=device)
     times = rival_seconds({"sum": source.sum, "copy": partial(target.copy_, source)}, device)
-    return source.nbytes / min(min(times["sum"]), min(times["copy"]) / 2)
+    return int(source.nbytes) / min(min(times["sum"]), min(times["copy"]) / 2)

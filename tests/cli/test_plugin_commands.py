@@ -22,7 +22,7 @@ def test_the_list_shows_versions_families_and_failures(heron, tmp_path, monkeypa
     assert rows["heron"] == "heron mmcore-heron 0.1.0 1 heron"
     assert rows["text"].endswith("1 llama, mistral")
     assert rows["broken"].endswith("ModuleNotFoundError: No module named 'no_such_library'")
-    assert "1.0 7 failed to load: it needs plugin API 7, but this mmcore has 4" in rows["future"]
+    assert "1.0 7 failed to load: it needs plugin API 7, but this mmcore has 5" in rows["future"]
 
 
 def test_a_failure_does_not_stop_the_checks_and_sets_the_status(tiny_heron, tmp_path, capsys):

@@ -88,6 +88,11 @@ def test_every_hook_is_called(heron, vision_model, tmp_path):
     names = [name for name in vars(hookspecs) if name.startswith("mmcore_")]
     spying = f"""
 import functools
+without_video = mmcore_claim
+@hookimpl
+def mmcore_claim(checkpoint):
+    claim = without_video(checkpoint)
+    return claim and replace(claim, video_marker="<video>")
 called = set()
 def spy(hook):
     @functools.wraps(hook)
@@ -98,7 +103,9 @@ def spy(hook):
 for name in {names}:
     globals()[name] = spy(globals()[name])
 """
-    assert heron(spying)._frontend.family.tool_format is None
+    llm = heron(spying)
+    assert llm._frontend.family.tool_format is None
+    llm.generate({"prompt": "<video>", "multi_modal_data": {"video": [picture()]}}, greedy(1))
     (tmp_path / "config.json").write_text('{"model_type": "egret"}')
     with pytest.raises(StartupError, match=r"egret.*heron"):
         LLM(tmp_path)
@@ -135,7 +142,7 @@ def test_plugins_are_described_without_a_checkpoint():
     assert plugins["text"].families == ("llama", "mistral")
     smolvlm = plugins["smolvlm"]
     assert (smolvlm.distribution, smolvlm.families) == ("mmcore-smolvlm", ("smolvlm",))
-    assert (smolvlm.api_version, smolvlm.failure) == (4, None)
+    assert (smolvlm.api_version, smolvlm.failure) == (5, None)
 
 
 def test_a_flag_chooses_between_plugins_that_claim_one_checkpoint(heron, vision_model):

@@ -99,7 +99,7 @@ def test_one_deadline_covers_the_whole_download(network, monkeypatch, how):
 def test_a_refused_image_does_not_wait_for_another_that_stalls(network, vision_model):
     url = network.serve(lambda _: (network.over.wait(60) and 404, {}, b""))
     args = EngineArgs(allowed_media_domains=["images.test"], media_fetch_timeout=30)
-    prompts = PromptBuilder(args, claimed(vision_model), None, 1024)
+    prompts = PromptBuilder(args, claimed(vision_model), None, None, 1024)
 
     with pytest.raises(InvalidRequest, match=r"Image 2 .*no comma"):
         prompts.from_messages([user(image_part(url), image_part("data:"))], ChatOptions())

@@ -74,7 +74,7 @@ def test_a_file_gives_the_result_of_what_it_shows(server, llm, name):
         (b"\0\0\0\x18ftypisom" + bytes(12), "but a video, which belongs in a video_url part"),
         ("data:image/png;base64", "Image 2 is a data URL with no comma"),
     ],
-    ids=["truncated", "html", "no comma"],
+    ids=["truncated", "html", "video", "no comma"],
 )
 def test_a_bad_image_gets_a_400_with_its_number(server, image, why, stream):
     response = server.chat([user(picture(), image_part(image))], stream=stream)

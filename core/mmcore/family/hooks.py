@@ -88,7 +88,7 @@ class PluginHooks:
             config=self._claim.config, video=video, options=options
         )
         frames = [] if given is None else list(given)
-        inside = all(isinstance(n, Integral) and 0 <= n < video.frames for n in frames)
+        inside = all(isinstance(n, Integral) and 0 <= int(n) < video.frames for n in frames)
         if not (frames and inside and frames == sorted(frames)):
             raise self._bad_result(
                 "mmcore_sample_frames", f"{given!r:.60}, not frames of the video in their order"

@@ -77,6 +77,7 @@ class PromptBuilder:
             prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
         sources, parts = _attached(prompt.get("multi_modal_data"))
         self._sources.check_videos(len(parts))
+        ids: list[int] | None
         if prompt.get("prompt_token_ids") is not None:
             ids = token_id_list(ids_field, prompt["prompt_token_ids"])
             encoded = Encoded(self._tokenizer.mark_images(ids), prompt.get("prompt"))

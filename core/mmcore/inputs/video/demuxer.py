@@ -38,6 +38,7 @@ _LONGEST_STEP = 10  # seconds; in a broadcast stream, a longer one is a new cloc
 class Demuxer:
     def __init__(self, data: bytes, name: str) -> None:
         self._data, self._name = data, name
+        self._settings: Any = None
         self._open()
         self.format = self._container.format.name.split(",")[0]
         self.can_seek = self.format in ("mov", "matroska", "avi")  # the others have no index
@@ -111,7 +112,7 @@ class Demuxer:
             packet.set_sidedata(self._settings)
 
     def _open(self) -> None:
-        self._settings: Any = None
+        self._settings = None
         try:
             self._container = av.open(
                 io.BytesIO(self._data), "r", container_options=_OPTIONS, metadata_errors="replace"
