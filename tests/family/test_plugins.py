@@ -88,9 +88,8 @@ def test_every_hook_is_called(heron, vision_model, tmp_path):
     names = [name for name in vars(hookspecs) if name.startswith("mmcore_")]
     spying = f"""
 import functools
-without_video = mmcore_claim
 @hookimpl
-def mmcore_claim(checkpoint):
+def mmcore_claim(checkpoint, without_video=mmcore_claim):
     claim = without_video(checkpoint)
     return claim and replace(claim, video_marker="<video>")
 called = set()
