@@ -104,7 +104,8 @@ for name in {names}:
 """
     llm = heron(spying)
     assert llm._frontend.family.tool_format is None
-    llm.generate({"prompt": "<video>", "multi_modal_data": {"video": [picture()]}}, greedy(1))
+    video = [picture()], {"fps": 2}
+    llm.generate({"prompt": "<video>", "multi_modal_data": {"video": video}}, greedy(1))
     (tmp_path / "config.json").write_text('{"model_type": "egret"}')
     with pytest.raises(StartupError, match=r"egret.*heron"):
         LLM(tmp_path)
