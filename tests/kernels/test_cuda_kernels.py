@@ -349,6 +349,14 @@ def test_delta_rule(either, dtype, shape):
         kernel_cases.assert_near(case.run(draw, sizes), case.expected(), TOLERANCES[dtype])
 
 
+@pytest.mark.parametrize(("card", "key_dim"), [((9, 0), 256), ((10, 0), 128)], ids=str)
+def test_delta_rule_in_the_chunks_of_newer_cards(card, key_dim):
+    draw, half = seeded(1), torch.float16
+    case = DeltaRuleCase(triton_kernels(pretended=card), half, [40, 2], 1, 1, key_dim, 24)
+
+    kernel_cases.assert_near(case.run(draw, [40]), case.expected(), TOLERANCES[half])
+
+
 def test_state_beyond_two_to_the_31_elements(kernels, tmp_path):
     seeded(0)
     shape = 2**31 // 1024 + 3, 1024

@@ -65,7 +65,7 @@ def flash_works(card: Card, device: torch.device, dtype: torch.dtype) -> bool:
 
 
 def cudnn_works(card: Card, device: torch.device, dtype: torch.dtype) -> bool:
-    if (version := torch.backends.cudnn.version() or 0) < _OLDEST_CUDNN:  # type: ignore[no-untyped-call]
+    if (version := torch.backends.cudnn.version() or 0) < _OLDEST_CUDNN:
         raise RuntimeError(f"cuDNN is version {version}, and {_OLDEST_CUDNN} is needed")
     kernels = TorchAttention(flash=False, cudnn=True)
     with kernels.planning():

@@ -11,6 +11,9 @@ from dataclasses import dataclass, replace
 
 from mmcore_kernels.cuda.card import Card
 
+# For `maxnreg`. Without it, ptxas may spill a few values to fit in one more program.
+ALL_REGISTERS = 255
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -84,6 +87,7 @@ _HOPPER = _AMPERE | {
     **_tiles(256, Launch(128, 32, 8, 3), tma=True),
     **_tiles(512, Launch(128, 32, 8, 2, depth=128)),
     "prefill/120": Launch(128, 64, 8, 3, tma=True),
+    "delta_scan/256": Launch(16, 32, 8, 1),
 }
 # 227 KB, and the sums lie in tensor memory.
 _BLACKWELL = _HOPPER | {
@@ -92,8 +96,13 @@ _BLACKWELL = _HOPPER | {
     # With more stages, Triton is reported to race on a state that one product feeds to another.
     "delta_scan/128": Launch(32, 16, 8, 1),
 }
-# sm_120 is much like Ada. It has TMA too, but Triton 3.6 makes each such load a function call.
-BUILT_IN = {80: _AMPERE, 89: _ADA, 90: _HOPPER, 100: _BLACKWELL, 120: _ADA}
+# Much like Ada. It has TMA too, but Triton 3.6 makes each such load a function call.
+_SMALL_BLACKWELL = _ADA | {
+    "prefill/128": _AMPERE["prefill/120"],
+    "quantised/tall": Launch(64, 64, 8, 3, depth=64),
+    "quantised/wide": Launch(128, 64, 8, 3, depth=64),
+}
+BUILT_IN = {80: _AMPERE, 89: _ADA, 90: _HOPPER, 100: _BLACKWELL, 120: _SMALL_BLACKWELL}
 
 tuned: dict[str, dict[str, Launch]] = {}  # by card name, from its file
 on_trial: dict[str, Launch] = {}  # while a tuning pass times them

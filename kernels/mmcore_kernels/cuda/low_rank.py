@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from mmcore_kernels.cuda.card import Card
+from mmcore_kernels.cuda.launches import ALL_REGISTERS
 from mmcore_kernels.cuda.rowwise import dense_rows, power_of_two
 from mmcore_kernels.interface import LowRank
 
@@ -141,6 +142,7 @@ def add(card: Card, total: Tensor, x: Tensor, weights: LowRank, slots: Tensor) -
         *(x, down, ranks, slots, inner, rows, steps, x.stride(0), *down.stride()[:2], inputs),
         *(*shared, block_k),
         num_stages=3,
+        maxnreg=ALL_REGISTERS,
         enable_fp_fusion=True,
     )
     # TF32 holds 16-bit weights exactly, and unlike float16 it cannot overflow.
@@ -150,7 +152,7 @@ def add(card: Card, total: Tensor, x: Tensor, weights: LowRank, slots: Tensor) -
         num_stages=1,
         enable_fp_fusion=True,
         num_warps=8 if block_m == _TALL_TILE else 4,
-        maxnreg=255,  # or ptxas spills a few values to fit another program in
+        maxnreg=ALL_REGISTERS,
     )
     if dense is not total:
         total.copy_(dense)

@@ -15,7 +15,7 @@ from mmcore_kernels.cuda.dequantise import (
     multiply,
     weights_of,
 )
-from mmcore_kernels.cuda.launches import launch_for
+from mmcore_kernels.cuda.launches import ALL_REGISTERS, launch_for
 from mmcore_kernels.cuda.rowwise import activated, block, dense_rows, tiling
 from mmcore_kernels.interface import Activation, Matrix
 from mmcore_kernels.packed import QuantisedMatrix
@@ -197,6 +197,7 @@ def finish(
         raise ValueError(f"Cannot add {(rows, width)} to {tuple(out.shape)}.")
     if rows:
         grid, blocks = tiling(card, rows, width)
+        blocks["maxnreg"] = ALL_REGISTERS
         kind = activation or "none", matrix.gated, add_to is not None
         _finish[grid](parts, matrix.bias, out, rows, splits, out.stride(0), width, *kind, **blocks)
     return out if add_to is None or out is add_to else add_to.copy_(out)

@@ -9,6 +9,7 @@ from mmcore_kernels.cuda import dequantise
 from mmcore_kernels.cuda.card import Card
 from mmcore_kernels.cuda.dequantise import multiply
 from mmcore_kernels.cuda.expert_tiles import find_tile, most_tiles, tile_for
+from mmcore_kernels.cuda.launches import ALL_REGISTERS
 from mmcore_kernels.cuda.quantised import blocks_for, in_stored_order
 from mmcore_kernels.cuda.rowwise import activated, power_of_two
 from mmcore_kernels.interface import Activation
@@ -103,6 +104,8 @@ def product(
     """A row for each pair. x has one for each pair too, or else one for each row of the batch."""
     x, pairs, count = in_stored_order(card, x, matrix, ids), len(order), len(sizes)
     blocks = blocks_for(card, x, matrix, tile_for(pairs, count))
+    if card.generation == 100:  # its sums take no registers, so it has some to spare
+        blocks["maxnreg"] = ALL_REGISTERS
     column_blocks = -(-matrix.data.shape[1] // blocks["BLOCK_N"])
     out = x.new_empty(pairs, matrix.outputs)
     _multiply_quantised_pairs[(most_tiles(pairs, count, blocks["BLOCK_M"]) * column_blocks,)](
