@@ -26,7 +26,8 @@ LOADS: dict[str, dict[str, Any]] = {
     "256 top-p": {"streams": 256, "prompt": 1000, "sampling": TOP_P},
     "256 penalty": {"streams": 256, "prompt": 1000, "sampling": PENALTY},
     "mixed 8+64": {"streams": 8, "prompt": 1000, "sampling": TOP_P, "prefill": 64},
-    "mixed 250+200": {"streams": 250, "prompt": 1000, "sampling": TOP_P, "prefill": 200},
+    # With longer prompts the KV cache would have no room for the newcomers.
+    "mixed 250+200": {"streams": 250, "prompt": 500, "sampling": TOP_P, "prefill": 200},
     "32 short prompts": {"streams": 32, "prompt": 100, "sampling": PENALTY},
     "32 long prompts": {"streams": 32, "prompt": 6500, "sampling": PENALTY},
 }
@@ -66,6 +67,8 @@ def compare(name: str, engines: dict[str, Engine], rounds: int, steps: int) -> N
             sum(cost[key] for cost in engine.costs[-rounds:]) / rounds
             for key in ("launches", "uploaded_bytes", "tokens")
         )
+        if abs(tokens - (wanted := LOADS[name]["streams"] + LOADS[name].get("prefill", 0))) > 0.5:
+            sys.exit(f"A step of {name!r} had {tokens:.0f} tokens in {who} checkout, not {wanted}.")
         share = ""
         if who == "this" and "other" in times:
             shares = [a / b for a, b in zip(times["this"], times["other"], strict=True)]
