@@ -263,6 +263,19 @@ def test_ordinary_colours_survive_a_trip_through_hdr(transfer, colours):
     assert white.min() >= 230  # a little is kept for highlights
 
 
+@pytest.mark.parametrize("primaries", ["smpte432", "bt2020"])
+def test_ordinary_colours_survive_a_trip_through_a_wide_gamut(primaries):
+    colours = [(128,) * 3, (255,) * 3, (220, 70, 60), (200, 150, 120), (70, 90, 200), (80, 190, 70)]
+    Image.fromarray(np.uint8([colours])).resize((96, 16), 0).save(file := io.BytesIO(), "PNG")
+    widen = f"zscale=tin=bt709:pin=bt709:t=bt709:p={primaries}:m=smpte170m:r=pc"
+    tags = f"-color_trc bt709 -color_primaries {primaries} -colorspace smpte170m -color_range pc"
+    flags = f"-i {{0}} -vf format=gbrp,{widen},format=yuv444p {tags} -c:v libx264 -qp 0"
+
+    shown = by_mmcore(ffmpeg(flags, "mov", file.getvalue()))[0, 8, 8::16].astype(int)
+
+    assert np.abs(shown - colours).max() <= 4
+
+
 @pytest.mark.parametrize(("flags", "suffix"), [(H264, "mp4"), (HEVC, "mov"), (VP9, "webm")])
 def test_a_long_video_is_neither_read_nor_decoded_between_its_frames(flags, suffix, monkeypatch):
     from mmcore.inputs.video.demuxer import Demuxer

@@ -5,8 +5,9 @@ import base64
 import pytest
 
 from support.chats import data_url, encoded, picture, say, user
+from support.clips import clip
 from support.loopback import loopback_server
-from support.serving import events
+from support.serving import events, named_events
 from support.videos import CONTEXT, animation, frames, video_part, video_url
 
 FRAMES = frames(8)
@@ -51,6 +52,62 @@ def test_every_way_of_sending_a_video_gives_the_same_answer(video_server, media_
     sequence = video_part(f"data:video/jpeg;base64,{jpegs}")
     assert tokens(video_server, sequence, media_io_kwargs={"video": {"fps": 2}}) == expected
     assert tokens(video_server, video_part(animation(frames(8, seed=5)))) != expected
+
+
+JPEGS = "data:video/jpeg;base64," + ",".join(data_url(f).partition(",")[2] for f in FRAMES[:3])
+LISTED = {"type": "video", "video": [*map(data_url, FRAMES[:3])]}
+ORIGINAL = {"video": {"fps": 10, "frames_indices": [0, 20, 50], "total_num_frames": 60}}
+
+
+@pytest.mark.parametrize(
+    ("part", "fields", "times"),
+    [
+        (video_part(JPEGS), {}, [0, 1, 2]),
+        (video_part(JPEGS), {"media_io_kwargs": {"video": {"fps": -1}}}, [0, 1, 2]),
+        (video_part(JPEGS, fps=0.5), {}, [0, 2, 4]),
+        # As Qwen's own client for vLLM sends it.
+        (video_part(JPEGS), {"mm_processor_kwargs": {"fps": [4.0]}}, [0, 0.25, 0.5]),
+        (video_part(JPEGS, fps=4), {"media_io_kwargs": ORIGINAL}, [0, 2, 5]),
+        (LISTED, {}, [0, 0.5, 1]),
+        (LISTED | {"num_frames": 2}, {}, [0, 1]),
+        (LISTED | {"sample_fps": "1"}, {}, [0, 1, 2]),
+    ],
+)
+def test_frames_that_a_client_has_taken_keep_their_times(video_server, part, fields, times):
+    counted = video_server.post("/tokenize", messages=[user(part)], **fields).json()
+
+    assert counted["videos"][0]["timestamps"] == times
+
+
+def test_a_file_may_be_a_video_without_saying_so(video_server, media_folder):
+    (path := media_folder / "clip.MOV").write_bytes(clip())
+    expected = tokens(video_server, video_part(clip()))
+
+    for file in [
+        {"file_data": base64.b64encode(clip()).decode()},
+        {"file_data": video_url(clip(), "application/octet-stream")},
+        {"file_url": f"{path.as_uri()}?version=2"},
+    ]:
+        assert tokens(video_server, {"type": "file", "file": file}) == expected
+
+
+def test_the_other_protocols_take_a_video_and_say_what_was_taken(video_server):
+    chat = reply(video_server, video_part(clip(), fps=3))
+    source = {"type": "base64", "media_type": "video/mp4", "data": video_url(clip()).split(",")[1]}
+    part = {"type": "input_video", "video_url": video_url(clip()), "fps": 3}
+    response = {"input": [user(part)], "max_output_tokens": 1}
+    message = {"messages": [user({"type": "document", "source": source})], "max_tokens": 1}
+    message["mm_processor_kwargs"] = {"fps": 3}
+
+    whole = [
+        video_server.post("/v1/responses", **response).json(),
+        video_server.post("/v1/messages", **message).json(),
+        named_events(video_server.post("/v1/responses", **response, stream=True))[-1]["response"],
+        named_events(video_server.post("/v1/messages", **message, stream=True))[0]["message"],
+    ]
+
+    assert chat["videos"][0]["frames"] == 6
+    assert [answer.get("videos") for answer in whole] == [chat["videos"]] * 4
 
 
 @pytest.mark.parametrize(
@@ -107,6 +164,17 @@ def test_a_short_video_beside_a_long_one_stays_whole(video_server):
 
     long, short = answer["videos"]
     assert long["frames"] < 180 and short["frames"] == 8
+
+
+def test_room_for_the_answer_does_not_squeeze_out_a_short_video(video_server):
+    part, word = video_part(animation(FRAMES[:4])), " what"
+    [whole] = reply(video_server, part)["videos"]
+    each = video_server.post("/tokenize", prompt=word * 100).json()["count"] / 100
+    text = word * int((CONTEXT - 220) / each)
+
+    answer = reply(video_server, part, text, max_tokens=CONTEXT // 4, stop_token_ids=[*range(99)])
+
+    assert answer["usage"]["prompt_tokens"] > CONTEXT * 3 // 4 and answer["videos"] == [whole]
 
 
 def test_a_number_of_frames_that_cannot_fit_is_refused(video_server):

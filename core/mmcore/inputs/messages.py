@@ -11,6 +11,7 @@ from typing import Any
 
 from mmcore.errors import InvalidRequest
 from mmcore.grammar.tools import CUSTOM_KEY
+from mmcore.inputs.video_files import video_type, video_type_of_url
 from mmcore.tokenizing.base import Message
 
 _MOST_PARTS = 20_000  # messages and their parts together
@@ -159,8 +160,8 @@ def _read_part(part: Any, where: str, conversation: Conversation) -> dict[str, s
         return {"type": "video"}
     if kind in _FILE_TYPES:
         source = _read_file(part, where)
-        if isinstance(source.content, str) and source.content[:11].lower() == "data:video/":
-            conversation.videos.append(VideoPart(source.content, source.low_detail))
+        if (video := _video_in_file(part, source.content)) is not None:
+            conversation.videos.append(VideoPart(video, source.low_detail))
             return {"type": "video"}
     elif kind in _IMAGE_FIELDS:
         source = _read_image(part, kind, where)
@@ -174,8 +175,21 @@ def _read_part(part: Any, where: str, conversation: Conversation) -> dict[str, s
     return {"type": "image"}
 
 
+def _file_fields(part: Mapping[str, Any]) -> Mapping[str, Any]:
+    return part["file"] if isinstance(part.get("file"), Mapping) else part
+
+
+def _video_in_file(part: Mapping[str, Any], data: str | bytes) -> str | bytes | None:
+    name = str(_file_fields(part).get("filename") or "")
+    if isinstance(data, bytes):
+        return data if video_type(data, name) else None
+    if not video_type_of_url(data, name):
+        return None
+    return data if ":" in data[:64] else f"data:;base64,{data}"
+
+
 def _read_file(part: Mapping[str, Any], where: str) -> ImageSource:
-    file = part["file"] if isinstance(part.get("file"), Mapping) else part
+    file = _file_fields(part)
     data = file.get("file_url") or file.get("file_data")
     if not isinstance(data, str | bytes):
         cause = (
@@ -214,6 +228,10 @@ def _read_video(part: Mapping[str, Any], kind: str, where: str) -> VideoPart:
                 f"{where}.{name} is not supported. Cut the video before sending it.", "messages"
             )
     settings = {name: fields[name] for name in _VIDEO_SETTINGS if name in fields}
+    if isinstance(content, list) and (rate := fields.get("sample_fps")) is not None:
+        with suppress(ValueError):  # Qwen's examples write it as a string
+            rate = float(rate) if isinstance(rate, str) else rate
+        settings["fps"] = rate
     return VideoPart(content, _is_low(fields.get("detail"), where), settings)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from mmcore.args import EngineArgs, image_background
 from mmcore.errors import ContextOverflow, InvalidRequest
 from mmcore.family import Family
-from mmcore.family.video_options import for_one_video, rates_in, with_settings
+from mmcore.family.video_options import DO_SAMPLE_FRAMES, for_one_video, rates_in, with_settings
 from mmcore.grammar.constraint import Thoughts
 from mmcore.inputs import heap
 from mmcore.inputs.budget import Budget, Reservations
@@ -34,6 +34,8 @@ _CHARACTERS_PER_TOKEN = 32
 _LEAST_TEXT_LIMIT = 1 << 20
 _TEXT_LIMITS_PER_REQUEST = 32
 _LONG_TEXT = 1 << 16
+# Frames a second, where a client that has taken them does not say: vLLM's rate, and Qwen's.
+_JPEG_FPS, _LISTED_FPS = 1, 2.0
 
 
 class PromptBuilder:
@@ -275,7 +277,11 @@ class PromptBuilder:
             asked = with_settings(for_one_video(settings or {}, index, len(parts)), part.settings)
             own = with_settings(rates_in(decoding), asked)
             options = self._family.video_options(part.low_detail, own)
-            about = {**self._video_decoding, **(decoding or {})}
+            if is_list_of_urls(part.content) and not options.settings.get(DO_SAMPLE_FRAMES):
+                options = replace(options, fps=options.fps or _LISTED_FPS)
+            # Beside `frames_indices`, the rate in `decoding` is the original's, so it goes first.
+            rate = rates_in(decoding).get("fps") or options.fps or _JPEG_FPS
+            about = {**self._video_decoding, **(decoding or {}), "fps": rate}
             source = self._sources.load_video(part.content, index + 1, about, reservations)
             colour, may_thin = background or self._background, not asked.get("num_frames")
             inputs.append(VideoInput(source, index + 1, options, colour, may_thin))

@@ -71,7 +71,7 @@ class SourceLoader:
         if isinstance(content, str) and content[:start].lower() == _JPEG_FRAMES:
             urls = [f"data:;base64,{frame}" for frame in content[start:].split(",", MOST_FRAMES)]
             about = {key: decoding[key] for key in _ABOUT_FRAMES if key in decoding}
-            about = {"fps": 1, "do_sample_frames": False, **about}
+            about = {"do_sample_frames": False, **about}
             content = self._load_frames(urls, name, reservations), about
         elif isinstance(content, str):
             [content] = self._media.load_video({name: content}, reservations)

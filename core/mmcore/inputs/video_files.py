@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import io
 import re
 from pathlib import Path
@@ -44,6 +45,19 @@ def video_type(data: bytes, name: str = "") -> str | None:
                 return media_type
     suffix = VIDEO_SUFFIX.search(name)
     return f"video/{suffix[1].lower()}" if suffix else None
+
+
+def video_type_of_url(url: str, name: str = "") -> str | None:
+    """Likewise for a URL or bare base64. Nothing is fetched, so an address tells by its ending."""
+    if stated := re.match(r"(?i)data:(video/[\w.+-]{0,64})", url):
+        return stated[1]
+    if re.match(r"(?i)(https?|file):", url):
+        return video_type(b"", name) or video_type(b"", re.split(r"[?#]", url, maxsplit=1)[0])
+    try:
+        head = base64.b64decode(url[: 2 * HEAD_BYTES].split(",", 1)[-1][:HEAD_BYTES])
+    except ValueError:  # reading the whole file will say what is wrong
+        return None
+    return video_type(head, name)
 
 
 def is_animation(file: bytes | Path) -> bool:

@@ -89,6 +89,8 @@ class VideoPipeline:
         others = sorted((one for one in planned if one.input.may_thin), key=_tokens)
         free = context - other_tokens - sum(map(_tokens, whole))
         is_thinned = any(len(one.layout.frames) < one.layout.wanted for one in others)
+        # In a context that is nearly full, the answer must not squeeze the videos out.
+        answer, usual = min(answer, free // 2), min(usual, free // 2)
         if sum(map(_tokens, others)) <= free - answer and not is_thinned:
             return planned
         # In coarse steps, so that the next question gets the same frames, and finds them cached.

@@ -134,6 +134,6 @@ class Limits:
         if size > self._args.max_body_bytes:
             message = (
                 f"The body is larger than {self._args.max_body_bytes:,} bytes. Send fewer or "
-                f"smaller images, or restart with a larger --max-body-bytes."
+                f"smaller images or videos, or restart with a larger --max-body-bytes."
             )
             raise ApiError(413, message, "request_too_large")

@@ -11,9 +11,9 @@ from fastapi import FastAPI, Response
 from pydantic import Field
 
 from mmcore.family.video_budget import evenly
-from mmcore.inputs.formats import HEAD_BYTES, format_of
+from mmcore.inputs.formats import format_of
 from mmcore.inputs.video.animation import may_be_animated
-from mmcore.inputs.video_files import video_type
+from mmcore.inputs.video_files import video_type_of_url
 from mmcore.inputs.video_pipeline import PlannedVideo
 from mmcore.sampling_params import SamplingParams
 from mmcore.server.formats import FormatFields
@@ -48,7 +48,7 @@ def add_checks(app: FastAPI, endpoint: Callable[..., Any]) -> None:
 
 def _describe_file(route: RouteContext, body: FileBody) -> Response:
     """A video is only recognised here, so its first bytes are enough."""
-    if media_type := video_type(_head(body.file_data), body.filename):
+    if media_type := video_type_of_url(body.file_data, body.filename):
         return json_response({"video": media_type, "pages": 0})
     frontend = route.client.frontend
     part = {"type": "file", "filename": body.filename, "file_data": body.file_data}
@@ -66,13 +66,6 @@ def _describe_file(route: RouteContext, body: FileBody) -> Response:
             "may_be_animated": may_be_animated(first.source.data),
         }
     )
-
-
-def _head(data_url: str) -> bytes:
-    try:
-        return base64.b64decode(data_url[: 2 * HEAD_BYTES].partition(",")[2][:HEAD_BYTES])
-    except ValueError:  # reading the whole file will say what is wrong
-        return b""
 
 
 def _jpeg_url(jpeg: bytes) -> str:

@@ -8,36 +8,30 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageFilter
 
-_PQ, _HLG, _BT709 = 16, 18, 1  # as ITU-T H.273 numbers them
+from mmcore.inputs.video.gamut import BT709, BT2020, TO_BT709, as_table, in_bt709, table_inputs
+
+_PQ, _HLG = 16, 18  # as ITU-T H.273 numbers them
 HDR_TRANSFERS = (_PQ, _HLG)
 
 _WHITE_NITS = 203  # of paper, in BT.2408
 _KNEE = 0.7  # light above this share of white is compressed, to leave room for highlights
-_GAMMA = 2.4  # of the display that ordinary video is made for
-_TABLE_SIDE = 52  # one point for every five levels
 _LUMINANCE = np.array([0.2627, 0.6780, 0.0593])
-_BT2020_TO_BT709 = np.array(
-    [[1.6605, -0.5876, -0.0728], [-0.1246, 1.1329, -0.0083], [-0.0182, -0.1006, 1.1187]]
-)
 
 
 def tone_map(image: Image.Image, transfer: int, primaries: int) -> Image.Image:
-    return image.filter(_table(transfer, is_wide=primaries != _BT709))
+    return image.filter(_table(transfer, primaries if primaries in (BT709, *TO_BT709) else BT2020))
 
 
 @cache
-def _table(transfer: int, is_wide: bool) -> ImageFilter.Color3DLUT:
-    levels = np.linspace(0, 1, _TABLE_SIDE)
-    blue, green, red = np.meshgrid(levels, levels, levels, indexing="ij")
-    signal = np.stack([red, green, blue], axis=-1).reshape(-1, 3)
-    light = (_pq_nits if transfer == _PQ else _hlg_nits)(signal) / _WHITE_NITS
-    if is_wide:
-        light = (light @ _BT2020_TO_BT709.T).clip(0)
+def _table(transfer: int, primaries: int) -> ImageFilter.Color3DLUT:
+    light = (_pq_nits if transfer == _PQ else _hlg_nits)(table_inputs()) / _WHITE_NITS
+    if primaries != BT709:
+        light = in_bt709(light, primaries)
     # All channels are scaled alike, which keeps a highlight's hue.
     peak = light.max(axis=1, keepdims=True).clip(_KNEE)
     excess = (peak - _KNEE) / (1 - _KNEE)
     light *= (_KNEE + (1 - _KNEE) * excess / (1 + excess)) / peak
-    return ImageFilter.Color3DLUT(_TABLE_SIDE, (light ** (1 / _GAMMA)).astype(np.float32))
+    return as_table(light)
 
 
 def _pq_nits(signal: np.ndarray[Any, Any]) -> Any:

@@ -10,6 +10,7 @@ from av.video.reformatter import VideoReformatter
 from PIL import Image
 
 from mmcore.inputs.colour import Colour, to_srgb
+from mmcore.inputs.video.gamut import to_ordinary_gamut
 from mmcore.inputs.video.hdr import HDR_TRANSFERS, tone_map
 
 _TURN = Image.Transpose
@@ -47,6 +48,8 @@ class Painter:
         image = Image.frombytes(mode, self._stored, memoryview(plane), "raw", mode, plane.line_size)
         if frame.color_trc in HDR_TRANSFERS:
             image = tone_map(image, frame.color_trc, frame.color_primaries)
+        else:
+            image = to_ordinary_gamut(image, frame.color_primaries)
         image = to_srgb(image, self._background)
         return image if self._turn is None else image.transpose(self._turn)
 

@@ -27,12 +27,12 @@ class MessagesReply(Reply):
 
     def whole(self) -> Json:
         content = [self._content(block) for block in self.blocks]
-        return {**self._head, "content": content, **self._stop(), "usage": self._usage()}
+        return self._message(content=content, **self._stop())
 
     def on_first_token(self) -> Iterator[Json]:
         """Only now is it known how much of the prompt was cached."""
-        empty: Json = {"content": [], "stop_reason": None, "stop_sequence": None}
-        yield {"type": "message_start", "message": {**self._head, **empty, "usage": self._usage()}}
+        empty = self._message(content=[], stop_reason=None, stop_sequence=None)
+        yield {"type": "message_start", "message": empty}
 
     def on_block_start(self, block: Block) -> Iterator[Json]:
         empty = self._content(block) | ({"signature": ""} if block.kind == "thought" else {})
@@ -57,6 +57,9 @@ class MessagesReply(Reply):
 
     def on_error(self, error: Exception) -> Iterator[Json]:
         yield describe_error_as_anthropic(error)[1]
+
+    def _message(self, **fields: object) -> Json:
+        return {**self._head, **fields, "usage": self._usage(), **self.about_videos}
 
     def _stop(self) -> Json:
         reason, sequence = "end_turn", None

@@ -68,6 +68,7 @@ class Reply(ABC):
         self.model = route.model
         self.blocks: list[Block] = []
         self.usage: Json = {}
+        self.about_videos: Json = {}  # the chat answer's `videos` field, if it has one
         self.last_choice: Json = {}  # the chat choice that has the finish reason
         self._unsent_logprobs: list[Json] = []  # of tokens whose text is still held back
         self._scored_tokens = 0
@@ -106,7 +107,7 @@ class Reply(ABC):
         return await self._client.in_thread(self._whole_response, await self._chat.whole())
 
     def _whole_response(self, answer: Json) -> Response:
-        self.usage = answer["usage"]
+        self._note(answer)
         deque(chain(self._read(answer), self._finish()), maxlen=0)  # fills in the blocks
         is_large = any(block.logprobs for block in self.blocks)
         return LargeJson(self.whole()) if is_large else json_response(self.whole())
@@ -117,12 +118,17 @@ class Reply(ABC):
         async with aclosing(self._chat.events()) as chunks:
             first = True
             async for chunk in chunks:
-                self.usage = chunk.get("usage") or self.usage
+                self._note(chunk)
                 for event in (*(self.on_first_token() if first else ()), *self._read(chunk)):
                     yield event
                 first = False
         for event in (*self._finish(), *self.on_end()):
             yield event
+
+    def _note(self, chunk: Json) -> None:
+        self.usage = chunk.get("usage") or self.usage
+        if "videos" in chunk:
+            self.about_videos = {"videos": chunk["videos"]}
 
     def _read(self, chunk: Json) -> Iterator[Json]:
         for choice in chunk["choices"]:

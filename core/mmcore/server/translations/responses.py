@@ -116,6 +116,7 @@ class ResponsesReply(Reply):
 
     def _response(self, status: str, **fields: Any) -> Json:
         unset = dict.fromkeys(("error", "incomplete_details", "usage", "completed_at"))
+        fields |= self.about_videos
         return {**self._head, "status": status, "output": list(self._done), **unset, **fields}
 
     def _type_of(self, block: Block) -> _ItemType:

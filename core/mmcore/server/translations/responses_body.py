@@ -203,15 +203,19 @@ def _parts(content: Node) -> list[Part]:
 
 def _part(part: Node) -> Part:
     kind = part["type"].one_of(
-        "input_text", "input_image", "input_file", "output_text", "refusal", "text"
+        "input_text", "input_image", "input_video", "input_file", "output_text", "refusal", "text"
     )
-    if kind not in ("input_image", "input_file"):
+    if kind not in ("input_image", "input_video", "input_file"):
         return text_part(part["refusal" if kind == "refusal" else "text"].required(str), part)
     part["file_id"].refuse_if_set(_NO_FILES)
     detail = part["detail"].one_of("auto", "low", "high", "original", default="auto")
     if kind == "input_image":
         image = {"url": part["image_url"].required(str), "detail": detail}
         return {"type": "image_url", "image_url": image}, part
+    if kind == "input_video":
+        rates = without_nulls(fps=part["fps"].value, num_frames=part["num_frames"].value)
+        video = {"url": part["video_url"].required(str), "detail": detail, **rates}
+        return {"type": "video_url", "video_url": video}, part
     data = (part["file_url"] or part["file_data"]).required(str)
     file = without_nulls(file_data=data, filename=part["filename"].optional(str), detail=detail)
     return {"type": "file", "file": file}, part
