@@ -125,3 +125,14 @@ def test_videos_may_be_served_without_images():
 def test_refusing_images_refuses_videos_unless_they_are_named():
     assert EngineArgs(limit_mm_per_prompt={"image": 0}).video_limit == 0
     assert EngineArgs(limit_mm_per_prompt={"video": 3}, language_model_only=True).video_limit == 0
+
+
+@pytest.mark.parametrize("fps", [[1.0, 2.0], 0])
+def test_a_bad_default_for_video_refuses_only_videos(fps, caplog):
+    settings = {"max_model_len": 256, "enforce_eager": True}
+    llm = LLM(str(QWEN), mm_processor_kwargs={"fps": fps}, **settings)
+
+    assert "Videos will be refused" in caplog.text
+    assert llm.chat([user(picture(0))], greedy(1), use_tqdm=False)[0].outputs[0].token_ids
+    with pytest.raises(InvalidRequest, match="fps must be a positive number"):
+        llm.generate(about(FRAMES))

@@ -21,6 +21,7 @@ from mmcore.family.sampling_defaults import SamplingDefaults
 from mmcore.family.source import Source
 from mmcore.family.stop_tokens import collect_stop_token_ids
 from mmcore.family.video_options import default_video_settings, merge_video_options, plugins_own
+from mmcore.log import logger
 from mmcore.plugin import Graphs, ImageOptions, ImagePlan, Pixels, Probe
 from mmcore.plugin.thinking import ThinkingFormat
 from mmcore.plugin.tools import ToolFormat
@@ -59,10 +60,13 @@ class Family:
             self.chat_template = adapters_template(source, self.claim.image_marker is not None)
         try:
             self.image_options()
-            if self.takes_videos:
-                self.video_options()
         except InvalidRequest as error:
             raise StartupError(str(error)) from None
+        if self.takes_videos and not quiet:
+            try:
+                self.video_options()
+            except InvalidRequest as error:  # images and text do not depend on these
+                logger.warning("Videos will be refused under the engine's settings. %s", error)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
