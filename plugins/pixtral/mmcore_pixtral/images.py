@@ -71,7 +71,10 @@ def cut(config: Config, image: Image.Image, size: Size) -> Pixels:
 
 
 def costliest(config: Config, options: ImageOptions) -> Image.Image:
-    return Image.new("RGB", _bounds(config, options))
+    """In the native format, it is the largest that the device may have to resize."""
+    scale = math.isqrt(_FLOAT_BYTES) if config.native_resize else 1
+    width, height = _bounds(config, options)
+    return Image.new("RGB", (width * scale, height * scale))
 
 
 def _resize_as_floats(image: Image.Image, size: Size) -> Pixels:
