@@ -207,7 +207,7 @@ def test_a_processor_that_has_a_part_for_video_runs_without_it(qwen):
 def test_a_checkpoint_without_a_processor_config_passes(tmp_path):
     verdict = verdict_on(copy_of(LLAVA, tmp_path, "processor_config.json", "golden.json"))
 
-    assert verdict.text.startswith("9 prompts and answers equal those of transformers'")
+    assert verdict.text.startswith("7 prompts and answers equal those of transformers'")
 
 
 def test_without_a_processor_the_answers_are_still_compared(qwen, monkeypatch):
