@@ -71,7 +71,7 @@ class Comparison:
         )
         if self._options.json:
             self.report.save(self._options.json)
-        self._log(f"round {number + 1} {row:<11}{name:<21}{one_line(result)}")
+        self._log(f"round {number + 1} {row:<12}{name:<21}{one_line(result)}")
 
     def launches(self, entrants: list[Entrant]) -> None:
         """After one round that only fills the disk cache."""

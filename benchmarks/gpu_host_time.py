@@ -22,11 +22,11 @@ TOP_P = {"top_p": 0.9}
 PENALTY = TOP_P | {"repetition_penalty": 1.1}
 LOADS: dict[str, dict[str, Any]] = {
     "1 stream": {"streams": 1, "prompt": 1000, "sampling": TOP_P},
-    "256 greedy": {"streams": 256, "prompt": 1000, "sampling": {"temperature": 0}},
-    "256 top-p": {"streams": 256, "prompt": 1000, "sampling": TOP_P},
-    "256 penalty": {"streams": 256, "prompt": 1000, "sampling": PENALTY},
+    # With longer prompts, this many streams would outgrow the KV cache.
+    "256 greedy": {"streams": 256, "prompt": 900, "sampling": {"temperature": 0}},
+    "256 top-p": {"streams": 256, "prompt": 900, "sampling": TOP_P},
+    "256 penalty": {"streams": 256, "prompt": 900, "sampling": PENALTY},
     "mixed 8+64": {"streams": 8, "prompt": 1000, "sampling": TOP_P, "prefill": 64},
-    # With longer prompts the KV cache would have no room for the newcomers.
     "mixed 250+200": {"streams": 250, "prompt": 500, "sampling": TOP_P, "prefill": 200},
     "32 short prompts": {"streams": 32, "prompt": 100, "sampling": PENALTY},
     "32 long prompts": {"streams": 32, "prompt": 6500, "sampling": PENALTY},

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -13,6 +14,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from glob import glob
+from pathlib import Path
 from typing import IO
 
 import httpx
@@ -103,6 +105,10 @@ class Server:
             raise OSError(error, os.strerror(error))
         return time.clock_gettime(clock.value)
 
+    def high_water_bytes(self) -> int:
+        """The sum of each process's own peak, so it misses none, however brief."""
+        return sum(high_water_bytes(process.pid) for process in self._tree())
+
     def stop(self) -> None:
         self._signal(signal.SIGKILL)
         if self._process and self._log:
@@ -156,6 +162,11 @@ def _cpu_seconds(processes: list[psutil.Process]) -> float:
         with suppress(psutil.Error):
             seconds += sum(process.cpu_times()[:2])
     return seconds
+
+
+def high_water_bytes(pid: int) -> int:
+    """Not from getrusage, whose peak a child inherits."""
+    return 1024 * int(re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[0])
 
 
 def memfd_bytes(processes: list[psutil.Process]) -> int:
