@@ -19,7 +19,10 @@ _LARGE_AND_FLAT = 1 << 21  # tables of indices, whose values matter, are shorter
 def _is_weight(value: object) -> bool:
     if not (isinstance(value, Tensor) and value.is_cpu):
         return False
-    return value.numel() > (_LARGE if value.dim() > 1 else _LARGE_AND_FLAT)
+    if value.dim() <= 1:
+        return value.numel() > _LARGE_AND_FLAT
+    # By its storage, since a rank's small shard of a weight was never written either.
+    return max(value.numel(), value.untyped_storage().nbytes() // value.itemsize) > _LARGE
 
 
 def _blank(like: Tensor) -> Tensor:

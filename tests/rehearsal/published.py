@@ -67,6 +67,15 @@ MODELS = {
             "vision_config": {"image_size": 560},
         },
     ),
+    "llama-3.2-11b-vision": Published(
+        "mllama/tests/data/tiny",
+        {
+            "model_type": "mllama",
+            "text_config": _decoder(4096, 14336, 40, 32, kv_heads=8, vocabulary=128256)
+            | {"cross_attention_layers": [*range(3, 40, 5)], "rope_scaling": _LLAMA3_ROPE},
+            "vision_config": {"image_size": 560},
+        },
+    ),
     "llava-next-7b": Published(
         "llava_next/tests/data",
         {
@@ -123,6 +132,21 @@ MODELS = {
                 "rope_scaling": {"rope_type": "default", "mrope_section": [24, 20, 20]},
             },
             "vision_config": {"out_hidden_size": 2048},
+        },
+        _QWEN3_5["PROCESSOR"],
+    ),
+    "qwen3-vl-8b": Published(
+        "qwen3_vl/tests/data/tiny",
+        {
+            "model_type": "qwen3_vl",
+            "text_config": _decoder(
+                4096, 12288, 36, 32, kv_heads=8, vocabulary=151936, head_dim=128
+            )
+            | {
+                "max_position_embeddings": 262144,
+                "rope_scaling": {"rope_type": "default", "mrope_section": [24, 20, 20]},
+            },
+            "vision_config": {"out_hidden_size": 4096},
         },
         _QWEN3_5["PROCESSOR"],
     ),

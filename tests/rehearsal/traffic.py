@@ -63,6 +63,12 @@ class Traffic:
         params[1] = _params(6, prompt_logprobs=2)
         self._serve(prompts, params)
 
+    def latecomers(self) -> None:
+        """Short prompts start as others end, so some mixed steps are small enough for a graph."""
+        count = self._capacity.sequences + 4
+        lengths = [3 + n if n < 4 else 12 for n in range(count)]
+        self._serve([self._text(3) for _ in lengths], [*map(_params, lengths)])
+
     def video(self) -> None:
         frames = np.random.default_rng(0).integers(256, size=(24, 360, 640, 3), dtype=np.uint8)
         video = frames, {"fps": 2, "do_sample_frames": False}
@@ -136,6 +142,7 @@ def main() -> None:
     traffic = Traffic(llm, adapters)
     traffic.lone_chat()
     traffic.crowd()
+    traffic.latecomers()
     if scenario.video:
         traffic.video()
     if scenario.grammar:

@@ -11,6 +11,11 @@ from rehearsal.counts import Counts, noting_waits, take_violations
 from rehearsal.replacements import after_import
 
 LOG_VARIABLE = "REHEARSAL_LOG"
+_READING_ON_THE_HOST = {
+    ("adapters.py", "hold"),
+    ("fallback.py", "_plan"),
+    ("fallback_recurrent.py", "delta_rule"),
+}
 
 
 def log(event: str, **facts: object) -> None:
@@ -45,7 +50,7 @@ def _may_wait(plan: Any, what: str, stack: traceback.StackSummary) -> bool:
     calls = {(os.path.basename(frame.filename), frame.name) for frame in stack}
     if what == "cudaFree":
         return False
-    if calls & {("adapters.py", "hold"), ("fallback.py", "_plan")}:
+    if calls & _READING_ON_THE_HOST:
         return True
     if any(frame.filename.endswith("mmcore_transformers/encoder.py") for frame in stack):
         return True

@@ -45,6 +45,7 @@ _GPU_PIECE_BUDGET = 16384
 _CPU_ENCODER_SECONDS = 3.0
 _CPU_ENCODER_SLICES = 4
 _DRIVER_BYTES_PER_GRAPH = 8 << 20  # an allowance: torch does not see what the driver holds
+_FRAGMENTATION = 1.125  # in service, torch's cache also holds blocks of other steps' sizes
 _WARM_UP_TOKENS = 64
 _GREEDY = SamplingInput(0, SamplingParams(temperature=0), 0, 0, [0], 1)
 _COSTLIEST = replace(
@@ -254,7 +255,7 @@ def _peak_growth(device: torch.device, work: Callable[[], object]) -> int:
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_reserved(device)
         work()
-        return torch.cuda.max_memory_reserved(device) - before
+        return int((torch.cuda.max_memory_reserved(device) - before) * _FRAGMENTATION)
 
     # The system's own high-water mark may date from loading, or from the caller's program.
     readings, finished = [resident_memory()], threading.Event()
