@@ -35,7 +35,7 @@ def rates_in(decoding: Any) -> dict[str, Any]:
 
 
 def for_one_video(settings: Mapping[str, Any], index: int, videos: int) -> dict[str, Any]:
-    """`qwen_vl_utils` gives `fps` as a list, with a rate for each video."""
+    """Some clients give `fps` as a list, with a rate for each video."""
     flat = _flattened(settings)
     if isinstance(rates := flat.get("fps"), list | tuple):
         if len(rates) not in (0, 1, videos):
@@ -93,7 +93,7 @@ def _flattened(settings: Mapping[str, Any]) -> dict[str, Any]:
     flat = dict(settings)
     if isinstance(flat.get("videos_kwargs"), Mapping):
         flat |= flat.pop("videos_kwargs")
-    if (count := flat.pop("nframes", None)) is not None:  # as `qwen_vl_utils` calls it
+    if (count := flat.pop("nframes", None)) is not None:  # as some clients call it
         flat.setdefault("num_frames", count)
     return flat
 

@@ -31,7 +31,7 @@ _IMAGE_FIELDS = {
     "image": "image",
 }
 _VIDEO_FIELDS = ("video_url", "video", "input_video")
-# As `qwen_vl_utils` and Qwen's hosted API take them, beside the video itself.
+# Clients may write these in the part, beside the video itself.
 _VIDEO_SETTINGS = (
     "fps", "num_frames", "nframes", "min_frames", "max_frames", "min_pixels", "max_pixels",
     "total_pixels",
@@ -218,7 +218,7 @@ def _read_video(part: Mapping[str, Any], kind: str, where: str) -> VideoPart:
     fields, content = dict(part), part.get(kind, part.get("video_url", part.get("url")))
     if isinstance(content, Mapping):
         fields |= content
-        data = content.get("data")  # bare base64, as llama.cpp takes it
+        data = content.get("data")  # bare base64, as in an `input_video` part
         content = content.get("url", f"data:;base64,{data}" if isinstance(data, str) else None)
     if content is None or (kind != "video" and not isinstance(content, str)):
         raise InvalidRequest(f'{where} needs a video, as "video_url": {{"url": ...}}.', "messages")
@@ -229,7 +229,7 @@ def _read_video(part: Mapping[str, Any], kind: str, where: str) -> VideoPart:
             )
     settings = {name: fields[name] for name in _VIDEO_SETTINGS if name in fields}
     if isinstance(content, list) and (rate := fields.get("sample_fps")) is not None:
-        with suppress(ValueError):  # Qwen's examples write it as a string
+        with suppress(ValueError):  # some clients write it as a string
             rate = float(rate) if isinstance(rate, str) else rate
         settings["fps"] = rate
     return VideoPart(content, _is_low(fields.get("detail"), where), settings)

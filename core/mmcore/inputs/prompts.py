@@ -34,7 +34,7 @@ _CHARACTERS_PER_TOKEN = 32
 _LEAST_TEXT_LIMIT = 1 << 20
 _TEXT_LIMITS_PER_REQUEST = 32
 _LONG_TEXT = 1 << 16
-# Frames a second, where a client that has taken them does not say: vLLM's rate, and Qwen's.
+# Frames a second, where a client that has taken them does not say. Each is its clients' default.
 _JPEG_FPS, _LISTED_FPS = 1, 2.0
 
 
