@@ -20,9 +20,9 @@ from mmcore.inputs.budget import Reservations
 from mmcore.inputs.colour import to_srgb
 from mmcore.inputs.images import RawImage
 from mmcore.inputs.media import MediaLoader
+from mmcore.inputs.sources import JPEG_FRAMES, jpeg_frame_urls, named_frames
 from mmcore.inputs.video import VideoLimits, open_video, video_source
 
-_JPEG_FRAMES = "data:video/jpeg;base64,"
 _VLLM_FRAMES = 32
 
 
@@ -52,12 +52,10 @@ def fetch_video(
     """
     rates = {"num_frames": _VLLM_FRAMES, **(video_io_kwargs or {})}
     args = _open_to(video_url)
-    is_sequence = video_url.lower().startswith(_JPEG_FRAMES)
-    parts = video_url[len(_JPEG_FRAMES) :].split(",") if is_sequence else ()
-    urls = [f"data:;base64,{part}" for part in parts] or [video_url]
-    names = [f"Video 1's frame {n + 1}" for n in range(len(parts))] or ["Video 1"]
+    frame_urls = named_frames("Video 1", jpeg_frame_urls(video_url))
+    is_sequence = bool(frame_urls)
     with closing(Reservations()) as reservations:
-        files = MediaLoader(args).load_video(dict(zip(names, urls, strict=True)), reservations)
+        files = MediaLoader(args).load_video(frame_urls or {"Video 1": video_url}, reservations)
     content = (files, {"fps": rates.pop("fps", 1)}) if is_sequence else files[0]
     limits = VideoLimits(args.max_image_pixels, args.max_video_seconds)
     with open_video(video_source(content, 1), 1, limits) as video:
@@ -84,7 +82,7 @@ def encode_video_base64(frames: Iterable[Any], *, format: str = "JPEG") -> str:
 
 
 def encode_video_url(frames: Iterable[Any], *, format: str = "JPEG") -> str:
-    return _JPEG_FRAMES + encode_video_base64(frames, format=format)
+    return JPEG_FRAMES + encode_video_base64(frames, format=format)
 
 
 def convert_image_mode(image: Image.Image, to_mode: str) -> Image.Image:

@@ -17,7 +17,7 @@ from mmcore.inputs.media import MediaLoader
 from mmcore.inputs.messages import Conversation, ImageSource
 from mmcore.inputs.video import VideoSource, video_source
 
-_JPEG_FRAMES = "data:video/jpeg;base64,"  # vLLM's form: the frames follow, with commas between
+JPEG_FRAMES = "data:video/jpeg;base64,"  # vLLM's form: the frames follow, with commas between
 _ABOUT_FRAMES = ("fps", "frames_indices", "total_num_frames", "duration", "do_sample_frames")
 
 
@@ -67,9 +67,8 @@ class SourceLoader:
         self, content: Any, number: int, decoding: Mapping[str, Any], reservations: Reservations
     ) -> VideoSource:
         """`decoding` is the `video` of `media_io_kwargs`, which describes a sequence of JPEGs."""
-        name, start = f"Video {number}", len(_JPEG_FRAMES)
-        if isinstance(content, str) and content[:start].lower() == _JPEG_FRAMES:
-            urls = [f"data:;base64,{frame}" for frame in content[start:].split(",", MOST_FRAMES)]
+        name = f"Video {number}"
+        if isinstance(content, str) and (urls := jpeg_frame_urls(content, MOST_FRAMES)):
             about = {key: decoding[key] for key in _ABOUT_FRAMES if key in decoding}
             about = {"do_sample_frames": False, **about}
             content = self._load_frames(urls, name, reservations), about
@@ -84,8 +83,7 @@ class SourceLoader:
             raise InvalidRequest(
                 f"{name} has over {MOST_FRAMES} frames. Send fewer, or a video file.", "messages"
             )
-        named = {f"{name}'s frame {number}": url for number, url in enumerate(urls, 1)}
-        return self._media.load_video(named, reservations)
+        return self._media.load_video(named_frames(name, urls), reservations)
 
     def check_videos(self, count: int) -> None:
         if count and self._family.claim.video_marker is None:
@@ -116,3 +114,16 @@ class SourceLoader:
 
 def is_list_of_urls(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(one, str) for one in value)
+
+
+def jpeg_frame_urls(url: str, most_splits: int = -1) -> list[str]:
+    """A URL for each frame of a sequence of JPEGs. Empty for any other URL."""
+    start = len(JPEG_FRAMES)
+    if url[:start].lower() != JPEG_FRAMES:
+        return []
+    return [f"data:;base64,{frame}" for frame in url[start:].split(",", most_splits)]
+
+
+def named_frames(video: str, urls: list[str]) -> dict[str, str]:
+    """Each under the name that a refusal gives it."""
+    return {f"{video}'s frame {number}": url for number, url in enumerate(urls, 1)}
