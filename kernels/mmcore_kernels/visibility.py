@@ -25,8 +25,6 @@ class Visibility:
     # Hints, which only make attention faster.
     runs: int = 0  # exactly how many sequences have queries
     causal: bool = False  # all ranges start at 0, and grow by one from a query to the next
-    # Each run's first row, and then the number of rows. A graph pads it with empty runs.
-    bounds: Tensor | None = None
     # Each run's queries, and where its last query's range stops. Not for a replayed step.
     host_runs: Sequence[tuple[int, int]] = ()
     # What a back end has worked out from the above for one layer, and keeps for the others.

@@ -176,18 +176,15 @@ def test_a_range_may_end_after_its_query(attending, window):
     case.check(attending)
 
 
-@pytest.mark.parametrize("given_bounds", [False, True])
-def test_a_mixed_step_padded_to_a_bucket(kernels, given_bounds):
+def test_a_mixed_step_padded_to_a_bucket(kernels):
     """As in a graph, the host knows only the bucket's size and the most runs."""
     case = Paged(seeded(5), "prefill", 64, torch.float16, [(90, 1), (70, 21), (40, 1)])
-    ends = [row for row in range(1, 23) if case.ranges[row][0] != case.ranges[row - 1][0]]
     case.ranges += [(0, 0, 0)] * 9
     case.queries = noise(32, *case.queries.shape[1:], dtype=torch.float16)
     queries, cache, seen, *rest = case.inputs(kernels, hints=False)
-    bounds = ints([0, *ends, 23, 32, 32, 32]) if given_bounds else None
 
     with CaptureSafety(DEVICE):
-        padded = replace(seen, longest_run=32, bounds=bounds)
+        padded = replace(seen, longest_run=32)
         actual = kernels.attention(queries, cache, padded, *rest)
 
     assert_close(actual, REFERENCE.attention(*case.inputs(REFERENCE)), torch.float16)

@@ -36,8 +36,6 @@ def run_bounds(seen: Visibility) -> Tensor:
 
     If `seen.runs` is not given, the last runs may be empty.
     """
-    if seen.bounds is not None:
-        return seen.bounds.contiguous()
     sequences = seen.sequences
     # A graph's padding may make a run of its own.
     runs = seen.runs or min(len(sequences), len(seen.page_table) + 1)
