@@ -2,13 +2,10 @@
 
 import os
 import random
-import re
 import subprocess
 import sys
-from collections import defaultdict
 from itertools import product
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -17,13 +14,12 @@ triton = pytest.importorskip("triton")
 if triton.knobs.runtime.interpret:
     pytest.skip("the interpreter compiles nothing", allow_module_level=True)
 
-from triton.backends.compiler import GPUTarget  # noqa: E402
-from triton.runtime import jit  # noqa: E402
 
 from mmcore.worker.sampler import Sampler  # noqa: E402
 from mmcore_kernels.cuda import probes  # noqa: E402
 from mmcore_kernels.cuda.card import Card  # noqa: E402
 from mmcore_kernels.cuda.kernels import CudaKernels  # noqa: E402
+from support.compiled_kernels import assert_sound_code, only_compile  # noqa: E402
 from support.sampling_cases import as_tensors, random_batch  # noqa: E402
 
 KERNELS = {"_adjust", "_find_threshold", "_weigh_groups", "_numpy_noise", "_choose"}
@@ -39,19 +35,7 @@ KERNELS = {"_adjust", "_find_threshold", "_weigh_groups", "_numpy_noise", "_choo
 def test_start_up_compiles_all_that_any_batch_needs_without_spills(
     architecture, vocabulary, monkeypatch, tmp_path
 ):
-    driver = SimpleNamespace(
-        get_current_device=lambda: f"sm_{architecture}",
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", architecture, 32),
-    )
-    compiled, run = defaultdict(dict), jit.JITFunction.run
-
-    def compile_only(self, *arguments, grid, warmup, **options):
-        kernel = run(self, *arguments, grid=grid, warmup=True, **options)
-        compiled[self.__name__][kernel.hash] = kernel
-
-    monkeypatch.setattr(jit, "driver", SimpleNamespace(active=driver))
-    monkeypatch.setattr(jit.JITFunction, "run", compile_only)
+    compiled = only_compile(monkeypatch, architecture)
     monkeypatch.setattr(probes, "agrees", lambda *_: True)  # nothing is computed
     card = Card(divmod(architecture, 10), sm_count=108)
     sampler = Sampler(CudaKernels(torch.device("cpu"), card=card))
@@ -62,12 +46,9 @@ def test_start_up_compiles_all_that_any_batch_needs_without_spills(
         logits, inputs, in_flight = random_batch(random.Random(rows), rows, vocabulary)
         sampler.choose(logits, inputs, as_tensors(in_flight))
 
+    assert_sound_code(compiled, tmp_path)
     for name, kinds in compiled.items():
         [kernel] = kinds.values()
-        (tmp_path / "kernel").write_bytes(kernel.asm["cubin"])
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel"]
-        usage = subprocess.check_output(command, text=True)
-        assert int(re.search(r"STACK:(\d+)", usage)[1]) == 0, (name, usage)
         assert kernel.metadata.shared <= 48 * 1024, name
 
 

@@ -47,6 +47,14 @@ _LLAMA3_ROPE = {
     "original_max_position_embeddings": 8192,
 }
 
+
+def _mllama(width: int, mlp_width: int, layers: int, heads: int) -> Published:
+    text = _decoder(width, mlp_width, layers, heads, kv_heads=8, vocabulary=128256)
+    text |= {"cross_attention_layers": [*range(3, layers, 5)], "rope_scaling": _LLAMA3_ROPE}
+    config = {"model_type": "mllama", "text_config": text, "vision_config": {"image_size": 560}}
+    return Published("mllama/tests/data/tiny", config)
+
+
 MODELS = {
     "pixtral-12b": Published(
         "pixtral/tests/data/hf",
@@ -58,24 +66,8 @@ MODELS = {
         },
         extends=True,
     ),
-    "llama-3.2-90b-vision": Published(
-        "mllama/tests/data/tiny",
-        {
-            "model_type": "mllama",
-            "text_config": _decoder(8192, 28672, 100, 64, kv_heads=8, vocabulary=128256)
-            | {"cross_attention_layers": [*range(3, 100, 5)], "rope_scaling": _LLAMA3_ROPE},
-            "vision_config": {"image_size": 560},
-        },
-    ),
-    "llama-3.2-11b-vision": Published(
-        "mllama/tests/data/tiny",
-        {
-            "model_type": "mllama",
-            "text_config": _decoder(4096, 14336, 40, 32, kv_heads=8, vocabulary=128256)
-            | {"cross_attention_layers": [*range(3, 40, 5)], "rope_scaling": _LLAMA3_ROPE},
-            "vision_config": {"image_size": 560},
-        },
-    ),
+    "llama-3.2-90b-vision": _mllama(8192, 28672, 100, 64),
+    "llama-3.2-11b-vision": _mllama(4096, 14336, 40, 32),
     "llava-next-7b": Published(
         "llava_next/tests/data",
         {
