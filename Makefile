@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 CUDA_VENV := .venv-cuda
+# The rehearsal's release. Its default wheel must be built for CUDA 13.
+TORCH ?= 2.11.0
 PLUGINS := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml))
 NATIVE := setup.py $(wildcard kernels/mmcore_kernels/cpu/src/* core/mmcore/plugin/*.cpp)
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
@@ -42,7 +44,7 @@ gpu-check:
 	$(PYTHON) tests/worker/gpu/check.py $(ARGS)
 
 # Needs no GPU. ARGS="pixtral t4" picks scenarios. See docs/gpu-rehearsal.md.
-gpu-rehearsal: $(CUDA_VENV)/.tools
+gpu-rehearsal: $(CUDA_VENV)/.torch-$(TORCH)
 	$(CUDA_VENV)/bin/python tests/rehearsal/rehearse.py $(ARGS)
 
 clean:
@@ -66,8 +68,8 @@ $(VENV)/.openvino: $(VENV)/.tools
 	$(INSTALL) --no-deps openvino
 	touch $@
 
-$(CUDA_VENV)/.tools: tests/rehearsal/requirements.txt
+$(CUDA_VENV)/.torch-$(TORCH): tests/rehearsal/requirements.txt
 	@echo "Installing a CUDA build of torch into $(CUDA_VENV), which takes 5 GB."
-	$(PYTHON) -m venv $(CUDA_VENV)
-	$(CUDA_VENV)/bin/python -m pip install --quiet --no-compile -r $<
+	$(PYTHON) -m venv --clear $(CUDA_VENV)
+	$(CUDA_VENV)/bin/python -m pip install --quiet --no-compile 'torch===$(TORCH)' -r $<
 	touch $@

@@ -25,6 +25,7 @@ class Scenario:
     @property
     def name(self) -> str:
         features = [self.stored_as, self.settings.get("quantization")]
+        features += ["data_parallel_size" in self.settings and "replicas"]
         features += [self.drafts and f"drafts-{self.drafts}"]
         features += [one for one in ("adapters", "video", "grammar", "budgets") if vars(self)[one]]
         return "/".join([self.model, self.card, *filter(None, features)])
@@ -49,6 +50,7 @@ _WITH_FEATURES = [
     Scenario("pixtral-12b", "h100", stored_as="fp8"),
     Scenario("pixtral-12b", "24gb", stored_as="awq", adapters=True),
     Scenario("llama-3.2-90b-vision", "4xh100", _FOUR_RANKS),
+    Scenario("llama-3.2-3b", "4xh100", {"tensor_parallel_size": 2, "data_parallel_size": 2}),
     Scenario("llava-next-7b", "24gb", adapters=True),
     Scenario("phi-3.5-vision", "11gb"),
     Scenario("qwen3-vl-30b-a3b", "h100", video=True),
@@ -73,7 +75,7 @@ _FAMILIES: dict[str, dict[str, Mapping[str, Any]]] = {
     "llama-3.2-3b": {},
     "llava-1.5-7b": {"t4": _INT8},
 }
-_COVERED = {(one.model, one.card) for one in _WITH_FEATURES}
+_COVERED = {(one.model, one.card) for one in _WITH_FEATURES if "replicas" not in one.name}
 _PLAIN = [
     Scenario(model, card, _FOUR_RANKS if card == "4xh100" else to_fit.get(card, {}))
     for card in ("h100", "24gb", "t4", "4xh100")

@@ -39,7 +39,9 @@ class RankGroup(Ranks):
         )
         on_gpu = kernels.device.type == "cuda"
         heartbeat.enter(stages.NCCL_TEST if on_gpu else stages.GLOO_TEST)
-        self._tensors = self._waiting(distributed.new_group, backend="nccl" if on_gpu else "gloo")
+        # Unless it is told the card, torch may guess it from the rank, or from LOCAL_RANK.
+        backend, card = ("nccl", kernels.device) if on_gpu else ("gloo", None)
+        self._tensors = self._waiting(distributed.new_group, backend=backend, device_id=card)
         self._test()
 
     def all_reduce(self, x: Tensor) -> None:

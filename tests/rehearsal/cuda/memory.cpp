@@ -15,6 +15,7 @@ constexpr double BUS_BYTES_PER_SECOND = 25e9;
 struct Region {
     size_t bytes;
     cudaMemoryType type;
+    int device;
 };
 
 // Never destroyed, since torch frees memory while the process exits.
@@ -30,7 +31,7 @@ cudaError_t allocate(void** address, size_t bytes, cudaMemoryType type) {
     int access = on_device ? PROT_NONE : PROT_READ | PROT_WRITE;
     *address = mmap(nullptr, bytes, access, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (*address == MAP_FAILED) return fail(cudaErrorMemoryAllocation);
-    regions[static_cast<char*>(*address)] = {bytes, type};
+    regions[static_cast<char*>(*address)] = {bytes, type, current_device()};
     counts[ALLOCATIONS]++;
     if (on_device) peak = std::max(peak, used += bytes);
     return cudaSuccess;
@@ -49,16 +50,21 @@ cudaError_t release(void* address, const char* what) {
     return cudaSuccess;
 }
 
-}  // namespace
-
-cudaMemoryType memory_type(const void* address) {
+Region region_of(const void* address) {
     LOCKED;
     auto byte = static_cast<const char*>(address);
-    auto after = regions.upper_bound(byte);
-    if (after == regions.begin()) return cudaMemoryTypeUnregistered;
-    auto& [start, region] = *--after;
-    return byte < start + region.bytes ? region.type : cudaMemoryTypeUnregistered;
+    if (auto after = regions.upper_bound(byte); after != regions.begin()) {
+        auto& [start, region] = *--after;
+        if (byte < start + region.bytes) return region;
+    }
+    return {0, cudaMemoryTypeUnregistered, current_device()};
 }
+
+}  // namespace
+
+cudaMemoryType memory_type(const void* address) { return region_of(address).type; }
+
+int device_of(const void* address) { return region_of(address).device; }
 
 API size_t stand_in_take_peak_bytes() {
     LOCKED;
@@ -91,7 +97,7 @@ API cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
 API cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* found, const void* address) {
     *found = {};
     found->type = memory_type(address);
-    found->device = current_device();
+    found->device = device_of(address);
     return cudaSuccess;
 }
 

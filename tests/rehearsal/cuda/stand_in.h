@@ -66,3 +66,4 @@ cudaError_t refuse_in_capturing_thread(const char* what);
 // memory.cpp
 
 cudaMemoryType memory_type(const void* address);
+int device_of(const void* address);

@@ -276,3 +276,8 @@ API cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
     delete reinterpret_cast<cudaGraph_t>(executable);
     return refuse_in_capturing_thread("cudaGraphExecDestroy");
 }
+
+// What a graph keeps alive is never freed here.
+SUCCEEDS(cudaUserObjectCreate)
+SUCCEEDS(cudaUserObjectRelease)
+SUCCEEDS(cudaGraphRetainUserObject)
