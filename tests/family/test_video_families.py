@@ -96,6 +96,18 @@ def test_the_same_frames_at_another_rate_do_not_share_a_prefix(reference):
 
 
 @pytest.mark.parametrize("family", EACH_PROCESSOR)
+def test_frames_from_an_excerpt_keep_their_times_and_their_rate(family, reference):
+    """With `video_start`, qwen_vl_utils counts the excerpt's frames, but keeps their numbers."""
+    pixels, _ = random_video(frames=6)["video"]
+    about = {"fps": 10.0, "total_num_frames": 51, "frames_indices": [*range(300, 351, 10)]}
+    part = {"type": "video", "video": (pixels, about), "do_sample_frames": False}
+
+    case = reference(family).case("excerpt", [message("user", part, "fox?")], 2)
+
+    check_golden(start(family), [case], tolerance=2e-4)
+
+
+@pytest.mark.parametrize("family", EACH_PROCESSOR)
 def test_the_frames_taken_are_the_processors(family, reference):
     plugin, pick = BoundPlugin(PLUGINS / FOLDERS[family]), random.Random(0)
     for _ in range(300):

@@ -16,6 +16,7 @@ class VideoInfo:
     height: int
     frames: int
     fps: float
+    first: int = 0  # where an excerpt starts, if the user has sampled only that
 
     @property
     def duration(self) -> float:

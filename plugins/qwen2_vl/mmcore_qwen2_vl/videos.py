@@ -43,7 +43,7 @@ def plan(
     image = config.videos.group_plan(tokenizer.encode(MARKER)[0], video, len(frames), options)
     groups, step = config.videos.groups(frames), np.float32(1)
     if config.tokens_per_second is not None:  # in float32, as the model works it out
-        seconds = config.videos.group / (len(frames) / video.frames * video.fps)
+        seconds = config.videos.group / (len(frames) / (video.frames - video.first) * video.fps)
         step = np.float32(config.tokens_per_second) * np.float32(seconds)
     times = [int(time) for time in np.arange(len(groups), dtype=np.float32) * step]
     plans = [

@@ -28,8 +28,8 @@ class FramesInMemory:
             width, height = RawImage(self._frames[0], 1, self._max_pixels).size
         except InvalidRequest as error:
             raise self._about_frame(error, 0) from error
-        fps = source.fps or _ASSUMED_FPS
-        self.info = VideoInfo(width=width, height=height, frames=source.total, fps=fps)
+        fps, first, frames = source.fps or _ASSUMED_FPS, source.span.start, source.span.stop
+        self.info = VideoInfo(width=width, height=height, frames=frames, fps=fps, first=first)
 
     def frames(self, numbers: Sequence[int]) -> Iterator[Image.Image]:
         size = self.info.width, self.info.height

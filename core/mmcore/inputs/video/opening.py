@@ -28,7 +28,7 @@ def open_video(
         elif may_be_animated(source.data):
             yield Animation(source.data, name, limits, background)
         elif _is_still_image(source.data):
-            still = FrameList([source.data], None, 1, None, source.digest)
+            still = FrameList([source.data], None, range(1), None, source.digest)
             yield FramesInMemory(still, name, limits, background)
         elif find_spec("av") is None:
             raise InvalidRequest(f"{name} is a file, which needs PyAV. Run `pip install av`.")

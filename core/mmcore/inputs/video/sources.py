@@ -17,7 +17,7 @@ from mmcore.inputs.documents import HashedFile
 from mmcore.inputs.formats import format_of
 from mmcore.inputs.video.animation import may_be_animated
 
-_Timing = tuple[float | None, int, tuple[int, ...] | None]  # as in FrameList
+_Timing = tuple[float | None, range, tuple[int, ...] | None]  # as in FrameList
 
 _BYTES = (bytes, bytearray, memoryview)
 _CHANNELS = (1, 3, 4)
@@ -33,7 +33,7 @@ class FrameList:
 
     frames: Sequence[Any] = field(repr=False)
     fps: float | None  # of the original
-    total: int  # frames in the original
+    span: range  # the original's frames, or those of the excerpt that these came from
     chosen: Sequence[int] | None  # where these were in it; None if they are still to be sampled
     digest: bytes
 
@@ -172,8 +172,11 @@ def _timing(metadata: Any, count: int, name: str) -> _Timing:
 
     fps, duration, stated = positive("fps"), positive("duration"), positive("total_num_frames")
     total = round(stated or (fps * duration if fps and duration else count))
+    first = 0
     if (given := read("frames_indices")) is not None:
         numbers = _frame_numbers(given, count, name)
+        if stated and total:  # loaders count an excerpt's frames, but number them as the original's
+            first = max(0, numbers[-1] + 1 - total)
         total = max(total, numbers[-1] + 1)
     else:
         total = max(total, count)
@@ -181,7 +184,8 @@ def _timing(metadata: Any, count: int, name: str) -> _Timing:
     sample = read("do_sample_frames")
     is_whole = total == count and numbers == tuple(range(count))
     is_chosen = not is_whole or (given is not None if sample is None else not sample)
-    return fps or (total / duration if duration else None), total, numbers if is_chosen else None
+    fps = fps or ((total - first) / duration if duration else None)
+    return fps, range(first, total), numbers if is_chosen else None
 
 
 def _frame_numbers(given: Any, count: int, name: str) -> tuple[int, ...]:
