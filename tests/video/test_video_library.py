@@ -7,6 +7,7 @@ import torch
 
 from mmcore import LLM, EngineArgs, InvalidRequest
 from mmcore.inputs import video_pipeline
+from mmcore.inputs.messages import read_conversation
 from mmcore.inputs.video_work import LocalVideoWork
 from mmcore.worker.encoder import LocalEncoderRunner
 from support.chats import greedy, logprobs_of, picture, user
@@ -136,3 +137,13 @@ def test_a_bad_default_for_video_refuses_only_videos(fps, caplog):
     assert llm.chat([user(picture(0))], greedy(1), use_tqdm=False)[0].outputs[0].token_ids
     with pytest.raises(InvalidRequest, match="fps must be a positive number"):
         llm.generate(about(FRAMES))
+
+
+def test_a_parts_setting_that_is_not_followed_is_logged(caplog, monkeypatch):
+    monkeypatch.setattr("mmcore.log._noted", set())
+    part = video_part(animation(FRAMES), resized_height=64, resized_width=64)
+
+    with caplog.at_level("INFO", "mmcore"):
+        read_conversation([{"role": "user", "content": [part]}])
+
+    assert "resized_height has no effect: use max_pixels" in caplog.text

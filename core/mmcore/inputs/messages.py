@@ -12,6 +12,7 @@ from typing import Any
 from mmcore.errors import InvalidRequest
 from mmcore.grammar.tools import CUSTOM_KEY
 from mmcore.inputs.video_files import video_type, video_type_of_url
+from mmcore.log import note_no_effect
 from mmcore.tokenizing.base import Message
 
 _MOST_PARTS = 20_000  # messages and their parts together
@@ -36,6 +37,10 @@ _VIDEO_SETTINGS = (
     "fps", "num_frames", "nframes", "min_frames", "max_frames", "min_pixels", "max_pixels",
     "total_pixels",
 )  # fmt: skip
+_IDLE_IN_VIDEO = {
+    **dict.fromkeys(["resized_height", "resized_width"], "use max_pixels, or resize the video"),
+    "raw_fps": "listed frames are timed by sample_fps",
+}
 _FILE_TYPES = ("file", "input_file")
 _THOUGHT_TYPES = ("thinking", "redacted_thinking", "reasoning")
 # Claude Code starts its system prompt with this. Its checksum would defeat the prefix cache.
@@ -227,6 +232,8 @@ def _read_video(part: Mapping[str, Any], kind: str, where: str) -> VideoPart:
             raise InvalidRequest(
                 f"{where}.{name} is not supported. Cut the video before sending it.", "messages"
             )
+    for name in _IDLE_IN_VIDEO.keys() & fields.keys():
+        note_no_effect(f"A video's {name}", _IDLE_IN_VIDEO[name])
     settings = {name: fields[name] for name in _VIDEO_SETTINGS if name in fields}
     if isinstance(content, list) and (rate := fields.get("sample_fps")) is not None:
         with suppress(ValueError):  # some clients write it as a string
