@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import subprocess
 import sys
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
+
+from support.checkouts import import_path
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -38,10 +39,8 @@ class Machine:
 
 
 def environment(scratch: Path, tuning: Path, dry_run: bool) -> dict[str, str]:
-    plugins = sorted(file.parent for file in ROOT.glob("plugins/*/pyproject.toml"))
-    _declare_plugins(scratch, plugins)
-    folders = (ROOT / name for name in ("core", "kernels", "tests", "benchmarks"))
-    path = [scratch, *folders, *plugins, os.environ.get("PYTHONPATH")]
+    helpers = ROOT / "tests", ROOT / "benchmarks"
+    path = [*import_path(ROOT, scratch), *helpers, os.environ.get("PYTHONPATH")]
     return os.environ | {
         "PYTHONPATH": os.pathsep.join(map(str, filter(None, path))),
         "PYTHONUNBUFFERED": "1",
@@ -54,17 +53,6 @@ def environment(scratch: Path, tuning: Path, dry_run: bool) -> dict[str, str]:
         "TRITON_INTERPRET": str(int(dry_run)),
         **(_DRY_RUN if dry_run else {}),
     }
-
-
-def _declare_plugins(folder: Path, plugins: list[Path]) -> None:
-    """Writes the entry points that an install would."""
-    texts = ((project / "pyproject.toml").read_text() for project in (ROOT, *plugins))
-    pattern = r"\[project\.entry-points\.mmcore\]\n((?:.+\n?)+)"
-    entries = [found.replace('"', "") for text in texts for found in re.findall(pattern, text)]
-    metadata = folder / "mmcore_checkout-0.dist-info"
-    metadata.mkdir()
-    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: mmcore-checkout\nVersion: 0\n")
-    (metadata / "entry_points.txt").write_text("\n".join(["[mmcore]", *entries]))
 
 
 def examine(variables: dict[str, str], workers: int | None = None) -> Machine:

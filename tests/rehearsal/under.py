@@ -3,7 +3,6 @@
 import argparse
 import hashlib
 import os
-import re
 import subprocess
 import sys
 import sysconfig
@@ -17,17 +16,11 @@ if __name__ == "__main__":
     sys.path[0] = str(HERE.parent)
 
 from rehearsal.cards import CARDS  # noqa: E402
+from support.checkouts import import_path  # noqa: E402
 
 
 def _digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
-
-
-def _write_whole(file: Path, text: str) -> None:
-    """Another rehearsal may be reading it."""
-    partial = file.with_suffix(f".{os.getpid()}")
-    partial.write_text(text)
-    partial.replace(file)
 
 
 def built_library() -> Path:
@@ -51,24 +44,10 @@ def built_library() -> Path:
     return library
 
 
-def _importable(checkout: Path) -> list[Path]:
-    """The checkout's packages, and the entry points that an install would write."""
-    plugins = sorted(file.parent for file in checkout.glob("plugins/*/pyproject.toml"))
-    projects = "\n".join((path / "pyproject.toml").read_text() for path in (checkout, *plugins))
-    entries = re.findall(r"\[project\.entry-points\.mmcore\]\n((?:.+\n)+)", projects)
-    metadata = BUILD / f"plugins-{_digest(entries)}" / "mmcore_checkout-0.dist-info"
-    metadata.mkdir(parents=True, exist_ok=True)
-    _write_whole(
-        metadata / "METADATA", "Metadata-Version: 2.1\nName: mmcore-checkout\nVersion: 0\n"
-    )
-    _write_whole(metadata / "entry_points.txt", "[mmcore]\n" + "".join(entries).replace('"', ""))
-    return [metadata.parent, checkout / "core", checkout / "kernels", *plugins]
-
-
 def environment(card: str, checkout: Path = ROOT) -> dict[str, str]:
     """For a process that runs the checkout's mmcore on that card, as its children then do."""
     library = built_library()
-    path = [HERE / "site", *_importable(checkout.resolve()), HERE.parent]
+    path = [HERE / "site", *import_path(checkout.resolve(), BUILD), HERE.parent]
     return {
         **os.environ,
         **CARDS[card].environment(),
