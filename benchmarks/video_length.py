@@ -1,7 +1,7 @@
 """Decodes as many frames from a ten-minute video as from a one-minute one, and prints the ratios.
 
-Memory is the peak of a new process that does only that, with and without the file's own bytes.
-Last comes the peak of a whole server that answers about each.
+Memory is the peak of a new process that loads the file from its URL and does only that.
+Last comes the peak of a whole server that answers about each, from a file URL and a data URL.
 """
 
 from __future__ import annotations
@@ -22,6 +22,9 @@ import numpy as np
 
 from clips import FPS, looped, new_clip
 from compare import SERVE
+from mmcore import EngineArgs
+from mmcore.inputs.budget import Reservations
+from mmcore.inputs.media import MediaLoader
 from mmcore.inputs.video import VideoLimits, VideoSource, open_video, video_source
 from race import PHOTO_SIZE, WHAT_HAPPENS, about_video, random_crop
 from report import Lead
@@ -37,22 +40,29 @@ def decode(source: VideoSource, count: int) -> None:
         deque(video.frames(numbers), maxlen=0)
 
 
+def load(path: Path) -> VideoSource:
+    args = EngineArgs(allowed_local_media_path=str(path.parent))
+    return video_source(MediaLoader(args).load_video(path.as_uri(), "Video 1", Reservations()), 1)
+
+
 def peak_bytes(path: Path, count: int) -> int:
-    decode(video_source(path.read_bytes(), 1), count)
+    decode(load(path), count)
     return high_water_bytes(os.getpid())
 
 
-def memory(data: bytes, count: int) -> int:
-    with TemporaryDirectory() as folder, ProcessPoolExecutor(1, get_context("spawn")) as child:
-        (path := Path(folder, "video")).write_bytes(data)
+def memory(path: Path, count: int) -> int:
+    with ProcessPoolExecutor(1, get_context("spawn")) as child:
         return child.submit(peak_bytes, path, count).result()
 
 
-def server_memory(model: str, data: bytes, count: int) -> int:
-    url = "data:video/mp4;base64," + base64.b64encode(data).decode()
+def data_url(path: Path) -> str:
+    return "data:video/mp4;base64," + base64.b64encode(path.read_bytes()).decode()
+
+
+def server_memory(model: str, path: Path, url: str, count: int) -> int:
     video = {"type": "video_url", "video_url": {"url": url}, "num_frames": count}
     body = {"messages": about_video(video, WHAT_HAPPENS), "max_tokens": 1}
-    server = Server("mmcore", SERVE, model)
+    server = Server("mmcore", f"{SERVE} --allowed-local-media-path {path.parent}", model)
     try:
         server.start(watch_memory=False)
         with server.turn():
@@ -63,18 +73,38 @@ def server_memory(model: str, data: bytes, count: int) -> int:
         server.stop()
 
 
-def row(files: dict[str, bytes], count: int, rounds: int) -> list[str]:
-    work = {name: partial(decode, video_source(data, 1), count) for name, data in files.items()}
+def row(files: dict[str, Path], count: int, rounds: int) -> list[str]:
+    work = {name: partial(decode, load(path), count) for name, path in files.items()}
     short, long = in_turns({n: partial(seconds, own) for n, own in work.items()}, rounds).values()
-    peaks = [(memory(data, count), len(data)) for data in files.values()]
-    (small, small_file), (large, large_file) = peaks
+    small, large = (memory(path, count) for path in files.values())
     return [
         f"{median(short):.2f}",
         f"{median(long):.2f}",
         str(Lead([b / a for a, b in zip(short, long, strict=True)])),
-        f"{(large - large_file) / (small - small_file):.2f}x",
-        f"{large / small:.2f}x ({large >> 20} MiB, {large_file >> 20} of them the file)",
+        f"{large / small:.2f}x ({large >> 20} MiB)",
+        str(files["long"].stat().st_size >> 20),
     ]
+
+
+def compare(options: argparse.Namespace, folder: Path) -> None:
+    photo = random_crop("astronaut.png", PHOTO_SIZE)
+    print("| Key interval | Frames | 1 min, s | 10 min, s | Time | Memory | The long file, MiB |")
+    print("|---" * 7 + "|")
+    files, served = {name: folder / name for name in LENGTHS}, []
+    for interval in options.key_intervals:
+        clip = new_clip(photo, interval * max(1, 4 * FPS // interval) / FPS, interval)
+        for name, length in LENGTHS.items():
+            files[name].write_bytes(looped(clip, length, options.container))
+        for count in options.frames:
+            cells = [str(interval), str(count), *row(files, count, options.rounds)]
+            print(f"| {' | '.join(cells)} |", flush=True)
+        for kind, url in (("file", Path.as_uri), ("data", data_url)):
+            small, large = (
+                server_memory(options.model, path, url(path), options.frames[0])
+                for path in files.values()
+            )
+            served.append(f"{interval}, {kind} URL: {large / small:.2f}x ({large >> 20} MiB)")
+    print("\nA whole server's memory, by key interval:", *served, sep="\n  ")
 
 
 def main() -> None:
@@ -85,21 +115,8 @@ def main() -> None:
     add("--container", choices=["mp4", "matroska", "mpegts"], default="mp4", help=default)
     add("--rounds", type=int, default=5, help=default)
     add("--model", default="HuggingFaceTB/SmolVLM2-256M-Video-Instruct", help=default)
-    options = parser.parse_args()
-    photo = random_crop("astronaut.png", PHOTO_SIZE)
-    print("| Key interval | Frames | 1 min, s | 10 min, s | Time | Memory | With the file |")
-    print("|---" * 7 + "|")
-    served = []
-    for interval in options.key_intervals:
-        clip = new_clip(photo, interval * max(1, 4 * FPS // interval) / FPS, interval)
-        files = {name: looped(clip, length, options.container) for name, length in LENGTHS.items()}
-        for count in options.frames:
-            cells = [str(interval), str(count), *row(files, count, options.rounds)]
-            print(f"| {' | '.join(cells)} |", flush=True)
-        count = options.frames[0]
-        small, large = (server_memory(options.model, data, count) for data in files.values())
-        served.append(f"{interval}: {large / small:.2f}x ({large >> 20} MiB)")
-    print(f"\nA whole server's memory, by key interval: {', '.join(served)}")
+    with TemporaryDirectory() as folder:
+        compare(parser.parse_args(), Path(folder))
 
 
 if __name__ == "__main__":

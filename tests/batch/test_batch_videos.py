@@ -13,7 +13,7 @@ import pytest
 from mmcore.batch import answerer, files_job
 from mmcore.batch.inputs import open_input
 from support.chats import encoded, picture, user
-from support.clips import clip
+from support.clips import clip, large_clip
 from support.videos import QWEN, animation, frames, video_part
 
 FROZEN = Path(__file__).parents[1] / "compatibility/release_1_0/batch"
@@ -227,3 +227,13 @@ def test_large_videos_are_held_one_at_a_time(video_command, monkeypatch):
     assert video_command("batch", "in", *ASK, "-o", "out.jsonl") == 0
 
     assert counts == [True] * 5 and not any(by_file("out.jsonl", "error").values())
+
+
+def test_a_video_may_be_larger_than_a_file_that_is_read_whole(video_command, monkeypatch):
+    Path("in").mkdir()
+    Path("in/large.mp4").write_bytes(large_clip())
+    monkeypatch.setattr(files_job, "_LARGEST_FILE", 1000)
+
+    assert video_command("batch", "in", *ASK, "-o", "out.jsonl") == 0
+
+    assert [(row["error"], row["frames"]) for row in rows_in("out.jsonl")] == [(None, 4)]

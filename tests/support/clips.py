@@ -47,6 +47,11 @@ def clip(flags=H264, suffix="mp4", **source):
     return ffmpeg(f"{pattern(**source)} {flags}", suffix)
 
 
+def large_clip(suffix="mp4"):
+    """A few MiB, so that it is not held in memory."""
+    return clip(f"-vf noise=alls=60:allf=t {H264} -qp 12", suffix, size="320x240")
+
+
 def by_ffmpeg(data, filters="null"):
     flags = f"-i {{0}} -an -vf {filters} -vsync passthrough -pix_fmt rgb24 -c:v ppm -f image2pipe"
     pictures = ffmpeg(flags, "", data)

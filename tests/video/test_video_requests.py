@@ -4,8 +4,8 @@ import base64
 
 import pytest
 
-from support.chats import data_url, encoded, picture, say, user
-from support.clips import clip
+from support.chats import data_url, encoded, greedy, picture, say, user
+from support.clips import clip, large_clip
 from support.loopback import loopback_server
 from support.serving import events, named_events
 from support.videos import CONTEXT, animation, frames, video_part, video_url
@@ -52,6 +52,19 @@ def test_every_way_of_sending_a_video_gives_the_same_answer(video_server, media_
     sequence = video_part(f"data:video/jpeg;base64,{jpegs}")
     assert tokens(video_server, sequence, media_io_kwargs={"video": {"fps": 2}}) == expected
     assert tokens(video_server, video_part(animation(frames(8, seed=5)))) != expected
+
+
+def test_a_worker_reads_a_large_video_from_disk(video_server, media_folder, watcher):
+    (file := media_folder / "large.mp4").write_bytes(data := large_clip())
+    part = {"type": "video", "video": data, "num_frames": 4}
+    [result] = watcher.chat([user(part, "What happens?")], greedy(1, logprobs=0), use_tqdm=False)
+
+    ids, scores = tokens(video_server, video_part(file.as_uri(), num_frames=4))
+    as_image = refusal(video_server, {"type": "image_url", "image_url": video_url(data)})
+
+    assert ids == result.prompt_token_ids
+    assert scores[0] == pytest.approx(result.outputs[0].cumulative_logprob, abs=1e-5)
+    assert "empty" not in as_image["message"]
 
 
 JPEGS = "data:video/jpeg;base64," + ",".join(data_url(f).partition(",")[2] for f in FRAMES[:3])

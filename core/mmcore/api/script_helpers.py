@@ -55,8 +55,12 @@ def fetch_video(
     frame_urls = named_frames("Video 1", jpeg_frame_urls(video_url))
     is_sequence = bool(frame_urls)
     with closing(Reservations()) as reservations:
-        files = MediaLoader(args).load_video(frame_urls or {"Video 1": video_url}, reservations)
-    content = (files, {"fps": rates.pop("fps", 1)}) if is_sequence else files[0]
+        media = MediaLoader(args)
+        content = (
+            (media.load_frames(frame_urls, reservations), {"fps": rates.pop("fps", 1)})
+            if is_sequence
+            else media.load_video(video_url, "Video 1", reservations)
+        )
     limits = VideoLimits(args.max_image_pixels, args.max_video_seconds)
     with open_video(video_source(content, 1), 1, limits) as video:
         info = video.info

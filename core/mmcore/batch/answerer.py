@@ -19,6 +19,7 @@ from mmcore.batch.tables import Row
 from mmcore.engine.request import Request
 from mmcore.errors import EngineError, InvalidRequest, StartupError, drop_tracebacks
 from mmcore.inputs.budget import Reservations
+from mmcore.inputs.on_disk import FileOnDisk
 from mmcore.inputs.prompts import Prompt
 from mmcore.machine import usable_cores
 from mmcore.sampling_params import RequestOutputKind, SamplingParams, StructuredOutputsParams
@@ -42,7 +43,7 @@ class Question:
 
 @dataclass(frozen=True)
 class VideoFile:
-    read: Callable[[], bytes]
+    read: Callable[[], bytes | FileOnDisk]
 
 
 class Answerer:
@@ -74,7 +75,7 @@ class Answerer:
         return name
 
     async def reserve_video(self, file_bytes: int) -> str:
-        """Likewise, but no video starts beside a large one, of which workers hold copies too."""
+        """Likewise, but no video starts beside a large one, which may be held in memory."""
         name = await self.reserve(file_bytes)
         await self._preparing_videos.enter(name, file_bytes)
         return name

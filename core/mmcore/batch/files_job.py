@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import AsyncGenerator, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -22,10 +23,11 @@ from mmcore.batch.videos import FRAME_COLUMNS, VideoPolicy
 from mmcore.batch.work_list import Entry, WorkList
 from mmcore.errors import EngineError, InvalidRequest, StartupError, drop_tracebacks
 from mmcore.inputs.documents import Document
+from mmcore.inputs.on_disk import FileOnDisk, in_place
 from mmcore.inputs.video_files import is_animation, video_type
 
 _ANSWER_COLUMNS = ("output", "finish_reason", "prompt_tokens", "completion_tokens", "error")
-_LARGEST_FILE = 2 << 30  # a file is read whole
+_LARGEST_FILE = 2 << 30  # of those that are read whole
 
 
 class FilesJob:
@@ -125,7 +127,7 @@ class FilesJob:
             write(entry, page, pages, await answer)
 
         async def ask_video(entry: Entry, name: str) -> None:
-            video = VideoFile(partial(_read, entry))
+            video = VideoFile(partial(_open_video, entry))
             write(entry, None, None, await answerer.answer(name, video, entry.variant))
 
         async def tasks() -> AsyncGenerator[Work, None]:
@@ -171,6 +173,17 @@ def _size(entry: Entry) -> int:
         return os.path.getsize(entry.path)
     except OSError:  # reading it will say why
         return 0
+
+
+def _open_video(entry: Entry) -> bytes | FileOnDisk:
+    with suppress(OSError):  # reading it will say why
+        if (
+            not entry.problem
+            and os.path.isfile(entry.path)
+            and (file := in_place(Path(entry.path)))
+        ):
+            return file
+    return _read(entry)
 
 
 def _read(entry: Entry) -> bytes:

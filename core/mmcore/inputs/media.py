@@ -23,6 +23,7 @@ from mmcore.errors import InvalidRequest, Overloaded
 from mmcore.inputs.budget import Abandoned, Budget, Reservations
 from mmcore.inputs.download_loop import run_downloads, server_loop
 from mmcore.inputs.formats import format_of
+from mmcore.inputs.on_disk import PART_BYTES, FileOnDisk, Spool
 from mmcore.version import __version__
 
 if TYPE_CHECKING:
@@ -72,36 +73,49 @@ class MediaLoader:
         url = data if ":" in data[:64] else f"data:;base64,{data}"
         return self._load({name: url}, reservations)[0]
 
-    def load_video(self, urls: Mapping[str, str], reservations: Reservations) -> list[bytes]:
-        """A video's file or those of its frames, each under the name that a refusal gives it."""
+    def load_frames(self, urls: Mapping[str, str], reservations: Reservations) -> list[bytes]:
+        """`urls` has each under the name that a refusal gives it."""
         return self._load(urls, reservations, _VIDEO_TIMEOUTS)
+
+    def load_video(self, url: str, name: str, reservations: Reservations) -> bytes | FileOnDisk:
+        [spool] = self._gather({name: url}, reservations, _VIDEO_TIMEOUTS, to_disk=True)
+        return spool.finish()
 
     def _load(
         self, urls: Mapping[str, str], reservations: Reservations, timeouts: int = 1
     ) -> list[bytes]:
-        """`urls` has each under the name that a refusal gives it."""
-        files: dict[str, bytes] = {}
-        remote: dict[str, str] = {}
+        return [spool.joined() for spool in self._gather(urls, reservations, timeouts)]
+
+    def _gather(
+        self,
+        urls: Mapping[str, str],
+        reservations: Reservations,
+        timeouts: int,
+        *,
+        to_disk: bool = False,
+    ) -> list[Spool]:
+        spools = {name: Spool(to_disk=to_disk) for name in urls}
+        remote: dict[str, tuple[str, Spool]] = {}
         for name, given in urls.items():
             url = given.strip()
             scheme = url[:8].partition(":")[0].lower()
             with _refusing(name):
                 if scheme == "data":
-                    files[name] = _decode_data_url(url)
+                    spools[name].add(_decode_data_url(url))
                 elif scheme == "file":
-                    files[name] = self._read_file(url, reservations)
+                    self._read_file(url, spools[name], reservations)
                 elif scheme in ("http", "https"):
-                    remote[name] = url
+                    remote[name] = url, spools[name]
                 else:
                     raise _Refused("must be given as a data:, http:, https: or file: URL")
         if remote:
             with suppress(OSError):  # the download will say why
                 _tls()  # the first call is slow, and would hold the loop up
             downloads = self._download_all(remote, reservations, timeouts * self._seconds)
-            files |= run_downloads(downloads, reservations)
-        return [files[name] for name in urls]
+            run_downloads(downloads, reservations)
+        return [*spools.values()]
 
-    def _read_file(self, url: str, reservations: Reservations) -> bytes:
+    def _read_file(self, url: str, spool: Spool, reservations: Reservations) -> None:
         if self._folder is None:
             raise _Refused("is a local file, which needs --allowed-local-media-path")
         try:
@@ -111,7 +125,11 @@ class MediaLoader:
             if not path.is_file():
                 raise _Refused("names a file that does not exist")
             self._count(path.stat().st_size, 0, reservations)
-            return path.read_bytes()
+            with path.open("rb") as file:
+                while part := file.read(PART_BYTES):
+                    spool.add(part)
+                    if spool.is_full:
+                        spool.flush()
         except Overloaded:
             raise
         except (OSError, ValueError, RuntimeError) as error:
@@ -123,30 +141,30 @@ class MediaLoader:
         reservations.reserve_or_refuse(self._fetched, more, "Too many files are being held.")
 
     async def _download_all(
-        self, urls: Mapping[str, str], reservations: Reservations, seconds: float
-    ) -> dict[str, bytes]:
+        self, urls: Mapping[str, tuple[str, Spool]], reservations: Reservations, seconds: float
+    ) -> None:
         """The first refusal is raised at once, and cancels the other downloads."""
         slots = asyncio.Semaphore(_PARALLEL_DOWNLOADS)
 
-        async def download(name: str) -> bytes:
+        async def download(name: str) -> None:
             async with slots:
                 with _refusing(name):
-                    return await self._download_in_time(urls[name], reservations, seconds)
+                    await self._download_in_time(*urls[name], reservations, seconds)
 
         tasks = [asyncio.create_task(download(name)) for name in urls]
         try:
-            return dict(zip(urls, await asyncio.gather(*tasks), strict=True))
+            await asyncio.gather(*tasks)
         finally:
             for task in tasks:
                 task.cancel()
 
     async def _download_in_time(
-        self, url: str, reservations: Reservations, seconds: float
-    ) -> bytes:
+        self, url: str, spool: Spool, reservations: Reservations, seconds: float
+    ) -> None:
         import httpx
 
         try:
-            return await asyncio.wait_for(self._download(url, reservations), seconds)
+            await asyncio.wait_for(self._download(url, spool, reservations), seconds)
         except asyncio.TimeoutError:
             raise _Refused(f"did not download within {seconds:g} s") from None
         except (Overloaded, Abandoned, _Refused):
@@ -155,7 +173,7 @@ class MediaLoader:
             cause = error if isinstance(error, httpx.HTTPError | OSError) else f"bad URL ({error})"
             raise _Refused(f"could not be fetched: {str(cause) or type(error).__name__}") from None
 
-    async def _download(self, address: str, reservations: Reservations) -> bytes:
+    async def _download(self, address: str, spool: Spool, reservations: Reservations) -> None:
         import httpx
 
         url = httpx.URL(address)
@@ -166,7 +184,7 @@ class MediaLoader:
                 aclosing(await self._get(client, url)) as reply,
             ):
                 if not reply.has_redirect_location:
-                    return await self._read_body(reply, reservations)
+                    return await self._read_body(reply, spool, reservations)
                 url = url.join(reply.headers["location"])
             if url.scheme not in ("http", "https"):
                 raise _Refused("redirects to a URL that is not http: or https:")
@@ -194,23 +212,24 @@ class MediaLoader:
                 return await get(address)
         return await get(last)
 
-    async def _read_body(self, reply: httpx.Response, reservations: Reservations) -> bytes:
+    async def _read_body(
+        self, reply: httpx.Response, spool: Spool, reservations: Reservations
+    ) -> None:
         if not reply.is_success:
             raise _Refused(f"could not be fetched: its server answered {reply.status_code}")
         if int(reply.headers.get("content-length", 0)) > self._largest:
             raise _Refused(self._too_large)
-        parts, size = [], 0
+        is_packed = reply.headers.get("content-encoding", "").lower() == "gzip"  # though not asked
+        body = Spool(to_disk=False) if is_packed else spool
         async for part in reply.aiter_raw():
-            self._count(len(part), size, reservations)
-            parts.append(part)
-            size += len(part)
-        body = await asyncio.to_thread(b"".join, parts)  # a large file would hold the loop up
-        if reply.headers.get("content-encoding", "").lower() == "gzip":  # though none was asked for
+            self._count(len(part), body.size, reservations)
+            body.add(part)
+            if body.is_full:
+                await asyncio.to_thread(body.flush)
+        if is_packed:
             unpack = zlib.decompressobj(31).decompress
-            unpacked = await asyncio.to_thread(unpack, body, self._largest + 1)
-            self._count(len(unpacked), 0, reservations)
-            return unpacked
-        return body
+            spool.add(await asyncio.to_thread(lambda: unpack(body.joined(), self._largest + 1)))
+            self._count(spool.size, 0, reservations)
 
     async def _permitted_addresses(self, host: str) -> list[str]:
         listed = host.lower() in self._listed_hosts

@@ -73,7 +73,7 @@ class SourceLoader:
             about = {"do_sample_frames": False, **about}
             content = self._load_frames(urls, name, reservations), about
         elif isinstance(content, str):
-            [content] = self._media.load_video({name: content}, reservations)
+            content = self._media.load_video(content, name, reservations)
         elif is_list_of_urls(content):
             content = self._load_frames(content, name, reservations)
         return video_source(content, number)
@@ -83,7 +83,7 @@ class SourceLoader:
             raise InvalidRequest(
                 f"{name} has over {MOST_FRAMES} frames. Send fewer, or a video file.", "messages"
             )
-        return self._media.load_video(named_frames(name, urls), reservations)
+        return self._media.load_frames(named_frames(name, urls), reservations)
 
     def check_videos(self, count: int) -> None:
         if count and self._family.claim.video_marker is None:

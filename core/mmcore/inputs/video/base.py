@@ -9,7 +9,10 @@ from typing import Protocol
 from PIL import Image
 
 from mmcore.errors import InvalidRequest
+from mmcore.inputs.on_disk import FileView
 from mmcore.plugin.video import VideoInfo
+
+FileBytes = bytes | FileView
 
 _FRAMES_FOR_EACH_SECOND = 240  # of the longest video; a phone's slow motion has as many
 

@@ -11,7 +11,7 @@ from av.stream import Discard, Disposition
 
 from mmcore.errors import InvalidRequest
 from mmcore.inputs.video import matroska
-from mmcore.inputs.video.base import Damaged
+from mmcore.inputs.video.base import Damaged, FileBytes
 
 Packet = Any  # av.Packet, which is generic only in some releases
 
@@ -36,8 +36,9 @@ _LONGEST_STEP = 10  # seconds; in a broadcast stream, a longer one is a new cloc
 
 
 class Demuxer:
-    def __init__(self, data: bytes, name: str) -> None:
+    def __init__(self, data: FileBytes, name: str) -> None:
         self._data, self._name = data, name
+        self._file = io.BytesIO(data) if isinstance(data, bytes) else data
         self._settings: Any = None
         self._open()
         self.format = self._container.format.name.split(",")[0]
@@ -113,9 +114,10 @@ class Demuxer:
 
     def _open(self) -> None:
         self._settings = None
+        self._file.seek(0)
         try:
             self._container = av.open(
-                io.BytesIO(self._data), "r", container_options=_OPTIONS, metadata_errors="replace"
+                self._file, "r", container_options=_OPTIONS, metadata_errors="replace"
             )
         except (av.FFmpegError, OSError, ValueError) as error:
             raise self._why_unreadable() from error
@@ -134,13 +136,14 @@ class Demuxer:
                 other.discard = Discard.all
 
     def _why_unreadable(self) -> Exception:
-        if self._data[4:8] in _MP4_BOXES:
+        head = self._data[:1024]
+        if head[4:8] in _MP4_BOXES:
             return Damaged("its index is missing or unreadable, as when a file is cut short")
-        if self._data.startswith(matroska.SIGNATURE):
+        if head.startswith(matroska.SIGNATURE):
             return Damaged("its header is unreadable")
-        if self._data.startswith((b"ID3", b"fLaC", b"\xff\xfb")) or self._data[8:12] == b"WAVE":
+        if head.startswith((b"ID3", b"fLaC", b"\xff\xfb")) or head[8:12] == b"WAVE":
             return self._without_pictures("only sound")
-        start = self._data[:1024].lower()
+        start = head.lower()
         found = next((f" but {what}" for mark, what in _NOT_VIDEOS.items() if mark in start), "")
         return InvalidRequest(
             f"{self._name} is not a video file{found if start else ': it is empty'}. "

@@ -10,7 +10,7 @@ import av
 from PIL import Image
 
 from mmcore.inputs.colour import Colour
-from mmcore.inputs.video.base import Damaged, VideoLimits
+from mmcore.inputs.video.base import Damaged, FileBytes, VideoLimits
 from mmcore.inputs.video.decoder import Decoder
 from mmcore.inputs.video.demuxer import Demuxer
 from mmcore.inputs.video.picture import Painter
@@ -22,7 +22,7 @@ class VideoFile:
     chosen: Sequence[int] | None = None
     timed = True
 
-    def __init__(self, data: bytes, name: str, limits: VideoLimits, background: Colour) -> None:
+    def __init__(self, data: FileBytes, name: str, limits: VideoLimits, background: Colour) -> None:
         with _as_damage():
             demuxer = self._demuxer = Demuxer(data, name)
             # Only a decoded frame tells how it is turned, and where the pictures start.

@@ -9,6 +9,7 @@ from importlib.util import find_spec
 from mmcore.errors import InvalidRequest
 from mmcore.inputs.colour import WHITE, Colour
 from mmcore.inputs.formats import format_of
+from mmcore.inputs.on_disk import FileOnDisk, FileView
 from mmcore.inputs.video.animation import Animation, may_be_animated
 from mmcore.inputs.video.base import Damaged, Video, VideoLimits
 from mmcore.inputs.video.in_memory import FramesInMemory
@@ -35,7 +36,8 @@ def open_video(
         else:
             from mmcore.inputs.video.file import VideoFile
 
-            with closing(VideoFile(source.data, name, limits, background)) as video:
+            data = FileView(source) if isinstance(source, FileOnDisk) else source.data
+            with closing(VideoFile(data, name, limits, background)) as video:
                 yield video
     except Damaged as error:
         raise InvalidRequest(
