@@ -127,6 +127,7 @@ class MediaLoader:
             self._count(path.stat().st_size, 0, reservations)
             with path.open("rb") as file:
                 while part := file.read(PART_BYTES):
+                    reservations.check()
                     spool.add(part)
                     if spool.is_full:
                         spool.flush()
