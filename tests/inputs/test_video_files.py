@@ -183,6 +183,14 @@ def test_wide_pixels_are_made_square(suffix):
     assert_same(data, by_ffmpeg(data, f"{SCALE}:w=144:h=64"))
 
 
+@pytest.mark.parametrize("suffix", ["mp4", "mkv", "avi"])
+def test_a_title_that_is_not_utf8(suffix):
+    data = clip(f"{H264} -metadata title=caf? -metadata:s:v title=caf?", suffix)
+    assert b"caf?" in data
+
+    assert_same(data.replace(b"caf?", "café".encode("latin-1")), by_ffmpeg(data))
+
+
 def test_cover_art_is_not_the_video():
     cover = clip("-frames:v 1", "png", size="320x240")
     flags = "-i {0} -i {1} -map 0 -map 1 -c copy -disposition:0 attached_pic"
@@ -199,8 +207,10 @@ def test_ten_bits(codec):
 
 def test_interlaced_frames():
     data = clip(f"{H264} -flags +ildct+ilme", "ts")
+    # PyAV 19 converts colours as ffmpeg does by default. Earlier releases take each field alone.
+    by_field = int(av.__version__.partition(".")[0]) < 19
 
-    assert_same(data, by_ffmpeg(data, "scale=interl=1"))
+    assert_same(data, by_ffmpeg(data, "scale=interl=1" if by_field else "null"))
 
 
 def test_settings_that_change_midway_are_kept_when_their_packet_is_skipped():

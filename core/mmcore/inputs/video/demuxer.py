@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import av
+from av.container import InputContainer
 from av.stream import Discard, Disposition
 
 from mmcore.errors import InvalidRequest
@@ -21,6 +22,10 @@ _OPTIONS = {
     "protocol_whitelist": "none",
     "codec_whitelist": "none",  # else opening decodes frames, before any limit is checked
 }
+# A title need not be UTF-8. PyAV 19 always allows for that, and no longer takes the argument.
+_ANY_TAGS: dict[str, Any] = (
+    {"metadata_errors": "replace"} if int(av.__version__.partition(".")[0]) < 19 else {}
+)
 _FORMATS = "MP4, MOV, WebM, MKV, AVI, MPEG-TS, MPEG, FLV, Ogg, WMV, GIF or WebP"
 _NOT_VIDEOS = {
     b"<html": "an HTML page",
@@ -116,8 +121,8 @@ class Demuxer:
         self._settings = None
         self._file.seek(0)
         try:
-            self._container = av.open(
-                self._file, "r", container_options=_OPTIONS, metadata_errors="replace"
+            self._container: InputContainer = av.open(
+                self._file, "r", container_options=_OPTIONS, **_ANY_TAGS
             )
         except (av.FFmpegError, OSError, ValueError) as error:
             raise self._why_unreadable() from error
