@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import av
-from av.container import InputContainer
 from av.stream import Discard, Disposition
 
 from mmcore.errors import InvalidRequest
@@ -121,16 +120,14 @@ class Demuxer:
         self._settings = None
         self._file.seek(0)
         try:
-            self._container: InputContainer = av.open(
-                self._file, "r", container_options=_OPTIONS, **_ANY_TAGS
-            )
+            self._container = av.open(self._file, "r", container_options=_OPTIONS, **_ANY_TAGS)
         except (av.FFmpegError, OSError, ValueError) as error:
             raise self._why_unreadable() from error
         streams = [s for s in self._container.streams.video if not s.disposition & _COVER_ART]
         if not streams:
             what = "only sound" if self._container.streams.audio else "no video track"
             raise self._without_pictures(what)
-        self.stream = max(streams, key=_preference)
+        self.stream: av.VideoStream = max(streams, key=_preference)
         if self.stream.codec_context is None:
             raise InvalidRequest(
                 f"{self._name} is in a codec that cannot be decoded. Re-encode it as H.264."
