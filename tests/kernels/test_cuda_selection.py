@@ -28,6 +28,7 @@ def fails(*arguments):
 def machine(monkeypatch):
     def set_up(capability, flash=None, driver=works):
         monkeypatch.setattr(Card, "of", lambda device: Card(capability, 100))
+        monkeypatch.setattr(torch.cuda, "get_arch_list", list)  # a CUDA build may lack this card
         active = SimpleNamespace(active=SimpleNamespace(get_current_target=driver))
         monkeypatch.setattr(triton.runtime, "driver", active)
         module = flash and SimpleNamespace(flash_attn_varlen_func=flash)
