@@ -17,7 +17,7 @@ def new_clip(photo: Image.Image, seconds: float, key_interval: int = 2 * FPS) ->
         # One thread, so that every server gets the same bytes.
         options = {"preset": "veryfast", "g": str(key_interval), "threads": "1"}
         stream = container.add_stream("libx264", FPS, options)
-        stream.width, stream.height = SIZE
+        stream.codec_context.width, stream.codec_context.height = SIZE
         for index in range(frames):
             left, top = ((a - b) * index // frames for a, b in zip(photo.size, SIZE, strict=True))
             view = photo.crop((left, top, left + SIZE[0], top + SIZE[1]))
