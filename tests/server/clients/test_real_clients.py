@@ -34,6 +34,8 @@ def results_of(tmp_path_factory):
     python, cat = environment("clients", *packages), tmp_path_factory.mktemp("photo") / "cat.png"
     photo("chelsea.png").save(cat)
     flags = "--served-model-name smol --max-model-len 1024 --max-image-tokens 100"
+    # Pydantic AI leaves the temperature out of a Messages request.
+    flags += ' --override-generation-config {"temperature":0}'
 
     @cache
     def results(library):
